@@ -1,0 +1,1 @@
+"""This machine's threads and memory, shared by kernels, the bus and the runtime."""

@@ -1,0 +1,48 @@
+"""Refuses work that would not fit in memory, before anything is allocated."""
+
+from __future__ import annotations
+
+import os
+import re
+from contextlib import suppress
+from pathlib import Path
+
+from simparallel.errors import TooLarge
+
+_ALWAYS_FITS = 1 << 20
+
+
+def available() -> int | None:
+    """Bytes that may still be used: SIMPARALLEL_MEMORY_GB, or else what the system reports."""
+    if (text := os.environ.get("SIMPARALLEL_MEMORY_GB")) is not None:
+        try:
+            return int(float(text) * 1e9)
+        except (ValueError, OverflowError):
+            raise ValueError(f"SIMPARALLEL_MEMORY_GB must be a number, not {text!r}.") from None
+    limits = []
+    with suppress(OSError, ValueError, AttributeError):
+        limits.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
+    with suppress(OSError):
+        if found := re.search(r"MemAvailable:\s*(\d+) kB", Path("/proc/meminfo").read_text()):
+            limits.append(int(found[1]) * 1024)
+    with suppress(OSError, ValueError):
+        limits.append(int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return min(limits, default=None)
+
+
+def require(size: int, what: str) -> None:
+    """Raise TooLarge unless `size` more bytes fit."""
+    if size > _ALWAYS_FITS and (limit := available()) is not None and size > limit:
+        raise TooLarge(
+            f"{what} needs about {show_bytes(size)}, and {show_bytes(limit)} are available. "
+            "Use smaller sizes, or sp.plan, which allocates nothing."
+        )
+
+
+def show_bytes(size: float) -> str:
+    """A size in decimal units, such as "1.5 GB"."""
+    for unit in ("B", "kB", "MB", "GB", "TB"):
+        if size < 999.5:
+            return f"{size:.3g} {unit}"
+        size /= 1000
+    return f"{size:.3g} PB"
