@@ -1,0 +1,106 @@
+"""What a collective is, what a bus must do, and what it records."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from simparallel.host.buffers import Buffers
+from simparallel.layout import Move, Route, Shape, routes
+from simparallel.layout.layout import Groups
+from simparallel.layout.redistribute import EXCHANGES
+
+# One read-only, C-contiguous array per rank; None where the rank holds nothing, or is hosted
+# by another process. Ranks may share one object.
+Shards = list[Any]
+
+KINDS = (
+    "all_reduce",
+    "all_gather",
+    "reduce_scatter",
+    "all_to_all",
+    "broadcast",
+    "neighbor_exchange",
+    "send_recv",
+)
+
+
+@dataclass(frozen=True, slots=True)
+class Event:
+    """One collective in a trace.
+
+    `groups` are the ranks that take part together; for an exchange, (sender, receiver) pairs.
+    `bytes` is what all ranks receive in total. `operator` is the path of the operator that
+    caused it, and `phase` is "forward", "backward" or "update".
+    """
+
+    kind: str
+    phase: str
+    groups: Groups
+    bytes: int
+    operator: str
+
+
+class Cause(NamedTuple):
+    operator: str
+    phase: str
+
+
+class Collective(NamedTuple):
+    """A collective as data.
+
+    Shards are concatenated along `joined`, and cut at `bounds` along `divided`. A broadcast
+    sends from each group's first rank. An exchange follows `routes`.
+    """
+
+    kind: str
+    groups: Groups
+    reduction: str = "sum"
+    joined: int = -1
+    divided: int = -1
+    bounds: tuple[int, ...] = ()
+    routes: tuple[Route, ...] = ()
+
+    @staticmethod
+    def of(move: Move, shape: Shape) -> Collective:
+        """The collective that performs a move on a tensor of this global shape."""
+        if move.kind in EXCHANGES:
+            plan = routes(shape, move.source, move.target)
+            pairs = [
+                (piece.sender, route.receiver)
+                for route in plan
+                for piece in route.pieces
+                if piece.sender != route.receiver
+            ]
+            return Collective(move.kind, tuple(pairs), routes=plan)
+        bounds = move.bounds(shape) if move.divided >= 0 else ()
+        groups = move.source.groups(move.axes)
+        return Collective(
+            move.kind, groups, move.source.reduction, move.joined, move.divided, bounds
+        )
+
+
+class Bus(ABC):
+    """Carries collectives between `devices` ranks, of which this process hosts `hosted`."""
+
+    def __init__(self, devices: int, hosted: range) -> None:
+        self.devices = devices
+        self.hosted = hosted
+        self.buffers = Buffers()
+        self.trace: list[Event] = []
+
+    def begin_step(self) -> None:
+        self.trace = []
+
+    def run(self, collective: Collective, shards: Shards, cause: Cause) -> Shards:
+        """Perform a collective and record it. A slice, or an exchange with no pairs, is local."""
+        result, size = self.carry(collective, shards)
+        if collective.kind != "slice" and collective.groups:
+            event = Event(collective.kind, cause.phase, collective.groups, size, cause.operator)
+            self.trace.append(event)
+        return result
+
+    @abstractmethod
+    def carry(self, collective: Collective, shards: Shards) -> tuple[Shards, int]:
+        """The new shards, and the bytes that all ranks received."""

@@ -1,0 +1,69 @@
+"""What each collective does to one group's arrays. Reductions run in the group's order."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+
+import numpy as np
+
+from simparallel.host.buffers import Array, Buffers, frozen
+from simparallel.host.threads import run_all
+
+REDUCTIONS = {"sum": np.add, "max": np.maximum, "min": np.minimum, "prod": np.multiply}
+# A running sum of this many elements stays in a core's cache while the terms stream past.
+_CHUNK = 1 << 15
+
+
+def reduce(parts: Sequence[Array], reduction: str, buffers: Buffers) -> Array:
+    """((parts[0] + parts[1]) + parts[2]) + ..., rounded to the parts' dtype at each step."""
+    if len(parts) == 1:
+        return parts[0]
+    combine = REDUCTIONS[reduction]
+
+    def fold(out: Array, terms: Sequence[Array]) -> None:
+        with np.errstate(all="ignore"):
+            combine(terms[0], terms[1], out)
+            for term in terms[2:]:
+                combine(out, term, out)
+
+    total = buffers.empty(parts[0].shape, parts[0].dtype)
+    if total.size <= _CHUNK:
+        fold(total, parts)
+    else:
+        flat, *terms = (array.reshape(-1) for array in (total, *parts))
+        chunks = [slice(start, start + _CHUNK) for start in range(0, total.size, _CHUNK)]
+        tasks = [(flat[chunk], [term[chunk] for term in terms]) for chunk in chunks]
+        run_all(fold, tasks, total.size * len(parts))
+    return frozen(total)
+
+
+def cut(array: Array, dim: int, bounds: Sequence[int]) -> list[Array]:
+    """Views of the intervals between `bounds` along one dimension."""
+    lead = (slice(None),) * dim
+    return [array[(*lead, slice(low, high))] for low, high in itertools.pairwise(bounds)]
+
+
+class Copies:
+    """Builds new shards from views of old ones; `finish` does the copying, on all threads."""
+
+    def __init__(self, buffers: Buffers) -> None:
+        self._buffers = buffers
+        self._tasks: list[tuple[Sequence[Array], int, Array]] = []
+        self._work = 0
+
+    def join(self, parts: Sequence[Array], dim: int) -> Array:
+        shape = list(parts[0].shape)
+        shape[dim] = sum([part.shape[dim] for part in parts])
+        out = self._buffers.empty(tuple(shape), parts[0].dtype)
+        self._tasks.append((parts, dim, out))
+        self._work += out.size
+        return out
+
+    def packed(self, view: Array) -> Array:
+        return view if view.flags.c_contiguous else self.join([view], 0)
+
+    def finish(self) -> None:
+        run_all(np.concatenate, self._tasks, self._work)
+        for _, _, out in self._tasks:
+            frozen(out)

@@ -1,0 +1,83 @@
+"""The bus that hosts every rank in this process."""
+
+from __future__ import annotations
+
+from simparallel.bus import collectives
+from simparallel.bus.bus import Bus, Collective, Shards
+from simparallel.bus.collectives import Copies
+from simparallel.host.buffers import Array, frozen
+from simparallel.host.threads import run_all
+from simparallel.layout import Route
+
+
+class SimulatedBus(Bus):
+    """Groups share a result only when they contribute the very same objects."""
+
+    def __init__(self, devices: int) -> None:
+        super().__init__(devices, range(devices))
+
+    def carry(self, collective: Collective, shards: Shards) -> tuple[Shards, int]:
+        if collective.routes:
+            return self._exchange(collective.routes, shards)
+        result: Shards = [None] * self.devices
+        copies = Copies(self.buffers)
+        done: dict[tuple[int, ...], tuple[list[Array], int]] = {}
+        total = 0
+        for group in collective.groups:
+            parts = [shards[rank] for rank in group]
+            key = tuple(map(id, parts))
+            if key not in done:
+                done[key] = self._within(collective, parts, copies)
+            outputs, size = done[key]
+            total += size
+            for rank, output in zip(group, outputs):
+                result[rank] = output
+        copies.finish()
+        return result, total
+
+    def _within(
+        self, collective: Collective, parts: list[Array], copies: Copies
+    ) -> tuple[list[Array], int]:
+        """One group's results, and the bytes that its members receive."""
+        kind, _, reduction, joined, divided, bounds, _ = collective
+        size = len(parts)
+        if kind == "slice":
+            lead = (slice(None),) * divided
+            views = [part[(*lead, slice(*bounds[i : i + 2]))] for i, part in enumerate(parts)]
+            return [copies.packed(view) for view in views], 0
+        if kind in ("all_gather", "broadcast"):
+            whole = parts[0] if kind == "broadcast" else copies.join(parts, joined)
+            return [whole] * size, whole.nbytes * (size - 1)
+        if kind == "all_to_all":
+            sent = [collectives.cut(part, divided, bounds) for part in parts]
+            kept = sum([pieces[member].nbytes for member, pieces in enumerate(sent)])
+            outputs = [copies.join(pieces, joined) for pieces in zip(*sent)]
+            return outputs, sum([part.nbytes for part in parts]) - kept
+        whole = collectives.reduce(parts, reduction, self.buffers)
+        if kind == "all_reduce":
+            return [whole] * size, 2 * whole.nbytes * (size - 1)
+        views = collectives.cut(whole, divided, bounds)
+        return [copies.packed(view) for view in views], whole.nbytes * (size - 1)
+
+    def _exchange(self, routes: tuple[Route, ...], shards: Shards) -> tuple[Shards, int]:
+        result: Shards = [None] * self.devices
+        dtype = next(shard.dtype for shard in shards if shard is not None)
+        done: dict[tuple[int, ...], Array] = {}
+        tasks = []
+        total = 0
+        for receiver, block, shape, pieces in routes:
+            views = [shards[piece.sender][(*piece.source, ...)] for piece in pieces]
+            total += sum([v.nbytes for v, piece in zip(views, pieces) if piece.sender != receiver])
+            key = (block, *[id(shards[piece.sender]) for piece in pieces])
+            if key not in done:
+                done[key] = self.buffers.empty(shape, dtype)
+                tasks.append((done[key], [piece.target for piece in pieces], views))
+            result[receiver] = done[key]
+        run_all(_paste, tasks, sum([out.size for out in done.values()]))
+        return result, total
+
+
+def _paste(out: Array, boxes: list[tuple[slice, ...]], views: list[Array]) -> None:
+    for box, view in zip(boxes, views):
+        out[box] = view
+    frozen(out)

@@ -1,0 +1,23 @@
+"""Who holds what, as integer arithmetic."""
+
+from simparallel.layout.layout import SPLITS, Axes, Axis, Box, Layout, Shape, extent, ways
+from simparallel.layout.redistribute import Move, Policy, redistribute
+from simparallel.layout.routes import Piece, Route, lacking, routes
+
+__all__ = [
+    "SPLITS",
+    "Axes",
+    "Axis",
+    "Box",
+    "Layout",
+    "Move",
+    "Piece",
+    "Policy",
+    "Route",
+    "Shape",
+    "extent",
+    "lacking",
+    "redistribute",
+    "routes",
+    "ways",
+]

@@ -1,0 +1,95 @@
+"""The exchange that always works: each rank receives the intersections of boxes it lacks."""
+
+from __future__ import annotations
+
+import itertools
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from simparallel.layout.layout import Box, Layout, Shape, Spans, coordinates, extent, offsets
+
+
+class Piece(NamedTuple):
+    """Part of `sender`'s shard, and where it goes in the receiver's. Both boxes are local."""
+
+    sender: int
+    source: Box
+    target: Box
+
+
+class Route(NamedTuple):
+    """How one rank builds its new shard. Routes with equal `block` build the same box."""
+
+    receiver: int
+    block: int
+    shape: Shape
+    pieces: tuple[Piece, ...]
+
+
+def routes(shape: Shape, source: Layout, target: Layout) -> tuple[Route, ...]:
+    """One route per target rank. A rank takes from itself if it can, else from its own replica set."""
+    count = len(source.ranks)
+    axes = sum(source.dims, ())
+    steps, own = offsets(axes), coordinates(count, axes)
+    overlaps = [
+        _overlaps(source.spans(dim, size), target.spans(dim, size), offsets(source.dims[dim]))
+        for dim, size in enumerate(shape)
+    ]
+    recipes = [
+        [
+            (sum(p[0] for p in parts), tuple(p[1] for p in parts), tuple(p[2] for p in parts))
+            for parts in itertools.product(*per_dim)
+        ]
+        for per_dim in itertools.product(*overlaps)
+    ]
+    shapes = [extent(box) for box in target.boxes(shape)]
+    positions = {rank: position for position, rank in enumerate(source.ranks)}
+    result = []
+    for index, (rank, block) in enumerate(zip(target.ranks, target.blocks)):
+        position = positions.get(rank, index % count)
+        origin = position - steps[own[position]]
+        pieces = [Piece(source.ranks[origin + step], *boxes) for step, *boxes in recipes[block]]
+        result.append(Route(rank, block, shapes[block], tuple(pieces)))
+    return tuple(result)
+
+
+def _overlaps(held: Spans, wanted: Spans, steps: list[int]) -> list[list[tuple[int, slice, slice]]]:
+    """For each wanted interval: the holders' steps, and the overlap in both local coordinates."""
+    starts = [span.start for span in held]
+    result = []
+    for want in wanted:
+        parts = []
+        first = max(0, int(np.searchsorted(starts, want.start, "right")) - 1)
+        for have, step in zip(held[first:], steps[first:]):
+            if have.start >= want.stop:
+                break
+            low, high = max(have.start, want.start), min(have.stop, want.stop)
+            if low < high:
+                take = slice(low - have.start, high - have.start)
+                parts.append((step, take, slice(low - want.start, high - want.start)))
+        result.append(parts)
+    return result
+
+
+@lru_cache(maxsize=4096)
+def lacking(shape: Shape, source: Layout, target: Layout) -> int:
+    """The elements that target ranks do not hold yet, in total: the least that must move."""
+    positions = {rank: position for position, rank in enumerate(source.ranks)}
+    shared = np.array([positions.get(rank, -1) for rank in target.ranks])
+    # Python integers: a plan's totals can pass 2**63.
+    wanted = np.ones(len(shared), object)
+    kept = (shared >= 0).astype(int).astype(object)
+    for dim, size in enumerate(shape):
+        have, want = _bounds(source, dim, size)[shared], _bounds(target, dim, size)
+        wanted *= want[:, 1] - want[:, 0]
+        overlap = np.minimum(have[:, 1], want[:, 1]) - np.maximum(have[:, 0], want[:, 0])
+        kept *= np.maximum(overlap, 0)
+    return int(wanted.sum() - kept.sum())
+
+
+def _bounds(layout: Layout, dim: int, size: int) -> NDArray[np.int64]:
+    table = np.array([(span.start, span.stop) for span in layout.spans(dim, size)], np.int64)
+    return table[list(coordinates(len(layout.ranks), layout.dims[dim]))]
