@@ -1,0 +1,126 @@
+"""Element-wise maps and reductions over any number of dimensions, with broadcasting.
+
+A *walk* is a table with one column per merged dimension, innermost first. Row 0 holds the sizes,
+and each further row one operand's strides, which are 0 where that operand is broadcast.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import cache, lru_cache
+from typing import Any
+
+import numpy as np
+
+from simparallel.kernels.jit import Array, helper, specialise
+
+Shape = tuple[int, ...]
+SCALAR: Any = None  # bound by `specialise`
+
+
+def apply(scalar: Callable[..., Any], *operands: Array) -> None:
+    """out = scalar(*inputs), where `operands` are one to three inputs and then out."""
+    out = operands[-1]
+    walk = _walk(out.shape, *[operand.shape for operand in operands[:-1]])
+    _compiled(_MAPS[len(operands)], scalar)(walk, *[operand.ravel() for operand in operands])
+
+
+def reduce(
+    scalar: Callable[..., Any], x: Array, out: Array, kept: Shape, start: Any, scale: float = 1
+) -> None:
+    """Fold x into `out` with `scalar`, then scale it. `kept` is x's shape with 1 where it folds."""
+    flat = out.ravel()
+    flat.fill(start)
+    _compiled(_fold, scalar)(_walk(x.shape, kept), x.ravel(), flat)
+    if scale != 1:
+        flat *= scale
+
+
+@cache
+def _compiled(template: Callable[..., Any], scalar: Callable[..., Any]) -> Any:
+    return specialise(template, scalar)
+
+
+@lru_cache(maxsize=4096)
+def _walk(full: Shape, *shapes: Shape) -> Array:
+    columns: list[list[int]] = []
+    strides = [1] * len(shapes)
+    pattern = None
+    for back, size in enumerate(reversed(full), 1):
+        if size == 1:
+            continue
+        moves = [len(shape) >= back and shape[-back] != 1 for shape in shapes]
+        if moves == pattern:
+            columns[-1][0] *= size
+        else:
+            columns.append([size, *[stride * move for stride, move in zip(strides, moves)]])
+        strides = [stride * size if move else stride for stride, move in zip(strides, moves)]
+        pattern = moves
+    return np.ascontiguousarray(np.array(columns or [[1] * (1 + len(shapes))], np.int64).T)
+
+
+@helper
+def _start(walk: Array, operand: int, row: int) -> int:
+    """Where an operand's data begins for one run of the innermost dimension."""
+    offset = 0
+    for dim in range(1, walk.shape[1]):
+        offset += row % walk[0, dim] * walk[operand, dim]
+        row //= walk[0, dim]
+    return offset
+
+
+def _map1(walk: Array, a: Array, out: Array) -> None:
+    n = walk[0, 0]
+    for row in range(out.size // max(n, 1)):
+        x, y = a[_start(walk, 1, row) :], out[row * n :]
+        if walk[1, 0]:
+            for i in range(n):
+                y[i] = SCALAR(x[i])
+        else:
+            value = SCALAR(x[0])
+            for i in range(n):
+                y[i] = value
+
+
+def _map2(walk: Array, a: Array, b: Array, out: Array) -> None:
+    n = walk[0, 0]
+    for row in range(out.size // max(n, 1)):
+        p, q, y = a[_start(walk, 1, row) :], b[_start(walk, 2, row) :], out[row * n :]
+        if walk[1, 0] and walk[2, 0]:
+            for i in range(n):
+                y[i] = SCALAR(p[i], q[i])
+        elif walk[1, 0]:
+            right = q[0]
+            for i in range(n):
+                y[i] = SCALAR(p[i], right)
+        else:
+            left = p[0]
+            for i in range(n):
+                y[i] = SCALAR(left, q[i])
+
+
+def _map3(walk: Array, a: Array, b: Array, c: Array, out: Array) -> None:
+    n, dp, dq, dr = walk[0, 0], walk[1, 0], walk[2, 0], walk[3, 0]
+    for row in range(out.size // max(n, 1)):
+        p, q = a[_start(walk, 1, row) :], b[_start(walk, 2, row) :]
+        r, y = c[_start(walk, 3, row) :], out[row * n :]
+        for i in range(n):
+            y[i] = SCALAR(p[i * dp], q[i * dq], r[i * dr])
+
+
+def _fold(walk: Array, a: Array, out: Array) -> None:
+    n = walk[0, 0]
+    for row in range(a.size // max(n, 1)):
+        x, y = a[row * n :], out[_start(walk, 1, row) :]
+        if walk[1, 0]:
+            for i in range(n):
+                y[i] = SCALAR(y[i], x[i])
+        else:
+            total = x[0]
+            rest = x[1:]
+            for i in range(n - 1):
+                total = SCALAR(total, rest[i])
+            y[0] = SCALAR(y[0], total)
+
+
+_MAPS: dict[int, Callable[..., None]] = {2: _map1, 3: _map2, 4: _map3}

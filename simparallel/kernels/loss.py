@@ -1,0 +1,34 @@
+"""One-hot encoding and softmax cross-entropy."""
+
+from __future__ import annotations
+
+import math
+
+from simparallel.kernels.jit import Array, kernel
+
+
+@kernel
+def one_hot(indices: Array, on: Array, off: Array, out: Array, first: int) -> None:
+    """indices (outer, inner) to out (outer, depth, inner), whose first class is `first`."""
+    for i in range(out.shape[0]):
+        for level in range(out.shape[1]):
+            for j in range(out.shape[2]):
+                out[i, level, j] = on[0] if indices[i, j] == first + level else off[0]
+
+
+@kernel
+def softmax_cross_entropy(logits: Array, labels: Array, loss: Array, gradient: Array) -> None:
+    for row in range(logits.shape[0]):
+        z, target, out = logits[row], labels[row], gradient[row]
+        peak = z[0]
+        for i in range(z.size):
+            peak = max(peak, z[i])
+        total = 0.0
+        for i in range(z.size):
+            out[i] = math.exp(z[i] - peak)
+            total += out[i]
+        logarithm, error = math.log(total), 0.0
+        for i in range(z.size):
+            error += target[i] * (logarithm - (z[i] - peak))
+            out[i] = out[i] / total - target[i]
+        loss[row] = error
