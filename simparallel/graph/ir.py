@@ -1,0 +1,331 @@
+"""Values, nodes and the graph that records them in trace order."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar, Token
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple, Protocol
+
+from numpy.typing import NDArray
+
+from simparallel.graph.dtypes import DType
+from simparallel.graph.rule import MAX_NDIM, Rule, Shape
+
+Array = NDArray[Any]
+
+
+class Spec(NamedTuple):
+    """A tensor's global shape and dtype."""
+
+    shape: Shape
+    dtype: DType
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+
+class Value:
+    """One tensor in a graph: a leaf, or an output of `node`.
+
+    `like` asks for the layout of another value, as a gradient does of what it differentiates.
+    """
+
+    __slots__ = ("dtype", "like", "node", "shape")
+    # Filled by the element-wise operators, so that gradients read as formulas.
+    arithmetic: ClassVar[dict[str, Callable[..., Value]]] = {}
+
+    def __init__(self, shape: Shape, dtype: DType, node: Node | None = None) -> None:
+        self.shape, self.dtype, self.node = shape, dtype, node
+        self.like: Value | None = None
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    def __repr__(self) -> str:
+        return f"Value({self.shape}, {self.dtype})"
+
+    def __neg__(self) -> Value:
+        return self.arithmetic["Neg"](self)
+
+    def __add__(self, other: Value | float) -> Value:
+        return self.arithmetic["Add"](self, other)
+
+    def __sub__(self, other: Value | float) -> Value:
+        return self.arithmetic["Sub"](self, other)
+
+    def __rsub__(self, other: float) -> Value:
+        return self.arithmetic["Sub"](other, self)
+
+    def __mul__(self, other: Value | float) -> Value:
+        return self.arithmetic["Mul"](self, other)
+
+    def __truediv__(self, other: Value | float) -> Value:
+        return self.arithmetic["RealDiv"](self, other)
+
+    def __rtruediv__(self, other: float) -> Value:
+        return self.arithmetic["RealDiv"](other, self)
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+
+class Variable(Protocol):
+    """State that outlives a step. `follows` is the parameter whose layout optimizer state takes."""
+
+    name: str
+    requires_grad: bool
+    follows: Any
+
+    @property
+    def shape(self) -> Shape: ...
+
+    @property
+    def dtype(self) -> DType: ...
+
+    def load(self) -> Array: ...
+
+
+class Leaf(NamedTuple):
+    """A value that comes from outside. `load` fetches it, and only a run calls that.
+
+    `kind` is "input", "state", "constant" or "upstream" (a random gradient, in checks).
+    """
+
+    kind: str
+    name: str
+    value: Value
+    load: Callable[[], Array]
+    variable: Variable | None = None
+
+
+class Result(NamedTuple):
+    """A value that a step hands back: an "output", "grad", "input_grad", "state" or "guard"."""
+
+    role: str
+    key: Any
+    value: Value
+    like: Value | None = None
+
+
+class Node:
+    """One application of an operator.
+
+    `name` is its unique path in the network. `follows` says that, given no strategy, it takes
+    its operands' layouts. `adjoint` links a backward node to the node it differentiates.
+    """
+
+    __slots__ = (
+        "adjoint",
+        "attributes",
+        "follows",
+        "inputs",
+        "name",
+        "op",
+        "out_strategy",
+        "outputs",
+        "phase",
+        "rule",
+        "site",
+        "strategy",
+    )
+
+    def __init__(self, op: Any, rule: Rule, inputs: tuple[Value, ...], graph: Graph) -> None:
+        self.op, self.rule, self.inputs = op, rule, inputs
+        self.outputs: tuple[Value, ...] = ()
+        self.name, self.site = graph.name_for(op), graph.site
+        self.phase, self.adjoint = graph.phase, graph.adjoint
+        self.follows: bool = op.follows or graph.phase != "forward"
+        self.strategy: Any = None
+        self.out_strategy: Any = None
+        self.attributes = graph.attributes
+
+    @property
+    def kind(self) -> str:
+        return type(self.op).__name__
+
+    @property
+    def owner(self) -> str:
+        """The name of the forward node behind this one."""
+        return self.name.partition("/grad/")[0]
+
+    def __str__(self) -> str:
+        path = "" if self.name == self.kind else f" '{self.name}'"
+        return f"{self.kind}{path}{show_site(self.site)}"
+
+
+@dataclass(eq=False, slots=True)
+class Adjoint:
+    """The backward nodes of one forward node, with the gradients they take and give."""
+
+    forward: Node
+    upstream: Sequence[Value | None]
+    nodes: Sequence[Node] = ()
+    gradients: Sequence[Value | None] = ()
+
+
+_current: ContextVar[Graph | None] = ContextVar("graph", default=None)
+
+
+def current() -> Graph:
+    """The graph that is being traced."""
+    graph = _current.get()
+    if graph is None:
+        raise TypeError("This tensor belongs to a trace that has ended.")
+    return graph
+
+
+class Graph:
+    """Nodes in trace order. While it is entered, applying an operator adds to it.
+
+    A write to a variable makes a new version; the last one is committed when a step ends.
+    """
+
+    def __init__(self) -> None:
+        self.nodes: list[Node] = []
+        self.leaves: list[Leaf] = []
+        self.results: list[Result] = []
+        self.state: dict[str, Leaf] = {}
+        self.versions: dict[str, list[Value]] = {}
+        self.writes = 0
+        # Where nodes are being added: they copy these.
+        self.scope, self.label = "", ""
+        self.site: tuple[str, int] | None = None
+        self.phase = "forward"
+        self.adjoint: Adjoint | None = None
+        self.attributes: dict[str, Any] = {}
+        # The outputs that were differentiated, and the nodes that produced them.
+        self.losses: list[Value] = []
+        self.differentiated: set[Node] = set()
+        self._names: dict[str, int] = {}
+        self._tokens: list[Token[Graph | None]] = []
+
+    def __enter__(self) -> Graph:
+        self._tokens.append(_current.set(self))
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        _current.reset(self._tokens.pop())
+
+    def name_for(self, op: Any) -> str:
+        # The casts and constants that an operator adds for itself do not take its label.
+        own = self.label and type(op).__name__ not in ("Cast", "Fill")
+        name = self.scope + (self.label if own else type(op).__name__)
+        count = self._names[name] = self._names.get(name, 0) + 1
+        return name if count == 1 else f"{name}#{count}"
+
+    def add(self, op: Any, inputs: tuple[Value, ...]) -> Node:
+        try:
+            rule = op.rule(*inputs)
+            shapes = rule.bind([value.shape for value in inputs])
+            dtypes = op.dtypes(*inputs)
+            for shape in shapes:
+                check_shape(shape)
+        except (ValueError, TypeError) as error:
+            given = ", ".join(f"{value.dtype}{list(value.shape)}" for value in inputs)
+            kind = ValueError if isinstance(error, ValueError) else TypeError
+            raise kind(
+                f"{type(op).__name__}{show_site(self.site)} cannot take ({given}): {error}."
+            ) from None
+        node = Node(op, rule, inputs, self)
+        if not isinstance(dtypes, tuple):
+            dtypes = (dtypes,) * len(shapes)
+        node.outputs = tuple([Value(shape, dtype, node) for shape, dtype in zip(shapes, dtypes)])
+        self.nodes.append(node)
+        return node
+
+    def leaf(
+        self,
+        kind: str,
+        name: str,
+        spec: Spec,
+        load: Callable[[], Array],
+        variable: Variable | None = None,
+    ) -> Value:
+        try:
+            check_shape(spec.shape)
+        except ValueError as error:
+            raise ValueError(f"{name} has shape {spec.shape}: {error}.") from None
+        self.leaves.append(Leaf(kind, name, Value(*spec), load, variable))
+        return self.leaves[-1].value
+
+    def read(self, variable: Variable) -> Value:
+        """A variable's latest version."""
+        name = variable.name
+        if name not in self.state:
+            like = self.state_of(variable.follows) if variable.follows is not None else None
+            spec = Spec(variable.shape, variable.dtype)
+            value = self.leaf("state", name, spec, variable.load, variable)
+            value.like = like
+            self.state[name], self.versions[name] = self.leaves[-1], [value]
+        elif self.state[name].variable is not variable:
+            raise ValueError(
+                f"Two parameters are named {name!r}. Name them apart, or hold their cells in "
+                "attributes or a CellList, which prefix the names."
+            )
+        return self.versions[name][-1]
+
+    def state_of(self, variable: Variable) -> Value:
+        """A variable's value when the step begins."""
+        self.read(variable)
+        return self.state[variable.name].value
+
+    def write(self, variable: Variable, value: Value) -> None:
+        if value is self.read(variable):
+            return
+        if (value.shape, value.dtype) != (variable.shape, variable.dtype):
+            raise ValueError(
+                f"Cannot write {value} to {variable.name!r}{show_site(self.site)}, which has shape "
+                f"{variable.shape} and dtype {variable.dtype}."
+            )
+        self.versions[variable.name].append(value)
+        self.writes += 1
+
+    def finish(self) -> None:
+        """Make the last versions results, and drop the nodes on which no result depends."""
+        for name, versions in self.versions.items():
+            if len(versions) > 1:
+                self.results.append(Result("state", name, versions[-1], versions[0]))
+        live = {result.value.node for result in self.results}
+        live.update(result.like.node for result in self.results if result.like)
+        for node in reversed(self.nodes):
+            if node in live:
+                live.update([value.node for value in node.inputs])
+                live.update([value.like.node for value in node.outputs if value.like])
+                if node.adjoint:
+                    live.add(node.adjoint.forward)
+        self.nodes = [node for node in self.nodes if node in live]
+        if self.differentiated:
+            # As in MindSpore, code around the differentiated network is not partitioned.
+            for node in self.nodes:
+                node.follows |= node not in self.differentiated
+
+
+def check_shape(shape: Shape) -> None:
+    if len(shape) > MAX_NDIM:
+        raise ValueError(f"a tensor has at most {MAX_NDIM} dimensions")
+    if shape and min(shape) < 1:
+        raise ValueError(f"a tensor of shape {shape} would be empty")
+
+
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_MODELS = _PACKAGE + "models"
+
+
+def user_site() -> tuple[str, int] | None:
+    """The file and line of the innermost caller that describes a network."""
+    frame: Any = sys._getframe(1)
+    while frame is not None:
+        path = frame.f_code.co_filename
+        if not path.startswith(_PACKAGE) or path.startswith(_MODELS):
+            return path, frame.f_lineno
+        frame = frame.f_back
+    return None
+
+
+def show_site(site: tuple[str, int] | None) -> str:
+    return f" at {os.path.basename(site[0])}:{site[1]}" if site else ""

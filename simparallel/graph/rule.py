@@ -1,0 +1,156 @@
+"""Sharding rules, as data: einsum-like factors and what splitting each one means."""
+
+from __future__ import annotations
+
+import math
+import string
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
+from typing import NamedTuple
+
+Shape = tuple[int, ...]
+MAX_NDIM = 16
+_ALPHABETS = (string.ascii_lowercase, string.ascii_uppercase, "αβγδεζηθικλμνξοπ")
+
+
+def letters(count: int, alphabet: int = 0) -> str:
+    """Names for `count` dimensions. The three alphabets share no letter, and none uses x, y or z."""
+    return _ALPHABETS[alphabet][:count]
+
+
+class Blocks(NamedTuple):
+    """A dimension made of one equal block per index of `factor`, which must split evenly."""
+
+    factor: str
+
+
+class Window(NamedTuple):
+    """A dimension of which index i of `factor` needs the positions
+
+    from `(i * scale + low) // divisor` to `(i * scale + high) // divisor`, both included.
+    """
+
+    factor: str
+    scale: int
+    low: int
+    high: int
+    divisor: int = 1
+
+    def reach(self, span: slice, size: int) -> tuple[int, int]:
+        """The interval, within `size`, that the factor's interval `span` needs."""
+        start = min(max((span.start * self.scale + self.low) // self.divisor, 0), size)
+        if span.start == span.stop:
+            return start, start
+        stop = ((span.stop - 1) * self.scale + self.high) // self.divisor + 1
+        return start, min(max(stop, start), size)
+
+
+class Rule:
+    """How an operator's dimensions relate, as in `Rule("mk,kn->mn", sum="k")`.
+
+    Each letter is a dimension, and "1" one of size 1. A letter is a *factor*, which a strategy
+    can split, unless `tied` makes it follow another factor.
+
+    sum, max, min, prod: splitting these leaves a pending reduction in the outputs that lack them.
+    whole: these cannot be split.
+    coupled: splitting these needs communication midway, so the operator is expanded.
+    sizes: the sizes of letters that no input has.
+    device_order: the factors, major to minor, in the device matrix. By default as they appear.
+    strategy: the dimensions that a strategy's tuples describe, if not the inputs'.
+    """
+
+    __slots__ = (
+        "coupled",
+        "described",
+        "factors",
+        "inputs",
+        "outputs",
+        "reduced",
+        "reduction",
+        "sizes",
+        "text",
+        "tied",
+        "whole",
+    )
+
+    def __init__(
+        self,
+        text: str,
+        *,
+        sum: str = "",
+        max: str = "",
+        min: str = "",
+        prod: str = "",
+        whole: str = "",
+        coupled: str = "",
+        tied: Mapping[str, Blocks | Window] | None = None,
+        sizes: Mapping[str, int] | None = None,
+        device_order: str = "",
+        strategy: str | None = None,
+    ) -> None:
+        self.text = text
+        self.inputs, self.outputs, named = _parse(text)
+        self.reduced = sum or max or min or prod
+        if len(sum + max + min + prod) != len(self.reduced):
+            raise ValueError(f"The rule {text!r} mixes two kinds of reduction.")
+        self.reduction = "max" if max else "min" if min else "prod" if prod else "sum"
+        self.whole, self.coupled = whole, coupled
+        self.tied = tied or {}
+        self.sizes = {"1": 1, **sizes} if sizes else {"1": 1}
+        if tied or device_order:
+            named = "".join(dict.fromkeys(map(self.factor, device_order + named)))
+        self.factors = named
+        self.described = self.inputs if strategy is None else tuple(strategy.split(","))
+
+    def factor(self, letter: str) -> str:
+        """The factor whose split a dimension follows."""
+        tie = self.tied.get(letter)
+        return letter if tie is None else tie.factor
+
+    def bind(self, shapes: Sequence[Shape]) -> list[Shape]:
+        """Learn the letters' sizes from the inputs, and return the outputs' shapes."""
+        sizes = self.sizes
+        if len(shapes) != len(self.inputs):
+            raise ValueError(f"it takes {len(self.inputs)} tensors")
+        for index, (dims, shape) in enumerate(zip(self.inputs, shapes)):
+            if len(dims) != len(shape):
+                raise ValueError(f"input {index} must have {len(dims)} dimensions")
+            for letter, size in zip(dims, shape):
+                if sizes.setdefault(letter, size) != size:
+                    raise ValueError(
+                        f"dimension {dims.index(letter)} of input {index} is {size} where "
+                        f"{sizes[letter]} is needed"
+                    )
+        return [tuple([sizes[letter] for letter in dims]) for dims in self.outputs]
+
+    def divides(self, factor: str, count: int) -> bool:
+        """Whether `count` divides a factor and every dimension that follows it."""
+        if self.sizes[factor] % count:
+            return False
+        return all(
+            self.sizes[d] % count == 0 for d, tie in self.tied.items() if tie.factor == factor
+        )
+
+    def needs_even(self, factor: str) -> bool:
+        return any(type(tie) is Blocks and tie.factor == factor for tie in self.tied.values())
+
+    @property
+    def terms(self) -> int:
+        """How many terms are rounded into one element of a result."""
+        summed = self.reduced if self.reduction in ("sum", "prod") else ""
+        return math.prod([self.sizes[factor] for factor in {*summed, *self.coupled}])
+
+    def __repr__(self) -> str:
+        marks = {self.reduction: self.reduced, "whole": self.whole, "coupled": self.coupled}
+        extras = "".join(f", {key}={value!r}" for key, value in marks.items() if value)
+        return f"Rule({self.text!r}{extras})"
+
+
+@lru_cache(maxsize=4096)
+def _parse(text: str) -> tuple[tuple[str, ...], tuple[str, ...], str]:
+    """ "->ab" is one 0-d input; "*->ab" is no input."""
+    left, arrow, right = text.partition("->")
+    if not arrow:
+        raise ValueError(f"The rule {text!r} has no '->'.")
+    named = "".join(dict.fromkeys(letter for letter in text if letter.isalpha()))
+    return () if left == "*" else tuple(left.split(",")), tuple(right.split(",")), named

@@ -1,0 +1,203 @@
+"""What an operator defines, and the registry that enrols it in the frontend and the tests."""
+
+from __future__ import annotations
+
+import dataclasses
+import inspect
+import math
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from simparallel.errors import Unsupported
+from simparallel.graph import Rule, Spec, Value, current
+from simparallel.graph.dtypes import DType, is_float, promote
+
+if TYPE_CHECKING:
+    from typing_extensions import dataclass_transform
+else:
+
+    def dataclass_transform(**_: object) -> Callable[[type], type]:
+        return lambda cls: cls
+
+
+Array = NDArray[Any]
+Shape = tuple[int, ...]
+# An operator and its inputs. A bare shape stands for a float tensor.
+Sample = tuple["Operator", list[Any]]
+T = TypeVar("T")
+
+REGISTRY: dict[str, type[Operator]] = {}
+
+
+class Domain(NamedTuple):
+    """Where test inputs are drawn: [low, high), in integers if the tensor holds integers."""
+
+    low: float
+    high: float
+
+
+POSITIVE = Domain(0.5, 2.0)
+
+
+class Draw(Protocol):
+    """The source of choices for `Operator.sample`. Earlier and smaller choices are simpler."""
+
+    def integer(self, low: int, high: int) -> int:
+        """An integer from low to high, both included."""
+
+    def choice(self, options: Sequence[T]) -> T: ...
+
+    def size(self) -> int:
+        """The size of a dimension that is worth splitting."""
+
+
+class Site(Protocol):
+    """Where a rank's shards lie. Operands are numbered inputs first, then outputs."""
+
+    def shape(self, operand: int) -> Shape:
+        """The operand's global shape."""
+
+    def offset(self, operand: int) -> Shape:
+        """The global index of the first element of this rank's shard."""
+
+
+@dataclass_transform(frozen_default=True)
+@dataclasses.dataclass(frozen=True)
+class Operator:
+    """An operator: a frozen dataclass of its attributes, named and ordered as in MindSpore.
+
+    A subclass gives a `rule`, a NumPy `reference`, a `gradient`, a `sample`, and one of `kernel`,
+    `view` or `expand`. A class whose name starts with "_" is a family, and is not registered.
+    """
+
+    # Whether `ops` offers it; the fields that are passed at the call, after the tensors; how
+    # many outputs the caller sees; and {input: output} for parameters that it updates.
+    public: ClassVar[bool] = True
+    arguments: ClassVar[tuple[str, ...]] = ()
+    visible: ClassVar[int | None] = None
+    writes: ClassVar[dict[int, int]] = {}
+    # It takes no strategy, and adopts the layouts of its operands.
+    follows: ClassVar[bool] = False
+    # Its inputs may be Python numbers, which take the dtype of the tensors beside them.
+    promotes: ClassVar[bool] = False
+    # Its kernel takes a Site as a last argument.
+    positional: ClassVar[bool] = False
+    # Rounding. `exact`: none at all. `linear`: a sum of products of its inputs. `additive`: its
+    # inputs' errors reach its result unscaled. `roundings`: how many, beside the summed terms.
+    exact: ClassVar[bool] = False
+    linear: ClassVar[bool] = False
+    additive: ClassVar[bool] = False
+    roundings: ClassVar[int] = 2
+    # The numbers of dimensions that `sample` accepts.
+    ndims: ClassVar[range] = range(5)
+
+    # kernel(*inputs, *outputs) fills one rank's outputs.
+    kernel: ClassVar[Any] = None
+    # view(*inputs, shape) returns one rank's output without computing anything.
+    view: ClassVar[Any] = None
+    # expand(*inputs) applies simpler operators, where there is no kernel or a coupled factor is split.
+    expand: ClassVar[Any] = None
+
+    def __init_subclass__(cls) -> None:
+        if any("ClassVar" not in str(kind) for kind in inspect.get_annotations(cls).values()):
+            dataclasses.dataclass(frozen=True)(cls)
+        if not cls.__name__.startswith("_"):
+            REGISTRY[cls.__name__] = cls
+
+    def __post_init__(self) -> None:
+        """Validate the attributes, and `normalise` them."""
+
+    def normalise(self, **fields: Any) -> None:
+        vars(self).update(fields)
+
+    def __call__(self, *inputs: Any) -> Any:
+        """Add this operator to the graph being traced. Returns a Value, or a tuple of them."""
+        outputs = current().add(self, inputs).outputs
+        return outputs[0] if len(outputs) == 1 else outputs
+
+    def rule(self, *inputs: Any, **_: Any) -> Rule:
+        """The sharding rule for inputs of these shapes. Raises ValueError if they do not fit."""
+        raise Unsupported(f"{type(self).__name__} has no sharding rule.")
+
+    def dtypes(self, *inputs: Any, **_: Any) -> DType | tuple[DType, ...]:
+        """The dtype of all outputs, or of each. Raises TypeError if the inputs do not fit."""
+        result: DType = inputs[0].dtype
+        return result
+
+    def reference(self, *inputs: Any, **_: Any) -> Any:
+        """The unsharded result, in plain NumPy. Floats arrive as float64."""
+        raise Unsupported(f"{type(self).__name__} has no reference.")
+
+    def gradient(self, *values: Any, **_: Any) -> Any:
+        """(*inputs, *outputs, *upstream gradients) to each input's gradient, or None for zero."""
+        raise Unsupported(f"The gradient of {type(self).__name__} is not supported.")
+
+    def magnitude(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> Any:
+        """For each output, the sum of the absolute terms in each element: what rounding scales with."""
+        if self.linear:
+            return self.reference(*[np.abs(x) if x.dtype.kind == "f" else x for x in inputs])
+        return tuple([np.abs(out) for out in outputs])
+
+    def domains(self, *inputs: Any, **_: Any) -> Sequence[Domain | None]:
+        """The valid range of each leading input; None where any value will do."""
+        return ()
+
+    @classmethod
+    def sample(cls, draw: Draw, shape: Shape) -> Sample | None:
+        """A random instance and its inputs, of which the first has `shape` if it can.
+
+        None says that the operator is tested through the gradient or expansion of another.
+        """
+        return None
+
+
+def floats(*inputs: Value | Spec, same: bool = False) -> DType:
+    """The promoted dtype of inputs that must all be floats."""
+    dtypes = [value.dtype for value in inputs]
+    if not all(map(is_float, dtypes)):
+        raise TypeError("it needs floats")
+    if same and len(set(dtypes)) > 1:
+        raise TypeError("its inputs must have one dtype; Cast one of them")
+    return promote(*dtypes)
+
+
+def integers(value: Value | Spec, what: str) -> None:
+    if value.dtype.kind not in "iu":
+        raise TypeError(f"its {what} must be integers")
+
+
+def int_tuple(value: Any, what: str) -> Shape:
+    """An int, or a list or tuple of ints, as a tuple."""
+    items = value if isinstance(value, tuple | list) else (value,)
+    if not all(isinstance(item, int | np.integer) and not isinstance(item, bool) for item in items):
+        raise TypeError(f"{what} must be an int or a tuple of ints, not {value!r}.")
+    return tuple(map(int, items))
+
+
+def dimension(axis: int, ndim: int) -> int:
+    """A possibly negative axis as an index from the left."""
+    if not -ndim <= axis < ndim:
+        raise ValueError(f"axis {axis} is out of range for {ndim} dimensions")
+    return axis % ndim
+
+
+def fold(array: Array, *cuts: int) -> Array:
+    """A view that merges the dimensions between the cuts: `fold(x, 1, 2)` is 3-D."""
+    shape, edges = array.shape, (0, *cuts, array.ndim)
+    return array.reshape([math.prod(shape[low:high]) for low, high in zip(edges, edges[1:])])  # noqa: RUF007
+
+
+def only_first(operator: Operator, upstream: Sequence[Value | None]) -> None:
+    """Refuse a gradient through an operator's auxiliary outputs."""
+    if any(gradient is not None for gradient in upstream):
+        raise Unsupported(
+            f"Only the first output of {type(operator).__name__} can be differentiated."
+        )
+
+
+def require_nchw(data_format: str) -> None:
+    if data_format != "NCHW":
+        raise Unsupported(f"data_format={data_format!r} is not supported; only 'NCHW' is.")

@@ -1,0 +1,51 @@
+"""Matrix products."""
+
+from __future__ import annotations
+
+from simparallel import kernels
+from simparallel.errors import Unsupported
+from simparallel.graph import Rule, Value
+from simparallel.graph.dtypes import DType
+from simparallel.operators.base import Array, Draw, Operator, Sample, Shape, floats
+
+
+class MatMul(Operator):
+    """Matrix product. Splitting k leaves each rank a partial sum."""
+
+    transpose_a: bool = False
+    transpose_b: bool = False
+
+    linear = True
+    ndims = range(2, 3)
+
+    def __post_init__(self) -> None:
+        if not (isinstance(self.transpose_a, bool) and isinstance(self.transpose_b, bool)):
+            raise TypeError("transpose_a and transpose_b must be True or False.")
+
+    def rule(self, a: Value, b: Value) -> Rule:
+        left = "km" if self.transpose_a else "mk"
+        right = "nk" if self.transpose_b else "kn"
+        return Rule(f"{left},{right}->mn", sum="k", device_order="mkn")
+
+    def dtypes(self, a: Value, b: Value) -> DType:
+        if a.dtype == b.dtype and a.dtype.kind in "iu":
+            raise Unsupported(f"{type(self).__name__} of integers is not supported.")
+        return floats(a, b, same=True)
+
+    def reference(self, a: Array, b: Array) -> Array:
+        return (a.T if self.transpose_a else a) @ (b.T if self.transpose_b else b)
+
+    def kernel(self, a: Array, b: Array, out: Array) -> None:
+        kernels.blas.matmul(a, b, out, self.transpose_a, self.transpose_b)
+
+    def gradient(self, a: Value, b: Value, out: Value, dout: Value) -> tuple[Value, Value]:
+        product, ta, tb = type(self), self.transpose_a, self.transpose_b
+        da = product(tb, True)(b, dout) if ta else product(False, not tb)(dout, b)
+        db = product(True, ta)(dout, a) if tb else product(not ta, False)(a, dout)
+        return da, db
+
+    @classmethod
+    def sample(cls, draw: Draw, shape: Shape) -> Sample:
+        ta, tb = draw.choice([False, True]), draw.choice([False, True])
+        k, n = shape[0 if ta else 1], draw.size()
+        return cls(ta, tb), [shape, (n, k) if tb else (k, n)]

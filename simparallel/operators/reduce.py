@@ -1,0 +1,194 @@
+"""Reductions over dimensions, and the broadcasts that are their gradients."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, ClassVar
+
+import numpy as np
+
+from simparallel import kernels
+from simparallel.graph import Rule, Value, letters
+from simparallel.graph.dtypes import DType
+from simparallel.operators.base import (
+    Array,
+    Draw,
+    Operator,
+    Sample,
+    Shape,
+    Site,
+    dimension,
+    floats,
+    int_tuple,
+)
+from simparallel.operators.shape import Reshape, unchanged
+
+
+def plus(a: Any, b: Any) -> Any:
+    return a + b
+
+
+def larger(a: Any, b: Any) -> Any:
+    return a if a >= b or a != a else b
+
+
+class _Reduction(Operator):
+    """The family of reductions. An empty `axis` means every dimension."""
+
+    keep_dims: bool = False
+    axis: Any = ()
+
+    arguments = ("axis",)
+    reduction: ClassVar[str] = "sum"
+
+    def __post_init__(self) -> None:
+        self.normalise(axis=int_tuple(self.axis, f"{type(self).__name__}'s axis"))
+
+    def axes(self, ndim: int) -> Shape:
+        if not self.axis or (ndim == 0 and self.axis in ((0,), (-1,))):
+            return tuple(range(ndim))
+        axes = sorted([dimension(axis, ndim) for axis in self.axis])
+        if len(set(axes)) < len(axes):
+            raise ValueError(f"axis {self.axis} names a dimension twice")
+        return tuple(axes)
+
+    def kept(self, shape: Shape) -> Shape:
+        """The shape with 1 in place of each reduced dimension."""
+        axes = self.axes(len(shape))
+        return tuple([1 if dim in axes else size for dim, size in enumerate(shape)])
+
+    def count(self, shape: Shape) -> int:
+        return math.prod([shape[axis] for axis in self.axes(len(shape))])
+
+    def rule(self, x: Value) -> Rule:
+        dims, axes = letters(x.ndim), self.axes(x.ndim)
+        gap = "1" if self.keep_dims else ""
+        out = "".join([gap if dim in axes else letter for dim, letter in enumerate(dims)])
+        kinds: dict[str, Any] = {self.reduction: "".join([dims[axis] for axis in axes])}
+        return Rule(f"{dims}->{out}", **kinds)
+
+    def dtypes(self, x: Value) -> DType:
+        if x.dtype.kind == "b":
+            raise TypeError("it needs numbers; Cast the booleans")
+        return x.dtype
+
+    def spread(self, reduced: Value, x: Value) -> Value:
+        """A value of the result's shape, repeated along the reduced dimensions of x."""
+        return Spread(x.shape, self.axes(x.ndim), self.keep_dims)(reduced)
+
+    @classmethod
+    def sample(cls, draw: Draw, shape: Shape) -> Sample:
+        axes = tuple(dim for dim in range(len(shape)) if draw.choice([False, True]))
+        return cls(draw.choice([False, True]), axes), [shape]
+
+
+class ReduceSum(_Reduction):
+    """Sum. Splitting a reduced dimension leaves each rank a partial sum."""
+
+    linear = True
+
+    def reference(self, x: Array) -> Array:
+        return x.sum(self.axes(x.ndim), keepdims=self.keep_dims)
+
+    def kernel(self, x: Array, out: Array) -> None:
+        kernels.loops.reduce(plus, x, out, self.kept(x.shape), 0)
+
+    def gradient(self, x: Value, out: Value, dout: Value) -> Value:
+        return self.spread(dout, x)
+
+
+class ReduceMean(_Reduction):
+    """Mean. Each rank divides its sum by the global count, so uneven shards weigh correctly."""
+
+    linear = positional = True
+
+    def dtypes(self, x: Value) -> DType:
+        return floats(x)
+
+    def reference(self, x: Array) -> Array:
+        return x.mean(self.axes(x.ndim), keepdims=self.keep_dims)
+
+    def kernel(self, x: Array, out: Array, at: Site) -> None:
+        kernels.loops.reduce(plus, x, out, self.kept(x.shape), 0, 1 / self.count(at.shape(0)))
+
+    def gradient(self, x: Value, out: Value, dout: Value) -> Value:
+        return self.spread(dout / self.count(x.shape), x)
+
+
+class ReduceMax(_Reduction):
+    """Maximum. Ties share the gradient equally, on whichever ranks they lie."""
+
+    reduction = "max"
+    exact = True
+
+    def reference(self, x: Array) -> Array:
+        return x.max(self.axes(x.ndim), keepdims=self.keep_dims)
+
+    def kernel(self, x: Array, out: Array) -> None:
+        lowest = -np.inf if x.dtype.kind == "f" else np.iinfo(x.dtype).min
+        kernels.loops.reduce(larger, x, out, self.kept(x.shape), lowest)
+
+    def gradient(self, x: Value, out: Value, dout: Value) -> Value:
+        winners = Value.arithmetic["Indicator"](x, self.spread(out, x))
+        return winners * self.spread(dout / ReduceSum(self.keep_dims, self.axis)(winners), x)
+
+
+class Spread(Operator):
+    """Repeats its input along `axes` of `shape`, which it lacks or, with `keep_dims`, has as 1."""
+
+    shape: Shape
+    axes: Shape
+    keep_dims: bool
+
+    public = False
+    exact = True
+
+    def rule(self, x: Value) -> Rule:
+        dims, gap = letters(len(self.shape)), "1" if self.keep_dims else ""
+        source = "".join([gap if dim in self.axes else letter for dim, letter in enumerate(dims)])
+        return Rule(f"{source}->{dims}", sizes=dict(zip(dims, self.shape)))
+
+    def reference(self, x: Array) -> Array:
+        return np.broadcast_to(x if self.keep_dims else np.expand_dims(x, self.axes), self.shape)
+
+    def kernel(self, x: Array, out: Array) -> None:
+        kept = [1 if dim in self.axes else size for dim, size in enumerate(out.shape)]
+        kernels.loops.apply(unchanged, x.reshape(kept), out)
+
+    def gradient(self, x: Value, out: Value, dout: Value) -> Value:
+        return ReduceSum(self.keep_dims, self.axes)(dout) if self.axes else dout
+
+
+def sum_to(x: Value, shape: Shape) -> Value:
+    """Undo a broadcast from `shape`, by summing."""
+    if x.shape == shape:
+        return x
+    padded = (1,) * (x.ndim - len(shape)) + shape
+    axes = tuple([dim for dim, size in enumerate(padded) if size == 1])
+    return Reshape(shape)(ReduceSum(len(shape) == x.ndim, axes)(x))
+
+
+class VirtualLoss(Operator):
+    """The mean of squares, of shape (1,). It accepts any layout."""
+
+    follows = True
+
+    def rule(self, x: Value) -> Rule:
+        dims = letters(x.ndim)
+        return Rule(f"{dims}->1", coupled=dims)
+
+    def dtypes(self, x: Value) -> DType:
+        return floats(x)
+
+    def reference(self, x: Array) -> Array:
+        return np.mean(x * x).reshape(1)
+
+    def expand(self, x: Value) -> Value:
+        return Reshape((1,))(ReduceMean()(x * x))
+
+    def gradient(self, x: Value, out: Value, dout: Value) -> Value:
+        return x * (Reshape(())(dout) * (2 / math.prod(x.shape)))
+
+    @classmethod
+    def sample(cls, draw: Draw, shape: Shape) -> Sample:
+        return cls(), [shape]

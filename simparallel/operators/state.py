@@ -1,0 +1,113 @@
+"""Operators that write parameters, and the scaling of their gradients."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+import numpy as np
+
+from simparallel import kernels
+from simparallel.graph import Rule, Value, letters
+from simparallel.graph.dtypes import DType
+from simparallel.operators.base import Array, Operator, Shape, floats
+from simparallel.operators.pointwise import promoted
+from simparallel.operators.shape import Cast, same_shape
+
+
+class Assign(Operator):
+    """Writes a value to a parameter, and returns it. No gradient flows through the write."""
+
+    writes: ClassVar[dict[int, int]] = {0: 0}
+    follows = exact = promotes = True
+
+    def __call__(self, *inputs: Any) -> Any:
+        variable, value = inputs
+        if not isinstance(value, Value):
+            value = promoted(inputs)[1]
+        return super().__call__(variable, Cast(variable.dtype)(value))
+
+    def rule(self, variable: Value, value: Value) -> Rule:
+        return same_shape(variable, inputs=2)
+
+    def reference(self, variable: Array, value: Array) -> Array:
+        return value
+
+    def view(self, variable: Array, value: Array, shape: Shape) -> Array:
+        return value
+
+    def gradient(self, *values: Value) -> tuple[None, None]:
+        return None, None
+
+
+class ApplyMomentum(Operator):
+    """(weight, velocity, rate, gradient, momentum) to the new weight and velocity.
+
+    The step is `gradient * gradient_scale + weight_decay * weight`.
+    """
+
+    use_nesterov: bool = False
+    use_locking: bool = False
+    gradient_scale: float = 1.0
+    weight_decay: float = 0.0
+
+    writes: ClassVar[dict[int, int]] = {0: 0, 1: 1}
+    visible = 1
+    additive = True
+    roundings = 12
+
+    def rule(self, weight: Value, *rest: Value) -> Rule:
+        if len(rest) != 4:
+            raise ValueError("it takes 5 tensors")
+        dims, rate, momentum = letters(weight.ndim), "1" * rest[1].ndim, "1" * rest[3].ndim
+        return Rule(f"{dims},{dims},{rate},{dims},{momentum}->{dims},{dims}")
+
+    def dtypes(self, weight: Value, velocity: Value, *rest: Value) -> DType:
+        floats(*rest)
+        return floats(weight, velocity, same=True)
+
+    def reference(
+        self, weight: Array, velocity: Array, rate: Array, gradient: Array, momentum: Array
+    ) -> tuple[Array, Array]:
+        step = gradient * self.gradient_scale
+        if self.weight_decay:
+            step = step + self.weight_decay * weight
+        velocity = momentum.item() * velocity + step
+        change = step + momentum.item() * velocity if self.use_nesterov else velocity
+        return weight - rate.item() * change, velocity
+
+    def magnitude(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> tuple[Array, Array]:
+        weight, velocity, rate, gradient, momentum = map(np.abs, inputs)
+        return self.reference(weight, velocity, -rate, gradient, momentum)
+
+    def kernel(self, weight: Array, velocity: Array, rate: Array, *rest: Array) -> None:
+        gradient, momentum, new_weight, new_velocity = rest
+        numbers = (
+            rate.item(),
+            momentum.item(),
+            float(self.gradient_scale),
+            float(self.weight_decay),
+        )
+        flat = [a.ravel() for a in (weight, velocity, gradient, new_weight, new_velocity)]
+        kernels.update.momentum(*flat, numbers, bool(self.use_nesterov))
+
+
+class MeanOverCopies(Operator):
+    """Divides a gradient by the number of ranks that hold each slice of its parameter.
+
+    This is `gradients_mean=True`. The planner sets `copies`, once it knows the layout.
+    """
+
+    copies: int = 1
+
+    public = False
+    additive = True
+
+    def rule(self, gradient: Value) -> Rule:
+        return same_shape(gradient)
+
+    def reference(self, gradient: Array) -> Array:
+        return gradient / self.copies
+
+    def expand(self, gradient: Value) -> Value:
+        return gradient / self.copies
