@@ -1,0 +1,76 @@
+"""The layouts in which a graph's inputs arrive."""
+
+from __future__ import annotations
+
+import math
+
+from simparallel.errors import StrategyError
+from simparallel.graph import Leaf, Value
+from simparallel.layout import Axis, Layout
+from simparallel.planner.placement import device_matrix
+from simparallel.planner.settings import Settings
+
+
+def input_layouts(inputs: list[Leaf], settings: Settings, ranks: range) -> dict[Value, Layout]:
+    """With dataset_strategy="as_used" there are none: each input lies as its first user needs it."""
+    strategy = settings.dataset_strategy
+    if strategy == "as_used" and settings.partitions:
+        return {}
+    if isinstance(strategy, str) or not settings.partitions:
+        return {leaf.value: _by_batch(leaf, settings, ranks) for leaf in inputs}
+    if len(strategy) != len(inputs):
+        raise ValueError(
+            f"dataset_strategy {strategy} has {len(strategy)} tuples for {len(inputs)} inputs."
+        )
+    layouts = {}
+    for leaf, counts in zip(inputs, strategy):
+        _validate(leaf, counts, settings, len(ranks))
+        axes = device_matrix([(str(d), n) for d, n in enumerate(counts)], len(ranks), True)
+        dims = tuple(axes.get(str(dim), ()) for dim in range(len(counts)))
+        layouts[leaf.value] = Layout(ranks, dims, split=settings.split)
+    return layouts
+
+
+def batch_split(value: Value, ranks: range, split: str) -> Layout:
+    """Dimension 0 over all ranks if that can be done, and otherwise whole."""
+    dims: list[tuple[Axis, ...]] = [()] * value.ndim
+    if dims and len(ranks) > 1 and (split != "even" or value.shape[0] % len(ranks) == 0):
+        dims[0] = (Axis(len(ranks), 1),)
+    return Layout(ranks, tuple(dims), (), "sum", split)
+
+
+def whole(value: Value, ranks: range, split: str) -> Layout:
+    return Layout(ranks, ((),) * value.ndim, (), "sum", split)
+
+
+def _by_batch(leaf: Leaf, settings: Settings, ranks: range) -> Layout:
+    value = leaf.value
+    if settings.dataset_strategy == "full_batch" and settings.partitions:
+        return whole(value, ranks, settings.split)
+    strict = settings.mode == "data_parallel" or (
+        settings.mindspore and settings.mode == "auto_parallel"
+    )
+    if strict and settings.split == "even" and value.ndim and value.shape[0] % len(ranks):
+        raise _refusal(
+            leaf,
+            f"{len(ranks)} ranks do not divide its batch of {value.shape[0]}, as {settings.mode} needs",
+        )
+    return batch_split(value, ranks, settings.split)
+
+
+def _validate(leaf: Leaf, counts: tuple[int, ...], settings: Settings, devices: int) -> None:
+    shape = leaf.value.shape
+    if len(counts) != len(shape):
+        raise ValueError(f"dataset_strategy gives {counts} for {leaf.name} of shape {shape}.")
+    if min(counts, default=1) < 1 or devices % math.prod(counts):
+        raise _refusal(leaf, f"the product of {counts} must divide {devices}")
+    if settings.split == "even" and any(size % count for size, count in zip(shape, counts)):
+        raise _refusal(leaf, f"{counts} does not divide its shape")
+    factors = {count for entry in settings.dataset_strategy for count in entry} - {1}
+    if settings.mindspore and (sum(count > 1 for count in counts) > 1 or len(factors) > 1):
+        raise _refusal(leaf, "each input may split one dimension, and all by the same factor")
+
+
+def _refusal(leaf: Leaf, reason: str) -> StrategyError:
+    message = f"The dataset cannot split {leaf.name} {leaf.value.shape}: {reason} (rule dataset)."
+    return StrategyError(message, rule="dataset", operator="VirtualDataset", name=leaf.name)

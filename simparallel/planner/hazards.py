@@ -1,0 +1,66 @@
+"""Finds where MindSpore's sharded numbers would depart from the unsharded mathematics."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from simparallel.operators.state import MeanOverCopies
+from simparallel.planner.partition import Partition
+from simparallel.planner.rulebook import Hazard, entry_for
+
+
+def hazards(partition: Partition) -> Iterator[Hazard]:
+    if partition.settings.devices == 1:
+        return
+    for node in partition.graph.nodes:
+        if node.phase == "forward" and (found := entry_for(node).hazards):
+            yield from found(node, partition.placements[node])
+        if isinstance(node.op, MeanOverCopies) and node.op.copies > 1:
+            yield Hazard(
+                "gradients_mean",
+                node.name,
+                f"gradients_mean=True divides this gradient by its parameter's {node.op.copies} "
+                "copies. The sharded and the unsharded run both do so.",
+            )
+    if partition.graph.losses:
+        yield from _of_gradients(partition)
+    for name, leaf in partition.graph.state.items():
+        if getattr(leaf.variable, "drawn_per_slice", False) and any(
+            partition.home(leaf.value).dims
+        ):
+            yield Hazard(
+                "lazy_initializer",
+                name,
+                "MindSpore would draw each slice of this parameter by itself, so its values would "
+                "differ. Here the whole is drawn, then sliced.",
+            )
+
+
+def _of_gradients(partition: Partition) -> Iterator[Hazard]:
+    settings, losses = partition.settings, partition.graph.losses
+    if settings.mode == "data_parallel":
+        scale = (
+            f"averages their gradients, which are 1/{settings.devices} of these for a summed loss"
+            if settings.gradients_mean
+            else f"sums their gradients, which are {settings.devices} times these for a mean loss"
+        )
+        yield Hazard("data_parallel", "", f"MindSpore computes a loss on each rank and {scale}.")
+        return
+    for loss in losses:
+        copies, name = partition.home(loss).copies, loss.node.name if loss.node else ""
+        uncorrected = len(losses) > 1 or (loss.node and loss.node.kind == "VirtualLoss")
+        if copies > 1 and (uncorrected or not settings.loss_repeated_mean):
+            yield Hazard(
+                "repeated_loss",
+                name,
+                f"{copies} ranks hold each slice of this output and MindSpore would count them "
+                f"all, giving {copies} times these gradients.",
+            )
+    for result in partition.graph.results:
+        if result.role == "input_grad" and result.like and partition.home(result.like).copies > 1:
+            yield Hazard(
+                "input_gradient_shares",
+                f"input {result.key}",
+                "MindSpore leaves each copy of this input a share of its gradient. Here they are "
+                "summed.",
+            )

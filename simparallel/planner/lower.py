@@ -1,0 +1,110 @@
+"""Turns a partitioned graph into a Program. This is where all communication is inserted."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from simparallel.bus import Cause, Collective
+from simparallel.graph import Graph, Node, Value
+from simparallel.graph.dtypes import widened
+from simparallel.layout import Layout, redistribute
+from simparallel.planner.partition import Partition
+from simparallel.planner.placement import Placement
+from simparallel.planner.program import (
+    Compute,
+    Finished,
+    Instruction,
+    Moved,
+    Program,
+    Slot,
+    Transfer,
+)
+from simparallel.planner.propagate import inherit
+
+
+def lower(partition: Partition, *, float64: bool = False, observed: bool = False) -> Program:
+    """With `float64` every float is widened. With `observed` the program has marks for a checker."""
+    return _Lowering(partition, float64, observed).program()
+
+
+class _Lowering:
+    def __init__(self, partition: Partition, float64: bool, observed: bool) -> None:
+        self.partition, self.float64, self.observed = partition, float64, observed
+        self.policy = partition.settings.policy
+        self.instructions: list[Instruction] = []
+        # Each value's slot in its home layout, and in every layout that it has been moved to.
+        self.homes: dict[Value, Slot] = {}
+        self.copies: dict[tuple[Slot, Layout], Slot] = {}
+
+    def program(self) -> Program:
+        partition, graph = self.partition, self.partition.graph
+        leaves = {
+            leaf.value: self.slot(leaf.value, partition.home(leaf.value)) for leaf in graph.leaves
+        }
+        self.homes.update(leaves)
+        for node in graph.nodes:
+            placement = partition.placements[node]
+            homes = [partition.homes[value] for value in node.outputs]
+            self.node(node, placement, homes, Cause(node.owner, node.phase))
+            if self.observed:
+                slots = [self.homes[value] for value in node.inputs + node.outputs]
+                self.instructions.append(Finished(node, placement, slots))
+        results = []
+        for role, key, value, like in graph.results:
+            cause = (
+                Cause(value.node.owner, value.node.phase)
+                if value.node
+                else Cause(str(key), "forward")
+            )
+            layout = partition.result_layout(role, value, like)
+            results.append(self.fetch(self.homes[value], layout, cause))
+        return Program(self.instructions, leaves, results)
+
+    def slot(self, value: Value, layout: Layout) -> Slot:
+        return Slot(value.shape, widened(value.dtype) if self.float64 else value.dtype, layout)
+
+    def node(self, node: Node, placement: Placement, homes: Sequence[Layout], cause: Cause) -> None:
+        op = node.op
+        coupled = any([factor in placement.axes for factor in node.rule.coupled])
+        if coupled or not (op.kernel or op.view):
+            outputs = self.expansion(node, placement, homes, cause)
+        else:
+            inputs = []
+            for operand, (value, layout) in enumerate(zip(node.inputs, placement.inputs)):
+                slot = self.fetch(self.homes[value], layout, cause)
+                inputs.append(self.fetch(slot, placement.with_halo(operand), cause))
+            outputs = [self.slot(*pair) for pair in zip(node.outputs, placement.outputs)]
+            self.instructions.append(Compute(node, placement, inputs, outputs))
+        for value, slot, home in zip(node.outputs, outputs, homes):
+            self.homes[value] = self.fetch(slot, home, cause)
+
+    def expansion(
+        self, node: Node, placement: Placement, homes: Sequence[Layout], cause: Cause
+    ) -> list[Slot]:
+        with Graph() as inner:
+            inner.site = node.site
+            found = node.op.expand(*node.inputs)
+        results = found if isinstance(found, tuple | list) else [found]
+        pairs = zip((*results, *node.inputs), (*placement.outputs, *placement.inputs))
+        known = {value: layout.dims for value, layout in pairs}
+        for part, placed in zip(
+            inner.nodes, inherit(inner.nodes, known, placement.ranks, placement.split)
+        ):
+            self.node(part, placed, [x.with_dims(x.dims) for x in placed.outputs], cause)
+        return [self.homes[value] for value in results]
+
+    def fetch(self, slot: Slot, layout: Layout, cause: Cause) -> Slot:
+        """The same value in another layout, moved there once however many nodes need it."""
+        if slot.layout is layout or slot.layout == layout:
+            return slot
+        result = self.copies.get((slot, layout))
+        if result is None:
+            result = slot
+            for move in redistribute(slot.shape, slot.layout, layout, self.policy):
+                source, result = result, Slot(slot.shape, slot.dtype, move.target)
+                collective = Collective.of(move, slot.shape)
+                self.instructions.append(Transfer(move, collective, cause, [source], [result]))
+            self.copies[slot, layout] = result
+            if self.observed and result is not slot and not slot.layout.partial:
+                self.instructions.append(Moved(cause, [slot, result]))
+        return result

@@ -1,0 +1,93 @@
+"""A Placement gives each of an operator's factors its axes of ranks; the layouts follow."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Mapping
+
+from simparallel.graph import Rule, Window
+from simparallel.layout import Axes, Axis, Layout, ways
+
+Dims = tuple[Axes, ...]
+
+
+class Placement:
+    """The layouts in which an operator takes its inputs and leaves its outputs."""
+
+    __slots__ = ("axes", "inputs", "outputs", "ranks", "rule", "split")
+
+    def __init__(self, rule: Rule, axes: Mapping[str, Axes], ranks: range, split: str) -> None:
+        self.rule, self.axes, self.ranks, self.split = rule, axes, ranks, split
+        self.inputs = [Layout(ranks, self.dims(dims), (), "sum", split) for dims in rule.inputs]
+        self.outputs = []
+        reduced = [factor for factor in axes if factor in rule.reduced]
+        for dims in rule.outputs:
+            partial = sum([axes[factor] for factor in reduced if factor not in dims], ())
+            reduction = rule.reduction if partial else "sum"
+            self.outputs.append(Layout(ranks, self.dims(dims), partial, reduction, split))
+
+    def dims(self, letters: str) -> Dims:
+        find = self.axes.get
+        factors = map(self.rule.factor, letters) if self.rule.tied else letters
+        return tuple([find(factor, ()) for factor in factors])
+
+    def ways(self, factor: str) -> int:
+        return ways(self.axes.get(factor, ()))
+
+    @property
+    def workers(self) -> int:
+        """How many ranks do distinct work; the others repeat it."""
+        return math.prod(map(ways, self.axes.values()))
+
+    @property
+    def strategy(self) -> tuple[tuple[int, ...], ...]:
+        return tuple(tuple(map(ways, self.dims(dims))) for dims in self.rule.described)
+
+    def with_halo(self, operand: int) -> Layout:
+        """An input's layout once each rank has fetched the windows that its outputs read."""
+        layout, rule = self.inputs[operand], self.rule
+        if not rule.tied:
+            return layout
+        ranges: list[tuple[tuple[int, int], ...] | None] = [None] * len(layout.dims)
+        for dim, letter in enumerate(rule.inputs[operand]):
+            tie, size = rule.tied.get(letter), rule.sizes[letter]
+            if isinstance(tie, Window) and layout.dims[dim]:
+                spans = layout.spans(dim, rule.sizes[tie.factor])
+                needed = tuple([tie.reach(span, size) for span in spans])
+                if needed != tuple([(span.start, span.stop) for span in layout.spans(dim, size)]):
+                    ranges[dim] = needed
+        if not any(ranges):
+            return layout
+        return Layout(layout.ranks, layout.dims, split=layout.split, ranges=tuple(ranges))
+
+
+def device_matrix(
+    counts: Iterable[tuple[str, int]], devices: int, repeat_left: bool = False
+) -> dict[str, Axes]:
+    """Row-major axes for (factor, count) pairs. Repeated calculation takes the last axis."""
+    split = [(factor, count) for factor, count in counts if count > 1]
+    stride = math.prod([count for _, count in split]) if repeat_left else devices
+    axes: dict[str, Axes] = {}
+    for factor, count in split:
+        stride //= count
+        axes[factor] = (Axis(count, stride),)
+    return axes
+
+
+def adopt(rule: Rule, axes: dict[str, Axes], letters: str, dims: Dims, split: str) -> None:
+    """Give factors that have no axes yet those of an operand's dimensions, where they fit."""
+    for letter, offered in zip(letters, dims):
+        if not offered or letter == "1":
+            continue
+        factor = rule.factor(letter)
+        if factor in axes or factor in rule.whole:
+            continue
+        if not rule.divides(factor, ways(offered)) and (split == "even" or rule.needs_even(factor)):
+            # The major part of the split may still survive.
+            size, stride = offered[0]
+            major = math.gcd(size, rule.sizes[factor])
+            if major == 1 or not rule.divides(factor, major):
+                continue
+            offered = (Axis(major, stride * size // major),)
+        if all(a.independent_of(b) for taken in axes.values() for a in taken for b in offered):
+            axes[factor] = offered

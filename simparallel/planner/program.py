@@ -1,0 +1,111 @@
+"""A Program is one step as data: kernel calls and collectives over slots."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field
+
+from simparallel.bus import Cause, Collective, Event
+from simparallel.graph import Node, Value
+from simparallel.graph.dtypes import DType
+from simparallel.layout import Layout, Move, Shape, ways
+from simparallel.planner.placement import Placement
+
+
+@dataclass(eq=False, slots=True)
+class Slot:
+    """A value in one layout: one array per rank."""
+
+    shape: Shape
+    dtype: DType
+    layout: Layout
+
+    @property
+    def distinct_bytes(self) -> int:
+        """What this process holds of it, given that replicas share memory."""
+        return math.prod(self.shape) * self.dtype.itemsize * ways(self.layout.partial)
+
+
+@dataclass(eq=False, slots=True)
+class Compute:
+    """Every rank runs the kernel of `node`, which may be part of an expansion."""
+
+    node: Node
+    placement: Placement
+    reads: list[Slot]
+    writes: list[Slot]
+
+
+@dataclass(eq=False, slots=True)
+class Transfer:
+    """One move, from `reads[0]` to `writes[0]`."""
+
+    move: Move
+    collective: Collective
+    cause: Cause
+    reads: list[Slot]
+    writes: list[Slot]
+
+    def event(self) -> Event | None:
+        """What the bus will record, if any rank sends anything."""
+        if self.move.kind == "slice" or not self.collective.groups:
+            return None
+        size = self.move.elements(self.reads[0].shape) * self.reads[0].dtype.itemsize
+        return Event(
+            self.move.kind, self.cause.phase, self.collective.groups, size, self.cause.operator
+        )
+
+
+@dataclass(eq=False, slots=True)
+class Moved:
+    """For observers: `reads[1]` is `reads[0]` in another layout, as `cause` needed it."""
+
+    cause: Cause
+    reads: list[Slot]
+    writes: tuple[()] = ()
+
+
+@dataclass(eq=False, slots=True)
+class Finished:
+    """For observers: a node of the graph is done. `reads` are its inputs, then its outputs."""
+
+    node: Node
+    placement: Placement
+    reads: list[Slot]
+    writes: tuple[()] = ()
+
+
+Instruction = Compute | Transfer | Moved | Finished
+
+
+@dataclass(eq=False)
+class Program:
+    """`results` are in the order of the graph's. `releases[i]` die with instruction i."""
+
+    instructions: list[Instruction]
+    leaves: dict[Value, Slot]
+    results: list[Slot]
+    releases: list[list[Slot]] = field(init=False)
+
+    def __post_init__(self) -> None:
+        needed = set(self.results)
+        self.releases = []
+        for instruction in reversed(self.instructions):
+            dead = {*instruction.reads, *instruction.writes} - needed
+            self.releases.append(list(dead))
+            needed |= dead
+        self.releases.reverse()
+
+    def peak_bytes(self) -> int:
+        """About the most memory that the simulation of one step holds."""
+        leaves = set(self.leaves.values())
+        live = peak = sum([slot.distinct_bytes for slot in leaves])
+        sizes = {}
+        for instruction, released in zip(self.instructions, self.releases):
+            for slot in instruction.writes:
+                sizes[slot] = slot.distinct_bytes
+                live += sizes[slot]
+            peak = max(peak, live)
+            for slot in released:
+                live -= sizes.get(slot, 0)
+        return peak

@@ -1,0 +1,79 @@
+"""MindSpore's treatment of matrix products, normalisation, reductions and losses."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from simparallel.graph import Node
+from simparallel.planner.placement import Placement
+from simparallel.planner.rulebook.entries import (
+    ENTRIES,
+    Entry,
+    Hazard,
+    Refusal,
+    Strategy,
+    batch_only,
+)
+
+
+def _transposed(node: Node, placement: Placement) -> Iterator[Hazard]:
+    if node.op.transpose_a and any(placement.inputs[0].dims):
+        yield Hazard(
+            "transpose_a",
+            node.name,
+            "MindSpore 1.7 ignores transpose_a when it splits the first operand, and fails or "
+            "gives wrong numbers.",
+        )
+
+
+def _batch_norm(node: Node, strategy: Strategy, devices: int) -> Iterator[Refusal]:
+    if len(strategy[0]) not in (2, 4):
+        yield Refusal("batchnorm-ndim", f"needs 2 or 4 dimensions, not {len(strategy[0])}")
+
+
+def _local_statistics(node: Node, placement: Placement) -> Iterator[Hazard]:
+    if any(factor in placement.axes for factor in node.rule.coupled):
+        yield Hazard(
+            "batchnorm_statistics",
+            node.name,
+            "Statistics are shared between ranks here, as on Ascend. On GPU and in data_parallel, "
+            "MindSpore uses each rank's own, and the moving averages drift apart.",
+        )
+
+
+def _one_hot(node: Node, strategy: Strategy, devices: int) -> Iterator[Refusal]:
+    if node.op.axis not in (-1, 0, 1):
+        yield Refusal("onehot-axis", f"needs axis -1, 0 or 1, not {node.op.axis}")
+    if len(strategy[0]) > 2 and (node.op.axis != -1 or max(strategy[0][1:]) > 1):
+        yield Refusal(
+            "onehot-ndim",
+            "has indices of several dimensions, so it needs axis -1 and can split only dimension 0",
+        )
+
+
+def _local_mean(node: Node, placement: Placement) -> Iterator[Hazard]:
+    if (ways := placement.ways("b")) > 1:
+        yield Hazard(
+            "sparse_mean_loss",
+            node.name,
+            f"MindSpore takes the mean of each rank's own rows, so its gradients are {ways} times "
+            "those computed here.",
+        )
+
+
+def ties(node: Node, placement: Placement) -> Iterator[Hazard]:
+    if placement.outputs[0].partial:
+        yield Hazard(
+            "ties",
+            node.name,
+            "If ranks tie, MindSpore gives each of them the whole gradient. Here ties share it.",
+        )
+
+
+ENTRIES["MatMul"] = Entry(out_strategy=True, hazards=_transposed)
+ENTRIES["BatchNorm"] = Entry(_batch_norm, searched=lambda node: "a", hazards=_local_statistics)
+ENTRIES["OneHot"] = Entry(
+    _one_hot, repeat_left=lambda node, strategy: strategy[0][node.op.axis] > 1
+)
+ENTRIES["SparseSoftmaxCrossEntropyWithLogits"] = Entry(batch_only, hazards=_local_mean)
+ENTRIES["ReduceMax"] = Entry(hazards=ties)

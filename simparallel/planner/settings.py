@@ -1,0 +1,87 @@
+"""Everything beside the graph that decides a plan."""
+
+from __future__ import annotations
+
+import operator
+from dataclasses import dataclass
+from typing import Any
+
+from simparallel.layout import SPLITS, Policy
+
+MODES = ("stand_alone", "data_parallel", "semi_auto_parallel", "auto_parallel")
+RULEBOOKS = ("mindspore", "any")
+DATASETS = ("data_parallel", "full_batch", "as_used")
+MAX_DEVICES = 1 << 16
+
+
+@dataclass(frozen=True)
+class Settings:
+    """Each field is also a keyword of the public calls, and is described in docs/api.md."""
+
+    devices: int = 1
+    mode: str = "semi_auto_parallel"
+    rules: str = "mindspore"
+    split: str = ""
+    enable_alltoall: bool = False
+    dataset_strategy: Any = "data_parallel"
+    gradients_mean: bool = False
+    loss_repeated_mean: bool = True
+    fully_use_devices: bool = True
+
+    def __post_init__(self) -> None:
+        if isinstance(self.devices, bool) or not hasattr(self.devices, "__index__"):
+            raise TypeError(f"devices must be an int, not {self.devices!r}.")
+        if not 1 <= self.devices <= MAX_DEVICES:
+            raise ValueError(f"devices must be from 1 to {MAX_DEVICES}, not {self.devices}.")
+        one_of("mode", self.mode, MODES)
+        one_of("rules", self.rules, RULEBOOKS)
+        split = self.split or ("even" if self.mindspore else "balanced")
+        one_of("split", split, SPLITS)
+        if self.mindspore and split != "even":
+            raise ValueError(f"split={split!r} needs rules='any': MindSpore's shards are even.")
+        if isinstance(self.dataset_strategy, str):
+            one_of("dataset_strategy", self.dataset_strategy, DATASETS)
+        else:
+            require_strategy(self.dataset_strategy, "dataset_strategy")
+        for flag in (
+            "enable_alltoall",
+            "gradients_mean",
+            "loss_repeated_mean",
+            "fully_use_devices",
+        ):
+            if not isinstance(getattr(self, flag), bool):
+                raise TypeError(f"{flag} must be True or False, not {getattr(self, flag)!r}.")
+        devices = 1 if self.mode == "stand_alone" else operator.index(self.devices)
+        vars(self).update(split=split, devices=devices)
+
+    @property
+    def mindspore(self) -> bool:
+        """Whether MindSpore's limits apply."""
+        return self.rules == "mindspore"
+
+    @property
+    def partitions(self) -> bool:
+        """Whether operators have strategies in this mode."""
+        return self.mode in ("semi_auto_parallel", "auto_parallel")
+
+    @property
+    def policy(self) -> Policy:
+        if not self.mindspore:
+            return "least"
+        return "alltoall" if self.enable_alltoall else "gather"
+
+
+def one_of(name: str, value: Any, options: tuple[str, ...]) -> None:
+    if not isinstance(value, str) or value not in options:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, options))}, not {value!r}.")
+
+
+def require_strategy(strategy: Any, name: str) -> None:
+    if not isinstance(strategy, tuple) or not all(
+        isinstance(entry, tuple) and all(type(count) is int for count in entry)
+        for entry in strategy
+    ):
+        raise TypeError(
+            f"{name} must be a tuple with one tuple of ints per tensor, such as ((2, 1), (1, 4)), "
+            f"not {strategy!r}."
+        )
