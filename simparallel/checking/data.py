@@ -1,0 +1,77 @@
+"""Data that reveals faults. On constant data a misplaced shard changes nothing."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from simparallel.graph import Graph, Leaf, Value
+from simparallel.graph.dtypes import FLOAT64, is_float
+from simparallel.host.buffers import Array
+from simparallel.operators.base import Domain
+
+
+def is_constant(array: Array) -> bool:
+    """Whether several elements, or a lone zero, all have one finite value."""
+    first = array.flat[0]
+    if array.size == 1:
+        return bool(first == 0)
+    return bool(array.flat[-1] == first and np.isfinite(first) and (array == first).all())
+
+
+def replaceable(leaf: Leaf) -> bool:
+    """Constants, hyperparameters and optimizer state mean what they say, and are kept."""
+    if leaf.variable is None:
+        return leaf.kind == "input"
+    if leaf.variable.follows is not None:
+        return False
+    return leaf.variable.requires_grad or math.prod(leaf.value.shape) > 1
+
+
+class Revealer:
+    """Draws leaves within the domains of the operators that take them."""
+
+    def __init__(self, graph: Graph, rng: np.random.Generator, positive: bool = False) -> None:
+        self.rng, self.positive = rng, positive
+        self.domains: dict[Value, Domain] = {}
+        self.fan_in: dict[Value, int] = {}
+        for node in reversed(graph.nodes):
+            if node.phase != "forward":
+                continue
+            found = list(zip(node.inputs, node.op.domains(*node.inputs)))
+            if node.inputs and (node.op.exact or node.kind == "Cast") and not found:
+                found = [(node.inputs[0], self.domains.get(node.outputs[0]))]
+                if node.outputs[0] in self.fan_in:
+                    self.fan_in[node.inputs[0]] = self.fan_in[node.outputs[0]]
+            for value, domain in found:
+                if domain:
+                    self.domains[value] = _narrowed(domain, self.domains.get(value, domain))
+            if node.op.linear and len(node.inputs) == 2:
+                self.fan_in[node.inputs[1]] = node.rule.terms
+
+    def draw(self, leaf: Leaf) -> Array | None:
+        """Random values; None for integers whose valid range is unknown."""
+        value = leaf.value
+        domain = self.domains.get(value)
+        if value.dtype.kind == "b":
+            return np.asarray(self.rng.random(value.shape) < 0.5)
+        if not is_float(value.dtype):
+            if domain is None:
+                return None
+            low, high = math.ceil(domain.low), math.ceil(domain.high)
+            return np.asarray(self.rng.integers(low, high, value.shape), value.dtype)
+        if domain:
+            return np.asarray(self.rng.uniform(*domain, value.shape))
+        # A factor of a long sum is scaled down, so that values stay near 1 at any depth.
+        terms = self.fan_in.get(value, 1)
+        if self.positive:
+            return np.asarray(self.rng.uniform(0.25, 0.75, value.shape) / terms)
+        array = np.asarray(self.rng.standard_normal(value.shape), FLOAT64)
+        array /= math.sqrt(terms)
+        return array
+
+
+def _narrowed(first: Domain, second: Domain) -> Domain:
+    both = Domain(max(first.low, second.low), min(first.high, second.high))
+    return both if both.low < both.high else first

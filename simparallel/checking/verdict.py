@@ -1,0 +1,45 @@
+"""What a check that found no mismatch has to say."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from simparallel.bus import Event
+from simparallel.planner import Plan
+from simparallel.planner.rulebook import Hazard
+
+
+@dataclass(frozen=True)
+class Report:
+    """The result of `sp.check`. It is true only if the verdict is "checked".
+
+    `verdict` is "checked", or "inconclusive" with a `reason`. `worst_error` is the largest
+    difference, as a fraction of the terms summed into its tensor. `compared` counts tensors,
+    `randomized` names those whose values were replaced, and `trace` is the last step's.
+    """
+
+    verdict: str
+    reason: str
+    worst_error: float
+    steps: int
+    compared: int
+    randomized: tuple[str, ...]
+    trace: tuple[Event, ...]
+    plan: Plan
+
+    @property
+    def hazards(self) -> tuple[Hazard, ...]:
+        """The plan's hazards."""
+        return self.plan.hazards
+
+    def __bool__(self) -> bool:
+        return self.verdict == "checked"
+
+    def __str__(self) -> str:
+        head = (
+            f"{self.verdict}: {self.compared} tensors over {self.steps} "
+            f"step{'s' * (self.steps != 1)} on {self.plan.devices} ranks, "
+            f"worst error {self.worst_error:.1e}"
+        )
+        notes = [self.reason] * bool(self.reason) + [f"hazard: {h}" for h in self.hazards]
+        return "\n".join([head, *notes])

@@ -1,0 +1,98 @@
+"""Steps a planned graph. State changes only when a whole step is committed."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from simparallel.bus import Bus, Event, Shards
+from simparallel.graph import Leaf, Value
+from simparallel.host import memory
+from simparallel.host.buffers import Array
+from simparallel.planner import Plan
+from simparallel.planner.lower import lower
+from simparallel.planner.program import Slot
+from simparallel.planner.rulebook import Hazard
+from simparallel.runtime.executor import Executor, Observer
+from simparallel.runtime.sharded import ShardedArray, scatter
+
+
+@dataclass(frozen=True)
+class Run:
+    """What one step produced.
+
+    `output` is a ShardedArray, or a tuple of them as the network returned it. `grads` and `params`
+    are by parameter name; `params` holds the values after the step, with the optimizer's state
+    and the moving statistics. `input_grads` are by position. `trace` lists the collectives.
+    """
+
+    output: Any
+    grads: dict[str, ShardedArray]
+    params: dict[str, ShardedArray]
+    input_grads: tuple[ShardedArray | None, ...]
+    trace: tuple[Event, ...]
+    plan: Plan
+
+    @property
+    def hazards(self) -> tuple[Hazard, ...]:
+        """The plan's hazards."""
+        return self.plan.hazards
+
+
+class Outcome(NamedTuple):
+    """An uncommitted step: its results, in the graph's order, and the leaves that it ran on."""
+
+    results: list[ShardedArray]
+    trace: tuple[Event, ...]
+    leaves: dict[Slot, Shards]
+
+
+class Stepper:
+    """Holds the shards of a graph's leaves between steps."""
+
+    def __init__(
+        self,
+        plan: Plan,
+        bus: Bus,
+        *,
+        float64: bool = False,
+        observed: bool = False,
+        spare: float = 0,
+    ) -> None:
+        """`spare` is the memory that the caller will need too, as a share of the simulation's."""
+        self.plan, self.graph, self.bus = plan, plan._partition.graph, bus
+        self.program = lower(plan._partition, float64=float64, observed=observed)
+        share = len(bus.hosted) / bus.devices
+        memory.require(int(self.program.peak_bytes() * (share + spare)), "This run")
+        self._executor = Executor(self.program, bus)
+        self._held: dict[Slot, Shards] = {}
+
+    def attempt(self, given: Mapping[Value, Array], observer: Observer | None = None) -> Outcome:
+        """Run a step on `given` leaves; the others keep their values, or are loaded."""
+        leaves = dict(self._held)
+        for leaf in self.graph.leaves:
+            slot = self.program.leaves[leaf.value]
+            if leaf.value in given or slot not in leaves:
+                array = given[leaf.value] if leaf.value in given else leaf.load()
+                leaves[slot] = scatter(
+                    array, slot.dtype, slot.layout, self.bus.devices, self.bus.hosted
+                )
+        shards = self._executor.run(leaves, observer)
+        results = list(map(self._wrap, self.program.results, shards))
+        return Outcome(results, tuple(self.bus.trace), leaves)
+
+    def commit(self, outcome: Outcome) -> None:
+        held = dict(outcome.leaves)
+        for result, array in zip(self.graph.results, outcome.results):
+            if result.role == "state":
+                held[self.program.leaves[self.graph.state[result.key].value]] = array._shards
+        self._held = held
+
+    def holds(self, leaf: Leaf) -> ShardedArray | None:
+        """A leaf's committed value; None before the first step."""
+        slot = self.program.leaves[leaf.value]
+        return self._wrap(slot, self._held[slot]) if slot in self._held else None
+
+    def _wrap(self, slot: Slot, shards: Shards) -> ShardedArray:
+        return ShardedArray(slot.shape, slot.dtype, slot.layout, shards)
