@@ -1,0 +1,70 @@
+"""Run sharded neural-network training on one machine, and check it against the unsharded run."""
+
+import sys as _sys
+
+from simparallel.api import Simulation, check, plan, simulate
+from simparallel.bus import Event
+from simparallel.checking import Report
+from simparallel.errors import (
+    CollectiveError,
+    Inconclusive,
+    Mismatch,
+    StrategyError,
+    TooLarge,
+    Unsupported,
+)
+from simparallel.frontend import context, dtype, nn, ops, parallel
+from simparallel.frontend import initializer as initializers
+from simparallel.frontend.dtype import bool_, float16, float32, float64, int32, int64
+from simparallel.frontend.initializer import initializer, set_seed
+from simparallel.frontend.model import Model
+from simparallel.frontend.parameter import Parameter, ParameterTuple
+from simparallel.frontend.tensor import Tensor
+from simparallel.layout import Layout
+from simparallel.planner import Plan
+from simparallel.planner.rulebook import Hazard
+from simparallel.runtime import Run, ShardedArray
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "CollectiveError",
+    "Event",
+    "Hazard",
+    "Inconclusive",
+    "Layout",
+    "Mismatch",
+    "Model",
+    "Parameter",
+    "ParameterTuple",
+    "Plan",
+    "Report",
+    "Run",
+    "ShardedArray",
+    "Simulation",
+    "StrategyError",
+    "Tensor",
+    "TooLarge",
+    "Unsupported",
+    "bool_",
+    "check",
+    "context",
+    "dtype",
+    "float16",
+    "float32",
+    "float64",
+    "initializer",
+    "initializers",
+    "int32",
+    "int64",
+    "nn",
+    "ops",
+    "parallel",
+    "plan",
+    "set_seed",
+    "simulate",
+]
+
+# So that `from simparallel.nn import Dense` works too.
+for _name in ("context", "dtype", "initializers", "nn", "ops", "parallel"):
+    _sys.modules[f"{__name__}.{_name}"] = globals()[_name]

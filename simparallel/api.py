@@ -1,0 +1,147 @@
+"""plan, simulate, Simulation and check."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+from simparallel.checking import Report
+from simparallel.frontend import context, driver
+from simparallel.frontend.cell import Cell
+from simparallel.frontend.grad import differentiate, traced_call
+from simparallel.frontend.job import Job, as_input, is_data
+from simparallel.frontend.nn.layers import require_positive
+from simparallel.frontend.nn.optim import Optimizer
+from simparallel.frontend.tensor import Tensor
+from simparallel.frontend.tracer import active
+from simparallel.planner import Plan, Settings
+from simparallel.planner.settings import one_of
+from simparallel.runtime import Run
+
+Network = Callable[..., Any]
+_OPTIONS = frozenset(field.name for field in dataclasses.fields(Settings))
+
+
+def plan(
+    net: Network, *inputs: Any, optimizer: Any = None, input_grads: bool = False, **options: Any
+) -> Plan:
+    """Plan one training step from shapes alone. Raises StrategyError for an illegal strategy.
+
+    `net` is a Cell or a function of Tensors, and `inputs` have global shapes. `options` are
+    `devices`, `mode`, `rules` and the others in docs/api.md.
+    """
+    job = _job(net, inputs, optimizer, input_grads, options)
+    return Plan(job.trace().graph, job.settings)
+
+
+class Simulation:
+    """A sharded training run that is planned and placed once. It takes `plan`'s arguments.
+
+    Its parameters live here, so neither the network nor the optimizer changes.
+    """
+
+    def __init__(
+        self,
+        net: Network,
+        *inputs: Any,
+        optimizer: Any = None,
+        input_grads: bool = False,
+        **options: Any,
+    ) -> None:
+        self._driver = driver.Driver(_job(net, inputs, optimizer, input_grads, options))
+
+    @property
+    def plan(self) -> Plan:
+        """The plan being run."""
+        return self._driver.plan
+
+    def step(self, *inputs: Any) -> Run:
+        """Run one step on new inputs, or on the last ones. A step that fails changes nothing."""
+        inputs, planned = tuple(map(as_input, inputs)), self._driver.inputs
+        if inputs and not driver.same_form(inputs, planned):
+            raise ValueError(f"This simulation takes ({_show(planned)}), not ({_show(inputs)}).")
+        return self._driver.step(inputs)
+
+
+def simulate(
+    net: Network,
+    *inputs: Any,
+    optimizer: Any = None,
+    steps: int = 1,
+    input_grads: bool = False,
+    **options: Any,
+) -> Run:
+    """Run sharded steps that differentiate the sum of the output, and return the last one."""
+    require_positive(steps=steps)
+    simulation = Simulation(net, *inputs, optimizer=optimizer, input_grads=input_grads, **options)
+    for _ in range(steps - 1):
+        simulation.step()
+    return simulation.step()
+
+
+def check(
+    net: Network,
+    *inputs: Any,
+    optimizer: Any = None,
+    steps: int = 1,
+    input_grads: bool = True,
+    precision: str = "float64",
+    randomize: bool | None = None,
+    seed: int = 0,
+    **options: Any,
+) -> Report:
+    """Run sharded steps and compare everything with the unsharded run. Raises Mismatch.
+
+    Upstream gradients are random. Inputs and parameters that are constant would hide faults, and
+    are replaced by random ones; `randomize=True` replaces all, and False none. With
+    `precision="native"` the network's own dtypes are kept. Raises Inconclusive if all outputs or
+    all gradients are zero, infinite or NaN.
+    """
+    require_positive(steps=steps)
+    one_of("precision", precision, ("float64", "native"))
+    job = _job(net, inputs, optimizer, input_grads, options)
+    return driver.check(
+        job, steps=steps, float64=precision == "float64", randomize=randomize, seed=seed
+    )
+
+
+def _job(
+    net: Network,
+    inputs: tuple[Any, ...],
+    optimizer: Any,
+    input_grads: bool,
+    options: dict[str, Any],
+) -> Job:
+    if not callable(net) or isinstance(net, type):
+        raise TypeError(f"The network must be a Cell or a function of Tensors, not {net!r}.")
+    if not (optimizer is None or isinstance(optimizer, Optimizer)):
+        raise TypeError(f"optimizer must be an optimizer such as nn.Momentum, not {optimizer!r}.")
+    for name in options.keys() - _OPTIONS:
+        raise TypeError(f"There is no option {name!r}. There are: {', '.join(sorted(_OPTIONS))}.")
+
+    def step(*args: Any) -> Any:
+        tracer = active()
+        assert tracer is not None
+        call = traced_call(tracer, net, args)
+        if tracer.graph.losses:  # the network takes its own gradients
+            if optimizer is not None:
+                raise ValueError("This network takes its own gradients, so it takes no optimizer=.")
+            return call.output
+        state: list[Any] = [leaf.variable for leaf in tracer.graph.state.values()]
+        trained = [*optimizer.parameters] if optimizer else []
+        listed = set(map(id, trained))
+        others = [p for p in state if p.requires_grad and p.follows is None and id(p) not in listed]
+        positions = [i for i, x in enumerate(args) if input_grads and isinstance(x, Tensor)]
+        _, gradients = differentiate(tracer, call, positions, trained + others)
+        if optimizer:
+            optimizer(gradients[: len(trained)])
+        return call.output
+
+    parameters = list(net.get_parameters()) if isinstance(net, Cell) else []
+    settings = context._settings(**{"mode": "semi_auto_parallel", **options})
+    return Job(step, tuple(map(as_input, inputs)), settings, parameters, training=True)
+
+
+def _show(inputs: tuple[Any, ...]) -> str:
+    return ", ".join(f"{x.dtype}{list(x.shape)}" if is_data(x) else repr(x) for x in inputs)

@@ -1,0 +1,84 @@
+"""The `simparallel` command. Each public module here is one subcommand.
+
+It has a docstring, `configure(parser)`, and `run(arguments, console)`, which returns the status.
+"""
+
+from __future__ import annotations
+
+import argparse
+import importlib
+import logging
+import os
+import pkgutil
+import sys
+from collections.abc import Sequence
+
+from rich.console import Console
+
+from simparallel import __version__
+from simparallel.errors import (
+    CollectiveError,
+    Inconclusive,
+    Mismatch,
+    StrategyError,
+    TooLarge,
+    Unsupported,
+)
+
+FAILED, MISTAKE, INTERRUPTED = 1, 2, 130
+
+
+class _CompileNotice(logging.Handler):
+    """Says once that kernels are being compiled."""
+
+    def __init__(self, console: Console) -> None:
+        super().__init__()
+        self.console, self.said = console, False
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if not self.said:
+            self.said = True
+            self.console.print(
+                "Compiling kernels. They are cached, so later runs start at once.", style="dim"
+            )
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Exit status: 0 on success, 1 if a check fails, 2 for a mistake in the input, 130 on Ctrl-C."""
+    parser = argparse.ArgumentParser(
+        prog="simparallel", description="Run sharded training on one machine, and check it."
+    )
+    parser.add_argument("--version", action="version", version=f"simparallel {__version__}")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for found in pkgutil.iter_modules(__path__):
+        if not found.name.startswith("_"):
+            module = importlib.import_module(f"{__name__}.{found.name}")
+            summary = (module.__doc__ or "").splitlines()[0]
+            command = commands.add_parser(found.name, help=summary, description=module.__doc__)
+            module.configure(command)
+            command.set_defaults(run=module.run)
+    arguments = parser.parse_args(argv)
+
+    console, errors = (
+        Console(stderr=err, markup=False, highlight=False, emoji=False, soft_wrap=True)
+        for err in (False, True)
+    )
+    log, notice = logging.getLogger("simparallel.kernels"), _CompileNotice(console)
+    log.setLevel(logging.INFO)
+    log.addHandler(notice)
+    try:
+        return int(arguments.run(arguments, console))
+    except (Mismatch, Inconclusive, CollectiveError) as error:
+        errors.print(f"{type(error).__name__}: {error}", style="red")
+        return FAILED
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return FAILED
+    except (StrategyError, Unsupported, TooLarge, ValueError, TypeError, OSError) as error:
+        errors.print(f"{type(error).__name__}: {error}", style="red")
+        return MISTAKE
+    except KeyboardInterrupt:
+        errors.print("Interrupted.")
+        return INTERRUPTED
+    finally:
+        log.removeHandler(notice)

@@ -1,0 +1,54 @@
+"""Runs a user's MindSpore script as `__main__`, with the alias."""
+
+from __future__ import annotations
+
+import os
+import runpy
+import sys
+import traceback
+from collections.abc import Sequence
+from pathlib import Path
+
+from simparallel import compat, errors
+
+_PACKAGE = os.path.dirname(os.path.dirname(__file__))
+_EXPLAINED = (
+    errors.StrategyError,
+    errors.Mismatch,
+    errors.Unsupported,
+    errors.TooLarge,
+    errors.CollectiveError,
+)
+
+
+def run_script(script: str, arguments: Sequence[str]) -> int:
+    """The script's exit status. Its own exceptions are shown with its own frames only."""
+    path = Path(script)
+    if not path.is_file():
+        raise FileNotFoundError(f"There is no script at {script}.")
+    before = sys.argv, list(sys.path)
+    sys.argv = [script, *arguments]
+    sys.path.insert(0, str(path.resolve().parent))
+    compat.install()
+    try:
+        runpy.run_path(script, run_name="__main__")
+    except SystemExit as stop:
+        if isinstance(stop.code, int | None):
+            return stop.code or 0
+        print(stop.code, file=sys.stderr)
+        return 1
+    except _EXPLAINED:
+        raise
+    except Exception as error:
+        shown = traceback.TracebackException.from_exception(error)
+        shown.stack[:] = [
+            f
+            for f in shown.stack
+            if not f.filename.startswith(_PACKAGE) and "runpy" not in f.filename
+        ]
+        print(*shown.format(), sep="", end="", file=sys.stderr)
+        return 2
+    finally:
+        compat.uninstall()
+        sys.argv, sys.path[:] = before
+    return 0

@@ -1,0 +1,59 @@
+"""What every demo does: train, show the collectives, and check against the unsharded run."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+from rich.console import Console
+from rich.table import Table
+
+from simparallel import api
+from simparallel.bus import Event
+from simparallel.host.memory import show_bytes
+
+
+@dataclass(frozen=True)
+class Demo:
+    """A network that returns its loss, with its batch, and the options of the public calls."""
+
+    title: str
+    network: Any
+    inputs: tuple[Any, ...]
+    steps: int
+    options: dict[str, Any] = field(default_factory=dict)
+
+
+def train_and_check(demo: Demo, steps: int, console: Console) -> int:
+    console.print(demo.title, style="bold")
+    simulation = api.Simulation(demo.network, *demo.inputs, **demo.options)
+    for step in range(1, steps + 1):
+        with console.status(f"step {step} of {steps}"):
+            run = simulation.step()
+        if step in (1, steps) or step % max(1, steps // 6) == 0:
+            console.print(f"step {step:>3}/{steps}  loss {float(run.output.full().mean()):.4f}")
+    console.print(_collectives(run.trace))
+    del simulation, run
+    with console.status("checking two steps against the unsharded run"):
+        report = api.check(demo.network, *demo.inputs, steps=2, **demo.options)
+    console.print(
+        f"Against the unsharded run, {str(report).splitlines()[0]}",
+        style="bold green" if report else "red",
+    )
+    for hazard in {hazard.kind: hazard for hazard in reversed(report.hazards)}.values():
+        console.print(f"On real MindSpore, beware of {hazard}", style="dim")
+    return 0 if report else 1
+
+
+def _collectives(trace: Iterable[Event]) -> Table:
+    counts: Counter[tuple[str, str]] = Counter()
+    sizes: Counter[tuple[str, str]] = Counter()
+    for event in trace:
+        counts[event.phase, event.kind] += 1
+        sizes[event.phase, event.kind] += event.bytes
+    table = Table("phase", "collective", "calls", "moved", title="Collectives in one step")
+    for key, count in counts.items():
+        table.add_row(*key, str(count), show_bytes(sizes[key]))
+    return table

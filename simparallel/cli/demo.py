@@ -1,0 +1,26 @@
+"""Train a built-in sharded network, and check it against the unsharded run."""
+
+from __future__ import annotations
+
+import argparse
+import importlib
+import pkgutil
+
+from rich.console import Console
+
+from simparallel.cli import _demos
+from simparallel.cli._training import train_and_check
+from simparallel.frontend.nn.layers import require_positive
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    names = [module.name for module in pkgutil.iter_modules(_demos.__path__)]
+    parser.add_argument("model", nargs="?", default="convnet", choices=names)
+    parser.add_argument("--steps", type=int, help="training steps (default: the demo's own)")
+
+
+def run(arguments: argparse.Namespace, console: Console) -> int:
+    demo = importlib.import_module(f"{_demos.__name__}.{arguments.model}").build()
+    steps = demo.steps if arguments.steps is None else arguments.steps
+    require_positive(steps=steps)
+    return train_and_check(demo, steps, console)

@@ -1,0 +1,1 @@
+"""MindSpore's names and signatures, traced into the graph."""

@@ -1,0 +1,204 @@
+"""Cell: the base of every network."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator
+from typing import Any, TypeVar
+
+from simparallel.errors import Unsupported
+from simparallel.frontend import launch
+from simparallel.frontend.job import map_nested
+from simparallel.frontend.parameter import UNNAMED, Parameter, ParameterTuple
+from simparallel.frontend.primitive import Primitive
+from simparallel.frontend.tensor import Tensor
+from simparallel.frontend.tracer import Call, Tracer, active
+from simparallel.graph.dtypes import FLOAT16, FLOAT32, checked, is_float
+from simparallel.operators.shape import Cast
+
+C = TypeVar("C", bound="Cell")
+
+
+class Cell:
+    """A network or a layer. Assign cells, primitives and parameters to attributes, and write `construct`.
+
+    `construct` always sees global shapes. Calling a cell outside a trace runs it.
+    """
+
+    _auto_prefix = True
+    _auto_parallel = False
+    _training = False
+    _precision: Any = None
+    _plan: Any = None
+
+    def __init__(self, auto_prefix: bool = True, flags: dict[str, bool] | None = None) -> None:
+        self._auto_prefix = auto_prefix
+        if flags:
+            self.add_flags(**flags)
+
+    def construct(self, *args: Any, **kwargs: Any) -> Any:
+        """The computation."""
+        raise TypeError(f"{type(self).__name__} must define construct.")
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if isinstance(value, Primitive):
+            value._label = value._label or name
+        elif isinstance(value, Parameter):
+            value.name = name if value.name == UNNAMED else value.name
+        elif isinstance(value, Cell) and self._auto_prefix:
+            value.update_parameters_name(f"{name}.")
+        elif name == "pipeline_stage":
+            raise Unsupported("pipeline_stage is not supported.")
+        object.__setattr__(self, name, value)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        tracer = active()
+        if tracer is not None:
+            return self._trace(tracer, args, kwargs)
+        if kwargs:
+            return _WithKeywords(self, kwargs)(*args)
+        job = launch.job_for(self, args, local=True)
+        return launch.run_once(launch.announce(job) if job.settings.devices > 1 else job)
+
+    def _trace(self, tracer: Tracer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        graph = tracer.graph
+        if id(self) not in tracer.paths:
+            for path, cell in self.cells_and_names():
+                tracer.paths.setdefault(id(cell), f"{graph.scope}{path}." if path else graph.scope)
+        outer, start = (graph.scope, tracer.precision), len(graph.nodes)
+        graph.scope, tracer.precision = tracer.paths[id(self)], self._precision
+        try:
+            entered, named = args, kwargs
+            if self._precision is not None:
+                entered, named = map_nested(functools.partial(_cast, tracer), (args, kwargs))
+            output = self.construct(*entered, **named)
+        finally:
+            graph.scope, tracer.precision = outer
+        if not kwargs:
+            tracer.calls[id(self)] = self, Call(args, output, start, len(graph.nodes), graph.writes)
+        return output
+
+    def name_cells(self) -> dict[str, Cell]:
+        """The cells directly inside this one, by attribute."""
+        return {name: item for name, item in vars(self).items() if isinstance(item, Cell)}
+
+    def cells(self) -> list[Cell]:
+        """The cells directly inside this one."""
+        return list(self.name_cells().values())
+
+    def cells_and_names(self) -> Iterator[tuple[str, Cell]]:
+        """This cell and all inside it, each once, with their paths."""
+        pending: list[tuple[str, Cell]] = [("", self)]
+        seen = set()
+        while pending:
+            path, cell = pending.pop()
+            if id(cell) not in seen:
+                seen.add(id(cell))
+                yield path, cell
+                children = reversed(cell.name_cells().items())
+                pending += [(f"{path}.{name}" if path else name, child) for name, child in children]
+
+    def parameters_and_names(
+        self, name_prefix: str = "", expand: bool = True
+    ) -> Iterator[tuple[str, Parameter]]:
+        """Each parameter once, with its path."""
+        seen = set()
+        for path, cell in self.cells_and_names() if expand else [("", self)]:
+            for attribute, item in vars(cell).items():
+                if isinstance(item, Parameter):
+                    found = [(attribute, item)]
+                elif isinstance(item, ParameterTuple):
+                    found = [(parameter.name, parameter) for parameter in item]
+                else:
+                    continue
+                for name, parameter in found:
+                    if id(parameter) not in seen:
+                        seen.add(id(parameter))
+                        yield ".".join(filter(None, (name_prefix, path, name))), parameter
+
+    def get_parameters(self, expand: bool = True) -> Iterator[Parameter]:
+        """Every parameter."""
+        return (parameter for _, parameter in self.parameters_and_names(expand=expand))
+
+    def trainable_params(self, recurse: bool = True) -> list[Parameter]:
+        """The parameters that require a gradient."""
+        return [p for p in self.get_parameters(recurse) if p.requires_grad]
+
+    def untrainable_params(self, recurse: bool = True) -> list[Parameter]:
+        """The parameters that require no gradient."""
+        return [p for p in self.get_parameters(recurse) if not p.requires_grad]
+
+    def parameters_dict(self, recurse: bool = True) -> dict[str, Parameter]:
+        """The parameters by name."""
+        return {parameter.name: parameter for parameter in self.get_parameters(recurse)}
+
+    def update_parameters_name(self, prefix: str = "", recurse: bool = True) -> None:
+        """Name each parameter by `prefix` and its path."""
+        for path, parameter in list(self.parameters_and_names(expand=recurse)):
+            parameter.name = prefix + path
+
+    @property
+    def training(self) -> bool:
+        """Whether this cell is in training mode."""
+        tracer = active()
+        return self._training if tracer is None or tracer.training is None else tracer.training
+
+    def set_train(self: C, mode: bool = True) -> C:
+        """Put this cell and all inside it in training mode, or take them out of it."""
+        for _, cell in self.cells_and_names():
+            cell._training = mode
+        return self
+
+    def set_grad(self: C, requires_grad: bool = True) -> C:
+        """Accepted as in MindSpore's graph mode, where any cell can be differentiated."""
+        return self
+
+    def set_auto_parallel(self: C) -> C:
+        """Shard this cell, when it is compiled or called, as the context says."""
+        self._auto_parallel = True
+        return self
+
+    def add_flags(self: C, **flags: bool) -> C:
+        """`fp16` and `fp32` cast this cell's float inputs and parameters; fp32 wins.
+
+        The other flags steer MindSpore's compiler, and change no result.
+        """
+        merged = vars(self).setdefault("_flags", {})
+        merged.update(flags)
+        self._precision = FLOAT32 if merged.get("fp32") else FLOAT16 if merged.get("fp16") else None
+        self._training = flags.get("training", self._training)
+        return self
+
+    def add_flags_recursive(self: C, **flags: bool) -> C:
+        """`add_flags`, on this cell and all inside it."""
+        for _, cell in self.cells_and_names():
+            cell.add_flags(**flags)
+        return self
+
+    def to_float(self: C, dst_type: Any) -> C:
+        """Compute in float16 or float32. Stored parameters keep their dtype."""
+        dtype = checked(dst_type)
+        if dtype not in (FLOAT16, FLOAT32):
+            raise ValueError(f"to_float takes float16 or float32, not {dtype}.")
+        return self.add_flags_recursive(fp16=dtype == FLOAT16, fp32=dtype == FLOAT32)
+
+    def compile(self, *inputs: Any) -> None:
+        """Trace and plan this cell on one rank's inputs, without running it."""
+        launch.compile_cell(self, inputs, local=True)
+
+
+class _WithKeywords(Cell):
+    def __init__(self, cell: Cell, keywords: dict[str, Any]) -> None:
+        super().__init__(auto_prefix=False)
+        if cell._auto_parallel and any(isinstance(x, Tensor) for x in keywords.values()):
+            raise Unsupported("A sharded cell takes its tensors by position, not by keyword.")
+        self.cell, self.keywords, self._auto_parallel = cell, keywords, cell._auto_parallel
+
+    def construct(self, *args: Any) -> Any:
+        return self.cell(*args, **self.keywords)
+
+
+def _cast(tracer: Tracer, item: Any) -> Any:
+    if not isinstance(item, Tensor) or isinstance(item, Parameter) or not is_float(item.dtype):
+        return item
+    return Tensor._traced(Cast(tracer.precision)(item._lift(tracer)), tracer)

@@ -1,0 +1,138 @@
+"""MindSpore's process-wide context."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from simparallel.errors import Unsupported, missing_name
+from simparallel.planner import Settings
+from simparallel.planner.settings import MODES, one_of
+
+__all__ = [
+    "GRAPH_MODE",
+    "PYNATIVE_MODE",
+    "ParallelMode",
+    "get_auto_parallel_context",
+    "get_context",
+    "reset_auto_parallel_context",
+    "set_auto_parallel_context",
+    "set_context",
+]
+
+GRAPH_MODE, PYNATIVE_MODE = 0, 1
+
+
+class ParallelMode:
+    """The names of the parallel modes."""
+
+    STAND_ALONE = "stand_alone"
+    DATA_PARALLEL = "data_parallel"
+    HYBRID_PARALLEL = "hybrid_parallel"
+    SEMI_AUTO_PARALLEL = "semi_auto_parallel"
+    AUTO_PARALLEL = "auto_parallel"
+
+
+# Options that become the Settings field of the same name.
+_SETTINGS: dict[str, Any] = {
+    "gradients_mean": False,
+    "loss_repeated_mean": True,
+    "enable_alltoall": False,
+    "dataset_strategy": "data_parallel",
+}
+# Options that decide how a cluster schedules work, but not what it computes.
+_WITHOUT_EFFECT: dict[str, Any] = {
+    "global_rank": 0,
+    "gradient_fp32_sync": True,
+    "parameter_broadcast": False,
+    "all_reduce_fusion_config": [],
+    "comm_fusion": {},
+    "communi_parallel_mode": "all_group_parallel",
+    "search_mode": "dynamic_programming",
+}
+# Options that are supported only at their defaults.
+_FIXED: dict[str, Any] = {
+    "pipeline_stages": 1,
+    "enable_parallel_optimizer": False,
+    "parallel_optimizer_config": {},
+    "optimizer_weight_shard_size": -1,
+    "optimizer_weight_shard_aggregated_save": False,
+    "grad_accumulation_step": 1,
+    "strategy_ckpt_load_file": "",
+    "strategy_ckpt_save_file": "",
+    "group_ckpt_save_file": "",
+}
+_DEFAULTS = {
+    "device_num": 1,
+    "parallel_mode": "stand_alone",
+    **_SETTINGS,
+    **_WITHOUT_EFFECT,
+    **_FIXED,
+}
+
+_general: dict[str, Any] = {"mode": GRAPH_MODE, "device_target": "Ascend", "device_id": 0}
+_parallel = dict(_DEFAULTS)
+# Set through `parallel.set_algo_parameters`, and kept when the parallel context is reset.
+_algorithm: dict[str, Any] = {}
+
+
+def set_context(**options: Any) -> None:
+    """Record general options. Networks are always traced, so none of them changes a result."""
+    if options.get("mode", GRAPH_MODE) not in (GRAPH_MODE, PYNATIVE_MODE):
+        raise ValueError(f"mode must be GRAPH_MODE or PYNATIVE_MODE, not {options['mode']!r}.")
+    _general.update(options)
+
+
+def get_context(attr_key: str) -> Any:
+    """A general option; None if it was never set."""
+    return _general.get(attr_key)
+
+
+def set_auto_parallel_context(**options: Any) -> None:
+    """Set parallel options, such as `parallel_mode` and `device_num`. A bad one changes nothing."""
+    if "auto_parallel_search_mode" in options:
+        options["search_mode"] = options.pop("auto_parallel_search_mode")
+    if "full_batch" in options:
+        batch = "full_batch" if options.pop("full_batch") else "data_parallel"
+        options.setdefault("dataset_strategy", batch)
+    for key, value in options.items():
+        if key not in _DEFAULTS:
+            raise ValueError(f"set_auto_parallel_context has no option {key!r}.")
+        if (key in _FIXED and value != _FIXED[key]) or (key, value) == (
+            "parallel_mode",
+            "hybrid_parallel",
+        ):
+            raise Unsupported(f"{key}={value!r} is not supported.")
+    merged = _parallel | options
+    one_of("parallel_mode", merged["parallel_mode"], MODES)
+    for key, low, high in (("device_num", 1, 4096), ("global_rank", 0, 4095)):
+        if type(merged[key]) is not int:
+            raise TypeError(f"{key} must be an int, not {merged[key]!r}.")
+        if not low <= merged[key] <= high:
+            raise ValueError(f"{key} must be from {low} to {high}, not {merged[key]}.")
+    Settings(**{key: merged[key] for key in _SETTINGS})
+    _parallel.update(options)
+
+
+def get_auto_parallel_context(attr_key: str) -> Any:
+    """A parallel option."""
+    if attr_key == "full_batch":
+        return _parallel["dataset_strategy"] == "full_batch"
+    key = "search_mode" if attr_key == "auto_parallel_search_mode" else attr_key
+    if key not in _parallel:
+        raise ValueError(f"get_auto_parallel_context has no option {attr_key!r}.")
+    return _parallel[key]
+
+
+def reset_auto_parallel_context() -> None:
+    """Restore every parallel option. The algorithm parameters stay."""
+    _parallel.update(_DEFAULTS)
+
+
+def _settings(**overrides: Any) -> Settings:
+    """The context as Settings."""
+    found = {"devices": _parallel["device_num"], "mode": _parallel["parallel_mode"]}
+    return Settings(**found | {key: _parallel[key] for key in _SETTINGS} | _algorithm | overrides)
+
+
+def __getattr__(name: str) -> Any:
+    raise missing_name("context", name)

@@ -1,0 +1,150 @@
+"""Runs a Job step after step, with or without checks, and retraces it when a guard flips."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+from simparallel.bus import Bus, SimulatedBus
+from simparallel.checking import Checker, Report
+from simparallel.frontend.job import Job, input_name, is_data, load
+from simparallel.frontend.parameter import Parameter
+from simparallel.frontend.tracer import Known
+from simparallel.graph import Graph
+from simparallel.host.buffers import Array
+from simparallel.planner import Plan
+from simparallel.runtime import Outcome, Run, ShardedArray, Stepper
+
+
+def open_bus(job: Job) -> Bus:
+    return SimulatedBus(job.settings.devices)
+
+
+def _guards_hold(graph: Graph, outcome: Outcome) -> bool:
+    return all(
+        type(result.key)(array.full().item()) == result.key
+        for result, array in zip(graph.results, outcome.results)
+        if result.role == "guard"
+    )
+
+
+class _Trace:
+    """One trace of a job, planned and ready to step."""
+
+    def __init__(self, job: Job, bus: Bus, known: Known) -> None:
+        self.job, self.traced = job, job.trace(known=known)
+        self.graph = self.traced.graph
+        self.stepper = Stepper(Plan(self.graph, job.settings), bus)
+
+    def attempt(self, known: Known) -> Outcome:
+        given = {leaf.value: known[leaf[:2]] for leaf in self.graph.leaves if leaf[:2] in known}
+        return self.stepper.attempt(given)
+
+    def held(self, kind: str) -> dict[str, ShardedArray]:
+        found = {x.name: self.stepper.holds(x) for x in self.graph.leaves if x.kind == kind}
+        return {name: array for name, array in found.items() if array is not None}
+
+
+class Driver:
+    """Holds a job's state as shards. The Parameters themselves change only in `write_back`."""
+
+    def __init__(self, job: Job) -> None:
+        self._bus = open_bus(job)
+        self._trace = _Trace(job, self._bus, {})
+        # State that only earlier traces used, and every parameter that any of them wrote.
+        self._dormant: dict[tuple[str, str], Array] = {}
+        self._written: dict[str, Any] = {}
+
+    @property
+    def plan(self) -> Plan:
+        return self._trace.stepper.plan
+
+    @property
+    def inputs(self) -> tuple[Any, ...]:
+        return self._trace.job.inputs
+
+    def step(self, inputs: Sequence[Any] = ()) -> Run:
+        """One step, on new inputs or on the last ones. If it fails, nothing has changed."""
+        trace = self._trace
+        job = dataclasses.replace(trace.job, inputs=tuple(inputs)) if inputs else trace.job
+        fresh = {("input", input_name(i)): load(x) for i, x in enumerate(inputs) if is_data(x)}
+        outcome = trace.attempt(fresh) if same_form(job.inputs, trace.job.inputs) else None
+        dormant = self._dormant
+        if outcome is None or not _guards_hold(trace.graph, outcome):
+            dormant = dormant | {("state", k): x.full() for k, x in trace.held("state").items()}
+            last = {("input", name): x.full() for name, x in trace.held("input").items()}
+            known = dormant | (fresh or last)
+            trace = _Trace(job, self._bus, known)
+            outcome = trace.attempt(known)
+        trace.stepper.commit(outcome)
+        trace.job, self._trace, self._dormant = job, trace, dormant
+        return self._run(outcome)
+
+    def _run(self, outcome: Outcome) -> Run:
+        trace = self._trace
+        roles: dict[str, dict[Any, ShardedArray]] = {}
+        for result, array in zip(trace.graph.results, outcome.results):
+            roles.setdefault(result.role, {})[result.key] = array
+        for name in roles.get("state", ()):
+            self._written[name] = trace.graph.state[name].variable
+        by_position = roles.get("input_grad", {})
+        return Run(
+            output=trace.traced.rebuild(list(roles.get("output", {}).values())),
+            grads=roles.get("grad", {}),
+            params=trace.held("state"),
+            input_grads=tuple(map(by_position.get, range(len(self.inputs) if by_position else 0))),
+            trace=outcome.trace,
+            plan=self.plan,
+        )
+
+    def write_back(self) -> None:
+        """Give the Parameters the values that the committed steps left."""
+        held = self._trace.held("state")
+        values: list[tuple[Parameter, Array]] = [
+            (parameter, held[name].full() if name in held else self._dormant["state", name])
+            for name, parameter in self._written.items()
+        ]
+        for parameter, array in values:
+            parameter.set_data(array)
+
+
+def same_form(new: Sequence[Any], old: Sequence[Any]) -> bool:
+    """Whether a trace made for one list of inputs serves for another."""
+
+    def alike(a: Any, b: Any) -> bool:
+        if is_data(a) and is_data(b):
+            return bool(a.shape == b.shape and a.dtype == b.dtype)
+        return a is b or (not is_data(a) and not is_data(b) and type(a) is type(b) and a == b)
+
+    return new is old or (len(new) == len(old) and all(map(alike, new, old)))
+
+
+def check(
+    job: Job,
+    *,
+    steps: int,
+    float64: bool = True,
+    randomize: bool | None = None,
+    positive: bool = False,
+    seed: int = 0,
+) -> Report:
+    """Run a job's steps sharded and unsharded, with random upstream gradients, and compare."""
+    bus = open_bus(job)
+
+    def prepare(known: Known) -> Checker:
+        graph = job.trace(upstream=True, known=known).graph
+        checker = Checker(Plan(graph, job.settings), bus, float64=float64, seed=seed)
+        checker.load(randomize, positive)
+        return checker
+
+    checker = prepare({})
+    for _ in range(steps):
+        outcome = checker.attempt()
+        if not _guards_hold(checker.graph, outcome):
+            known = checker.verified()
+            before, checker = checker, prepare(known)
+            checker.resume(before, known)
+            outcome = checker.attempt()
+        checker.commit(outcome)
+    return checker.report()

@@ -1,0 +1,112 @@
+"""A Job is a function, its inputs and its settings: all that is needed to trace it, again if need be."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from simparallel.frontend.parameter import Parameter
+from simparallel.frontend.tensor import Tensor
+from simparallel.frontend.tracer import Known, Tracer
+from simparallel.graph import Graph, Result, Spec, Value
+from simparallel.graph.dtypes import checked
+from simparallel.host.buffers import Array
+from simparallel.planner import Settings
+
+
+class Traced(NamedTuple):
+    """A finished graph. `structure` is what the function returned, with an _Output for each tensor."""
+
+    graph: Graph
+    structure: Any
+
+    def rebuild(self, outputs: Sequence[Any]) -> Any:
+        return map_nested(
+            lambda x: outputs[x.index] if isinstance(x, _Output) else x, self.structure
+        )
+
+
+@dataclass(frozen=True)
+class _Output:
+    index: int
+
+
+@dataclass(frozen=True)
+class Job:
+    function: Callable[..., Any]
+    inputs: tuple[Any, ...]
+    settings: Settings
+    # Parameters that belong to the step even if it does not read them.
+    parameters: Sequence[Parameter] = ()
+    training: bool | None = None
+
+    def trace(self, *, upstream: bool = False, known: Known | None = None) -> Traced:
+        with Tracer(self.settings, self.training, upstream, known or {}) as tracer:
+            graph = tracer.graph
+            args = [_enter(tracer, index, item) for index, item in enumerate(self.inputs)]
+            for parameter in self.parameters:
+                graph.read(parameter)
+            outputs: list[Value] = []
+
+            def leave(item: Any) -> Any:
+                if not isinstance(item, Tensor):
+                    return item
+                outputs.append(item._lift(tracer))
+                return _Output(len(outputs) - 1)
+
+            structure = map_nested(leave, self.function(*args))
+            like = {result.value: result.like for result in graph.results}
+            graph.results[:0] = [Result("output", i, x, like.get(x)) for i, x in enumerate(outputs)]
+            graph.finish()
+        return Traced(graph, structure)
+
+
+def is_data(item: Any) -> bool:
+    """Whether an input is a tensor, and not something that the function takes as it is."""
+    return isinstance(item, Tensor | np.ndarray) and not isinstance(item, Parameter)
+
+
+def as_input(item: Any) -> Any:
+    """Lists and other libraries' arrays become tensors. Python numbers, strings and None stay."""
+    if isinstance(item, Tensor | np.ndarray) or item is None:
+        return item
+    if isinstance(item, list):
+        return Tensor(item)
+    return np.asarray(item) if hasattr(item, "__array__") else item
+
+
+def load(item: Tensor | Array) -> Array:
+    return item._load() if isinstance(item, Tensor) else item
+
+
+def input_name(index: int) -> str:
+    return f"input {index}"
+
+
+def _enter(tracer: Tracer, index: int, item: Any) -> Any:
+    if not is_data(item):
+        return item
+    spec = Spec(item.shape, checked(item.dtype))
+    return Tensor._traced(
+        tracer.graph.leaf("input", input_name(index), spec, lambda: load(item)), tracer
+    )
+
+
+def map_nested(function: Callable[[Any], Any], item: Any) -> Any:
+    """Apply a function inside tuples, lists and dicts."""
+    if isinstance(item, tuple | list):
+        return (list if isinstance(item, list) else tuple)([map_nested(function, x) for x in item])
+    if isinstance(item, dict):
+        return {key: map_nested(function, value) for key, value in item.items()}
+    return function(item)
+
+
+def flatten(item: Any) -> Iterator[Any]:
+    if isinstance(item, tuple | list | dict):
+        for part in item.values() if isinstance(item, dict) else item:
+            yield from flatten(part)
+    else:
+        yield item

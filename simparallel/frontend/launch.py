@@ -1,0 +1,117 @@
+"""How MindSpore's own entry points (compile, train, calling a cell) turn into jobs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from simparallel.errors import StrategyError
+from simparallel.frontend import context
+from simparallel.frontend.driver import Driver
+from simparallel.frontend.job import Job, as_input, is_data, load, map_nested
+from simparallel.frontend.tensor import Tensor
+from simparallel.planner import Plan, Settings
+from simparallel.runtime import ShardedArray
+
+# Each is shown every job that is compiled or trained, before it runs.
+watchers: list[Callable[[Job], None]] = []
+
+
+def job_for(cell: Any, inputs: Sequence[Any], *, local: bool) -> Job:
+    """A cell under the context. With `local`, the inputs are one rank's share of the batch."""
+    settings = context._settings()
+    if settings.partitions and not cell._auto_parallel:
+        settings = Settings(mode="stand_alone")
+    elif settings.dataset_strategy == "full_batch" and not settings.partitions:
+        raise RuntimeError(
+            f"full_batch needs semi_auto_parallel or auto_parallel, not {settings.mode}."
+        )
+    elif settings.partitions and (rank := context._parallel["global_rank"]) >= settings.devices:
+        raise StrategyError(
+            f"global_rank {rank} is not below device_num {settings.devices} (rule G6).", rule="G6"
+        )
+    inputs = global_batch(inputs, settings) if local else tuple(map(as_input, inputs))
+    return Job(cell, inputs, settings)
+
+
+def global_batch(inputs: Sequence[Any], settings: Settings) -> tuple[Any, ...]:
+    """The batch of a cluster whose every rank is given these inputs."""
+    items, strategy = list(map(as_input, inputs)), settings.dataset_strategy
+    data = [index for index, item in enumerate(items) if is_data(item)]
+    if strategy == "full_batch" or settings.devices == 1:
+        return tuple(items)
+    if isinstance(strategy, str) or not settings.partitions:
+        strategy = [(settings.devices, *[1] * items[i].ndim)[: items[i].ndim] for i in data]
+    if [len(counts) for counts in strategy] != [items[i].ndim for i in data]:
+        shapes = [items[i].shape for i in data]
+        raise ValueError(f"dataset_strategy {strategy} does not fit inputs of shapes {shapes}.")
+    for index, counts in zip(data, strategy):
+        items[index] = _Repeated.tensor(items[index], counts)
+    return tuple(items)
+
+
+class _Repeated:
+    """An initializer that tiles an array, so that nothing is allocated before the memory check."""
+
+    random = False
+
+    def __init__(self, item: Any, counts: tuple[int, ...]) -> None:
+        self.item, self.counts = item, counts
+
+    def recipe(self, shape: Any, dtype: Any) -> Callable[[], Any]:
+        return lambda: np.tile(load(self.item), self.counts)
+
+    @staticmethod
+    def tensor(item: Any, counts: tuple[int, ...]) -> Tensor:
+        shape = tuple(size * count for size, count in zip(item.shape, counts))
+        return Tensor(shape=shape, dtype=item.dtype, init=_Repeated(item, counts))
+
+
+def announce(job: Job) -> Job:
+    for watcher in watchers:
+        watcher(job)
+    return job
+
+
+def compile_cell(cell: Any, inputs: Sequence[Any], *, local: bool = False) -> Plan:
+    job = announce(job_for(cell, inputs, local=local))
+    cell._plan = plan = Plan(job.trace().graph, job.settings)
+    return plan
+
+
+def run_once(job: Job) -> Any:
+    """Run one step, update the parameters, and return the outputs whole."""
+    driver = Driver(job)
+    output = driver.step().output
+    driver.write_back()
+    return as_tensors(output)
+
+
+def run_alone(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Call a function outside any trace: on one rank, with its tensors as constants."""
+    return run_once(Job(lambda: function(*args, **kwargs), (), Settings(mode="stand_alone")))
+
+
+def as_tensors(output: Any) -> Any:
+    return map_nested(lambda x: Tensor(x.full()) if isinstance(x, ShardedArray) else x, output)
+
+
+class Executor:
+    """MindSpore's graph executor, as far as its tests use it."""
+
+    def compile(
+        self,
+        obj: Any,
+        *args: Any,
+        phase: str = "predict",
+        do_convert: bool = True,
+        auto_parallel_mode: bool = False,
+    ) -> tuple[str, bool]:
+        """Trace and plan a cell on global tensors, or with `auto_parallel_mode` on one rank's."""
+        compile_cell(obj, args, local=auto_parallel_mode)
+        return phase, True
+
+
+_cell_graph_executor = _executor = Executor()

@@ -1,0 +1,156 @@
+"""Dense, convolutional, pooling and activation layers."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from simparallel.errors import Unsupported
+from simparallel.frontend import ops
+from simparallel.frontend.cell import Cell
+from simparallel.frontend.initializer import initializer
+from simparallel.frontend.parameter import Parameter
+from simparallel.frontend.tensor import Tensor
+
+
+def require_positive(**sizes: Any) -> None:
+    for name, size in sizes.items():
+        if isinstance(size, bool) or not hasattr(size, "__index__"):
+            raise TypeError(f"{name} must be an int, not {size!r}.")
+        if size < 1:
+            raise ValueError(f"{name} must be positive, not {size}.")
+
+
+class ReLU(Cell):
+    """max(x, 0). Its primitive is `.relu`."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.relu = ops.ReLU()
+
+    def construct(self, x: Tensor) -> Any:
+        return self.relu(x)
+
+
+class PReLU(Cell):
+    """ReLU with learnt slopes, which are kept from going negative. Its primitive is `.prelu`."""
+
+    def __init__(self, channel: int = 1, w: Any = 0.25) -> None:
+        super().__init__()
+        require_positive(channel=channel)
+        self.w = Parameter(initializer(Tensor(w) if isinstance(w, list) else w, (channel,)), "a")
+        self.prelu, self.relu, self.assign = ops.PReLU(), ops.ReLU(), ops.Assign()
+
+    def construct(self, x: Tensor) -> Any:
+        slope = self.relu(self.w)
+        y = self.prelu(x, slope.astype(x.dtype))
+        if self.training:
+            self.assign(self.w, slope)
+        return y
+
+
+class Flatten(Cell):
+    """Reshapes to (batch, -1)."""
+
+    def construct(self, x: Tensor) -> Any:
+        return x.reshape(x.shape[0], -1)
+
+
+class Dense(Cell):
+    """x @ weight.T + bias. Its primitives are `.matmul` and `.bias_add`."""
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        weight_init: Any = "normal",
+        bias_init: Any = "zeros",
+        has_bias: bool = True,
+        activation: Any = None,
+    ) -> None:
+        super().__init__()
+        require_positive(in_channels=in_channels, out_channels=out_channels)
+        self.in_channels, self.out_channels, self.has_bias = in_channels, out_channels, has_bias
+        self.weight = Parameter(initializer(weight_init, (out_channels, in_channels)))
+        self.bias = Parameter(initializer(bias_init, (out_channels,))) if has_bias else None
+        self.matmul, self.bias_add = ops.MatMul(transpose_b=True), ops.BiasAdd()
+        if isinstance(activation, str) and activation != "relu":
+            raise Unsupported(f"The activation {activation!r} is not supported.")
+        self.activation = ReLU() if isinstance(activation, str) else activation
+
+    def construct(self, x: Tensor) -> Any:
+        y = self.matmul(x if x.ndim == 2 else x.reshape(-1, x.shape[-1]), self.weight)
+        if self.has_bias:
+            y = self.bias_add(y, self.bias)
+        if self.activation is not None:
+            y = self.activation(y)
+        return y if x.ndim == 2 else y.reshape((*x.shape[:-1], -1))
+
+
+class Conv2d(Cell):
+    """Convolution of NCHW images. Its primitives are `.conv2d` and `.bias_add`."""
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: Any,
+        stride: Any = 1,
+        pad_mode: str = "same",
+        padding: Any = 0,
+        dilation: Any = 1,
+        group: int = 1,
+        has_bias: bool = False,
+        weight_init: Any = "normal",
+        bias_init: Any = "zeros",
+        data_format: str = "NCHW",
+    ) -> None:
+        super().__init__()
+        require_positive(in_channels=in_channels, out_channels=out_channels, group=group)
+        if in_channels % group:
+            raise ValueError(f"group {group} does not divide in_channels {in_channels}.")
+        self.in_channels, self.out_channels, self.has_bias = in_channels, out_channels, has_bias
+        self.conv2d = ops.Conv2D(
+            out_channels, kernel_size, 1, pad_mode, padding, stride, dilation, group, data_format
+        )
+        self.bias_add = ops.BiasAdd()
+        shape = (out_channels, in_channels // group, *self.conv2d._op.kernel_size)
+        self.weight = Parameter(initializer(weight_init, shape))
+        self.bias = Parameter(initializer(bias_init, (out_channels,))) if has_bias else None
+
+    def construct(self, x: Tensor) -> Any:
+        y = self.conv2d(x, self.weight)
+        return self.bias_add(y, self.bias) if self.has_bias else y
+
+
+class MaxPool2d(Cell):
+    """Max pooling. Its primitive is `.max_pool`."""
+
+    def __init__(
+        self,
+        kernel_size: Any = 1,
+        stride: Any = 1,
+        pad_mode: str = "valid",
+        data_format: str = "NCHW",
+    ) -> None:
+        super().__init__()
+        self.max_pool = ops.MaxPool(kernel_size, stride, pad_mode, data_format)
+
+    def construct(self, x: Tensor) -> Any:
+        return self.max_pool(x)
+
+
+class AvgPool2d(Cell):
+    """Average pooling. Its primitive is `.avg_pool`."""
+
+    def __init__(
+        self,
+        kernel_size: Any = 1,
+        stride: Any = 1,
+        pad_mode: str = "valid",
+        data_format: str = "NCHW",
+    ) -> None:
+        super().__init__()
+        self.avg_pool = ops.AvgPool(kernel_size, stride, pad_mode, data_format)
+
+    def construct(self, x: Tensor) -> Any:
+        return self.avg_pool(x)

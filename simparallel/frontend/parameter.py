@@ -1,0 +1,109 @@
+"""Parameters: named tensors that a step can write."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterable
+from typing import Any
+
+from simparallel.errors import Unsupported
+from simparallel.frontend.initializer import initializer
+from simparallel.frontend.tensor import Tensor
+from simparallel.frontend.tracer import Tracer
+from simparallel.graph import Value
+from simparallel.graph.dtypes import is_float
+from simparallel.host.buffers import Array
+from simparallel.operators.shape import Cast
+
+UNNAMED = "Parameter"
+
+
+class Parameter(Tensor):
+    """State of a network or an optimizer. Placing its cell in another prefixes its name."""
+
+    # The parameter whose layout this one takes, if this is optimizer state.
+    follows: Parameter | None = None
+
+    def __init__(
+        self,
+        default_input: Any,
+        name: str | None = None,
+        requires_grad: bool = True,
+        layerwise_parallel: bool = False,
+        parallel_optimizer: bool = True,
+    ) -> None:
+        if layerwise_parallel:
+            raise Unsupported("layerwise_parallel=True is not supported.")
+        self.name = name or UNNAMED
+        self.requires_grad = requires_grad
+        self.parallel_optimizer = parallel_optimizer
+        self._take(default_input if isinstance(default_input, Tensor) else Tensor(default_input))
+
+    def _take(self, data: Tensor) -> None:
+        if data._value is not None:
+            raise Unsupported("A Parameter cannot take its data from a traced tensor; use Assign.")
+        self._array, self._draw, self._random = data._array, data._draw, data._random
+        self._shape, self._dtype = data._shape, data._dtype
+
+    def load(self) -> Array:
+        """The current values, read-only."""
+        return self._load()
+
+    @property
+    def drawn_per_slice(self) -> bool:
+        """Whether MindSpore would draw each slice by itself, as it does for a random initializer."""
+        return self._random
+
+    @property
+    def data(self) -> Parameter:
+        """This parameter, as in MindSpore."""
+        return self
+
+    def set_data(self, data: Any) -> Parameter:
+        """Replace the values. The shape must stay, and the dtype does."""
+        if not (isinstance(data, Tensor) and data.dtype == self.dtype):
+            data = Tensor(data, self.dtype)
+        if data.shape != self.shape:
+            raise ValueError(
+                f"{self.name!r} has shape {self.shape}; the new data has {data.shape}."
+            )
+        self._take(data)
+        return self
+
+    def clone(self, init: Any = "same") -> Parameter:
+        """A new parameter of this shape, with these values or those of an initializer."""
+        twin = copy.copy(self)
+        if not (isinstance(init, str) and init == "same"):
+            twin._take(initializer(init, self.shape, self.dtype))
+        return twin
+
+    def _lift(self, tracer: Tracer, as_stored: bool = False) -> Value:
+        value = tracer.graph.read(self)
+        if tracer.precision is None or as_stored or not is_float(value.dtype):
+            return value
+        cast: Value = Cast(tracer.precision)(value)
+        return cast
+
+    def __repr__(self) -> str:
+        return (
+            f"Parameter(name={self.name}, shape={self.shape}, dtype={self.dtype}, "
+            f"requires_grad={self.requires_grad})"
+        )
+
+
+class ParameterTuple(tuple[Parameter, ...]):
+    """A tuple of parameters."""
+
+    def __new__(cls, iterable: Iterable[Parameter]) -> ParameterTuple:
+        items = tuple(iterable)
+        for item in items:
+            if not isinstance(item, Parameter):
+                raise TypeError(f"A ParameterTuple holds Parameters, not {type(item).__name__}.")
+        return super().__new__(cls, items)
+
+    def clone(self, prefix: str, init: Any = "same") -> ParameterTuple:
+        """A twin of each parameter, named "prefix.name", that lies on the ranks as it does."""
+        twins = [parameter.clone(init) for parameter in self]
+        for twin, parameter in zip(twins, self):
+            twin.name, twin.follows = f"{prefix}.{parameter.name}", parameter
+        return ParameterTuple(twins)

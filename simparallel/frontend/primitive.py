@@ -1,0 +1,150 @@
+"""Primitive: an operator as users hold it, with its strategy."""
+
+from __future__ import annotations
+
+import dataclasses
+import inspect
+from functools import cache
+from typing import Any, ClassVar, TypeVar
+
+import numpy as np
+
+from simparallel.errors import Unsupported
+from simparallel.frontend import launch
+from simparallel.frontend.parameter import Parameter
+from simparallel.frontend.tensor import Tensor
+from simparallel.frontend.tracer import Tracer, active
+from simparallel.graph import Value
+from simparallel.graph.ir import show_site, user_site
+from simparallel.operators import Operator
+from simparallel.operators.pointwise import promoted
+from simparallel.planner.settings import require_strategy
+
+P = TypeVar("P", bound="Primitive")
+
+# Attributes that steer MindSpore's compiler or its choice of device, and change no result.
+_WITHOUT_EFFECT = (
+    "primitive_target",
+    "fusion",
+    "recompute",
+    "recompute_comm_op",
+    "side_effect_mem",
+)
+
+
+class Primitive:
+    """Construct it with the operator's attributes, `shard` it, and call it on tensors."""
+
+    _operator: ClassVar[type[Operator]]
+    _label = ""
+    in_strategy: Any = None
+    out_strategy: Any = None
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        self._op = self._operator(*args, **kwargs)
+
+    @property
+    def name(self) -> str:
+        """The operator's type."""
+        return type(self).__name__
+
+    @property
+    def attrs(self) -> dict[str, Any]:
+        """The attributes added with `add_prim_attr`."""
+        attributes: dict[str, Any] = vars(self).setdefault("_attrs", {})
+        return attributes
+
+    def shard(self: P, in_strategy: Any = None, out_strategy: Any = None) -> P:
+        """Say how many ways to split each dimension of each input. It is checked when planned."""
+        for name, strategy in (("in_strategy", in_strategy), ("out_strategy", out_strategy)):
+            if strategy is not None:
+                require_strategy(strategy, name)
+        if in_strategy is None and out_strategy is not None:
+            raise ValueError(f"{self.name} was given an out_strategy, which needs an in_strategy.")
+        self.in_strategy, self.out_strategy = in_strategy, out_strategy
+        return self
+
+    def set_strategy(self: P, strategy: Any) -> P:
+        """The older name of `shard`."""
+        return self.shard(strategy)
+
+    def add_prim_attr(self: P, name: str, value: Any) -> P:
+        """Set one of MindSpore's extra attributes."""
+        if name not in _WITHOUT_EFFECT:
+            raise Unsupported(f"The primitive attribute {name!r} is not supported.")
+        self.attrs[name] = value
+        return self
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        tracer = active()
+        if tracer is None:
+            return launch.run_alone(self, *args, **kwargs)
+        return self._trace(tracer, *args, **kwargs)
+
+    def _trace(self, tracer: Tracer, *args: Any, **kwargs: Any) -> Any:
+        """Apply the operator. Arguments after its tensors are the fields that it takes at the call."""
+        op = self._op
+        if op.arguments:
+            count = _tensor_count(type(op))
+            kwargs |= zip(op.arguments, args[count:])
+            if (
+                len(args) < count
+                or len(args) > count + len(op.arguments)
+                or set(kwargs) - set(op.arguments)
+            ):
+                raise TypeError(f"{self.name} takes {count} tensors and then {op.arguments}.")
+            op, args = dataclasses.replace(op, **kwargs), args[:count]
+        elif kwargs:
+            raise TypeError(f"{self.name} takes its tensors by position, not as {list(kwargs)}.")
+        return self._apply(tracer, op, args)
+
+    def _apply(self, tracer: Tracer, op: Operator, args: tuple[Any, ...]) -> Any:
+        graph = tracer.graph
+        graph.site, first = user_site(), len(graph.nodes)
+        inputs = [self._operand(tracer, op, index, item) for index, item in enumerate(args)]
+        graph.label, graph.attributes = self._label, self.attrs
+        try:
+            found = op(*inputs)
+        finally:
+            graph.label, graph.attributes = "", {}
+        outputs = found if isinstance(found, tuple) else (found,)
+        if len(graph.nodes) > first and (node := graph.nodes[-1]).op is op:
+            node.strategy, node.out_strategy = self.in_strategy, self.out_strategy
+        for operand, output in op.writes.items():
+            if isinstance(args[operand], Parameter):
+                graph.write(args[operand], outputs[output])
+        tensors = [Tensor._traced(value, tracer) for value in outputs[: op.visible]]
+        return tensors[0] if len(tensors) == 1 else tuple(tensors)
+
+    def _operand(self, tracer: Tracer, op: Operator, index: int, item: Any) -> Any:
+        if isinstance(item, np.ndarray):
+            item = Tensor(item)
+        if isinstance(item, Tensor):
+            return item._lift(tracer, index in op.writes)
+        if isinstance(item, np.generic):
+            item = item.item()
+        if not isinstance(item, int | float):
+            where = show_site(tracer.graph.site)
+            raise TypeError(
+                f"{self.name}{where} needs a tensor as input {index}, not {type(item).__name__}."
+            )
+        if op.promotes:
+            return item
+        value: Value = promoted([item])[0]
+        return value
+
+    def __repr__(self) -> str:
+        return f"Prim[{self.name}]"
+
+
+@cache
+def _tensor_count(operator: type[Operator]) -> int:
+    return len(inspect.signature(operator.rule).parameters) - 1
+
+
+@cache
+def primitive_for(operator: type[Operator]) -> type[Primitive]:
+    """The primitive class of an operator."""
+    doc = operator.__doc__ or f"The element-wise operator {operator.__name__}."
+    members = {"_operator": operator, "__doc__": doc, "__module__": "simparallel.frontend.ops"}
+    return type(operator.__name__, (Primitive,), members)

@@ -1,0 +1,87 @@
+"""The state of one trace, beside its graph."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from contextvars import ContextVar
+from typing import Any, NamedTuple
+
+from simparallel import reference
+from simparallel.graph import Graph, Result, Spec, Value
+from simparallel.graph.dtypes import DType
+from simparallel.host.buffers import Array
+from simparallel.planner import Settings
+
+# Values of leaves by (kind, name), where they have moved on from what the leaves would load.
+Known = Mapping[tuple[str, str], Array]
+
+
+class Call(NamedTuple):
+    """A traced call: its result, its stretch of the graph's nodes, and the writes made by its end."""
+
+    args: tuple[Any, ...]
+    output: Any
+    start: int
+    stop: int
+    writes: int
+
+
+_active: ContextVar[Tracer | None] = ContextVar("tracer", default=None)
+
+
+def active() -> Tracer | None:
+    """The trace in progress on this thread."""
+    return _active.get()
+
+
+class Tracer:
+    """`training` overrides every cell's mode. `upstream` makes upstream gradients random."""
+
+    def __init__(
+        self, settings: Settings, training: bool | None, upstream: bool, known: Known
+    ) -> None:
+        self.graph = Graph()
+        self.settings, self.training, self.upstream, self.known = (
+            settings,
+            training,
+            upstream,
+            known,
+        )
+        # The dtype to which the cell being traced casts its floats.
+        self.precision: DType | None = None
+        # By id of the cell: its path, and its latest call, which a gradient may reuse.
+        self.paths: dict[int, str] = {}
+        self.calls: dict[int, tuple[Any, Call]] = {}
+        self._constants: dict[int, tuple[Any, Value]] = {}
+
+    def __enter__(self) -> Tracer:
+        self._token = _active.set(self)
+        self.graph.__enter__()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.graph.__exit__()
+        _active.reset(self._token)
+
+    def constant(self, source: Any, load: Callable[[], Array]) -> Value:
+        if id(source) not in self._constants:
+            name, spec = f"constant {len(self._constants)}", Spec(source.shape, source.dtype)
+            self._constants[id(source)] = source, self.graph.leaf("constant", name, spec, load)
+        return self._constants[id(source)][1]
+
+    def decide(self, value: Value, kind: type) -> Any:
+        """Evaluate a tensor for Python's control flow, and record the outcome as a guard."""
+        needed, nodes = {value}, []
+        for node in reversed(self.graph.nodes):
+            if not needed.isdisjoint(node.outputs):
+                nodes.append(node)
+                needed.update(node.inputs)
+        leaves = {
+            leaf.value: self.known[leaf[:2]] if leaf[:2] in self.known else leaf.load()
+            for leaf in self.graph.leaves
+            if leaf.value in needed
+        }
+        (array,) = reference.run(nodes[::-1], leaves, [value])
+        outcome = kind(array.item())
+        self.graph.results.append(Result("guard", outcome, value))
+        return outcome

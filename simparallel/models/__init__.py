@@ -1,0 +1,5 @@
+"""Ready networks."""
+
+from simparallel.models.convnet import ConvNet
+
+__all__ = ["ConvNet"]

@@ -1,0 +1,85 @@
+"""Checks every job that unmodified MindSpore code compiles or trains, and keeps the verdicts."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from simparallel.checking import Report
+from simparallel.errors import Inconclusive, Mismatch, StrategyError, TooLarge, Unsupported
+from simparallel.frontend import driver, launch
+from simparallel.frontend.job import Job
+
+Record = dict[str, Any]
+# When one test has several jobs, the earliest of these is its verdict.
+VERDICTS = ("mismatch", "unsupported", "refused", "planned", "checked", "none")
+STEPS = 2
+
+
+class Watch:
+    """While it is entered, each job also runs in float64 on seeded random data, and is checked."""
+
+    def __init__(self, notify: Callable[[Record], None] | None = None) -> None:
+        self.records: list[Record] = []
+        self._notify = notify
+
+    def __enter__(self) -> Watch:
+        launch.watchers.append(self)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        launch.watchers.remove(self)
+
+    def __call__(self, job: Job) -> None:
+        try:
+            report = _check(job)
+        except TooLarge as error:
+            self.add("planned", message=str(error))
+        except Inconclusive as error:
+            self.add("none", message=str(error))
+        except (StrategyError, Mismatch, Unsupported) as error:
+            self.add_error(error)
+            raise
+        else:
+            hazards = [
+                {"kind": h.kind, "operator": h.operator, "message": h.message}
+                for h in report.hazards
+            ]
+            self.add(
+                "checked",
+                worst_error=report.worst_error,
+                steps=report.steps,
+                devices=report.plan.devices,
+                collectives=len(report.trace),
+                hazards=hazards,
+            )
+
+    def add(self, verdict: str, **details: Any) -> None:
+        self.records.append({"verdict": verdict, **details})
+        if self._notify:
+            self._notify(self.records[-1])
+
+    def add_error(self, error: BaseException) -> None:
+        if isinstance(error, StrategyError):
+            self.add("refused", operator=error.operator, rule=error.rule, message=str(error))
+        elif isinstance(error, Mismatch):
+            self.add("mismatch", operator=error.operator, message=str(error))
+        elif isinstance(error, Unsupported):
+            self.add("unsupported", message=str(error))
+
+    def summary(self) -> Record:
+        """One record for all jobs so far, with the worst error of any."""
+        ranked = sorted(self.records, key=lambda record: VERDICTS.index(record["verdict"]))
+        errors = [record["worst_error"] for record in self.records if "worst_error" in record]
+        first = ranked[0] if ranked else {"verdict": "none"}
+        return {**first, "worst_error": max(errors, default=None)}
+
+
+def _check(job: Job) -> Report:
+    trains = any(node.phase == "update" or node.op.writes for node in job.trace().graph.nodes)
+    steps = STEPS if trains else 1
+    try:
+        return driver.check(job, steps=steps, randomize=True)
+    except Inconclusive:
+        # Signed data can turn a whole network to NaN through one Log or Sqrt.
+        return driver.check(job, steps=steps, randomize=True, positive=True)
