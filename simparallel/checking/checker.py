@@ -141,7 +141,7 @@ class Checker:
         local.scales.update(carried)
 
     def _note_silence(self, result: Result, expected: Array, size: float) -> None:
-        """Outputs must show something, and so must gradients, unless they are zero by definition."""
+        """Outputs must show something, and so must gradients, unless zero by definition."""
         node = result.value.node
         if node is None or node.inputs:
             role = "output" if result.role == "output" else "gradient"

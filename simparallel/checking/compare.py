@@ -10,7 +10,7 @@ from simparallel.bus import Shards
 from simparallel.checking.tolerance import largest_finite
 from simparallel.graph.dtypes import DType
 from simparallel.host.buffers import Array
-from simparallel.layout import Layout, Shape
+from simparallel.layout import Layout, Shape, part
 
 _SMALL = 1 << 14
 
@@ -65,7 +65,7 @@ def misplaced(whole: Array, layout: Layout, shards: Shards) -> list[int]:
     for rank, block in zip(layout.ranks, layout.blocks):
         key = block, id(shards[rank])
         if key not in verdicts:
-            verdicts[key] = identical(whole[(*boxes[block], ...)], shards[rank])
+            verdicts[key] = identical(part(whole, boxes[block]), shards[rank])
         if not verdicts[key]:
             ranks.append(rank)
     return ranks

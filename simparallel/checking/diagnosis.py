@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import NamedTuple, SupportsInt
 
 import numpy as np
 
@@ -12,7 +12,7 @@ from simparallel.bus import Shards
 from simparallel.checking.compare import Difference, Dissent
 from simparallel.errors import Mismatch
 from simparallel.host.buffers import Array
-from simparallel.layout import Layout
+from simparallel.layout import Layout, part
 from simparallel.reference import wide
 
 
@@ -55,7 +55,7 @@ def _first_difference(
     whole: Array, layout: Layout, shards: Shards, rank: int
 ) -> tuple[tuple[int, ...], str]:
     box = layout.box(whole.shape, rank)
-    actual, expected = wide(shards[rank]), wide(whole[(*box, ...)])
+    actual, expected = wide(shards[rank]), wide(part(whole, box))
     if actual.shape != expected.shape:
         return (), f"a shard of shape {actual.shape}, expected {expected.shape}"
     same = (actual == expected) | ((actual != actual) & (expected != expected))
@@ -65,7 +65,7 @@ def _first_difference(
 
 
 def _mismatch(
-    subject: Subject, ranks: Iterable[int], cause: str, index: Iterable[int], detail: str
+    subject: Subject, ranks: Iterable[int], cause: str, index: Iterable[SupportsInt], detail: str
 ) -> Mismatch:
     ranks, index = tuple(sorted(ranks)), tuple(map(int, index))
     return Mismatch(

@@ -44,7 +44,7 @@ class _CompileNotice(logging.Handler):
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Exit status: 0 on success, 1 if a check fails, 2 for a mistake in the input, 130 on Ctrl-C."""
+    """Exit status: 0 on success, 1 if a check fails, 2 for a user's mistake, 130 on Ctrl-C."""
     parser = argparse.ArgumentParser(
         prog="simparallel", description="Run sharded training on one machine, and check it."
     )

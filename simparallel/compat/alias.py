@@ -38,7 +38,7 @@ class _Finder(MetaPathFinder, Loader):
         if root != _ROOT:
             return None
         if rest not in MODULES:
-            # With no `name`, `from mindspore.x import y` lets this through in place of its own error.
+            # With no `name`, `from mindspore.x import y` raises this, not its own error.
             raise UnsupportedModule(f"{fullname} is not supported by simparallel.")
         return ModuleSpec(fullname, self, is_package=True)
 

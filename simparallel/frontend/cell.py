@@ -20,7 +20,7 @@ C = TypeVar("C", bound="Cell")
 
 
 class Cell:
-    """A network or a layer. Assign cells, primitives and parameters to attributes, and write `construct`.
+    """A network or a layer. Hold cells, primitives and parameters, and write `construct`.
 
     `construct` always sees global shapes. Calling a cell outside a trace runs it.
     """

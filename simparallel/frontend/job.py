@@ -1,4 +1,4 @@
-"""A Job is a function, its inputs and its settings: all that is needed to trace it, again if need be."""
+"""A Job is a function, its inputs and its settings: all that a trace needs."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from simparallel.planner import Settings
 
 
 class Traced(NamedTuple):
-    """A finished graph. `structure` is what the function returned, with an _Output for each tensor."""
+    """A finished graph. `structure` is the function's result, with an _Output for each tensor."""
 
     graph: Graph
     structure: Any

@@ -34,7 +34,7 @@ class Model:
         dataset_sink_mode: bool = True,
         sink_size: int = -1,
     ) -> None:
-        """Train for `epoch` passes. Each item is one rank's batch, and every rank is given the same.
+        """Train for `epoch` passes. Each item is one rank's batch, and all ranks get the same.
 
         If a step fails or is interrupted, the parameters are those of the step before it.
         """
@@ -55,7 +55,8 @@ class Model:
     def _batches(self, dataset: Any, epochs: int) -> Iterator[tuple[Any, ...]]:
         if not hasattr(dataset, "create_tuple_iterator"):
             raise TypeError(
-                f"The dataset needs create_tuple_iterator and get_dataset_size; a {type(dataset).__name__} has not."
+                "The dataset needs create_tuple_iterator and get_dataset_size; "
+                f"a {type(dataset).__name__} has not."
             )
         if dataset.get_dataset_size() == 0:
             raise ValueError("The dataset is empty.")

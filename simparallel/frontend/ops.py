@@ -51,7 +51,7 @@ class DType(_Query):
 
 
 def __getattr__(name: str) -> Any:
-    operator = REGISTRY.get(_OLDER_NAMES.get(name, name))
+    operator: Any = REGISTRY.get(_OLDER_NAMES.get(name, name))
     if operator is None or not operator.public:
         raise missing_name("ops", name)
     return primitive_for(operator)

@@ -51,7 +51,7 @@ class Parameter(Tensor):
 
     @property
     def drawn_per_slice(self) -> bool:
-        """Whether MindSpore would draw each slice by itself, as it does for a random initializer."""
+        """Whether MindSpore would draw each slice by itself, as for a random initializer."""
         return self._random
 
     @property

@@ -82,10 +82,10 @@ class Primitive:
         return self._trace(tracer, *args, **kwargs)
 
     def _trace(self, tracer: Tracer, *args: Any, **kwargs: Any) -> Any:
-        """Apply the operator. Arguments after its tensors are the fields that it takes at the call."""
+        """Apply the operator. Arguments after its tensors are the fields given at the call."""
         op = self._op
         if op.arguments:
-            count = _tensor_count(type(op))
+            count = _tensor_count(type(op).rule)
             kwargs |= zip(op.arguments, args[count:])
             if (
                 len(args) < count
@@ -138,12 +138,12 @@ class Primitive:
 
 
 @cache
-def _tensor_count(operator: type[Operator]) -> int:
-    return len(inspect.signature(operator.rule).parameters) - 1
+def _tensor_count(rule: Any) -> int:
+    return len(inspect.signature(rule).parameters) - 1
 
 
 @cache
-def primitive_for(operator: type[Operator]) -> type[Primitive]:
+def primitive_for(operator: Any) -> type[Primitive]:
     """The primitive class of an operator."""
     doc = operator.__doc__ or f"The element-wise operator {operator.__name__}."
     members = {"_operator": operator, "__doc__": doc, "__module__": "simparallel.frontend.ops"}

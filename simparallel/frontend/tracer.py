@@ -17,7 +17,7 @@ Known = Mapping[tuple[str, str], Array]
 
 
 class Call(NamedTuple):
-    """A traced call: its result, its stretch of the graph's nodes, and the writes made by its end."""
+    """A traced call: its result, its stretch of nodes, and the writes made by its end."""
 
     args: tuple[Any, ...]
     output: Any

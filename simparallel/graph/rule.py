@@ -14,7 +14,7 @@ _ALPHABETS = (string.ascii_lowercase, string.ascii_uppercase, "αβγδεζηθ�
 
 
 def letters(count: int, alphabet: int = 0) -> str:
-    """Names for `count` dimensions. The three alphabets share no letter, and none uses x, y or z."""
+    """Names for `count` dimensions. The alphabets share no letter, and none uses x, y or z."""
     return _ALPHABETS[alphabet][:count]
 
 

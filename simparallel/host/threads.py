@@ -1,4 +1,4 @@
-"""One pool for independent tasks. A task runs on one thread, so results never depend on the pool."""
+"""One pool for independent tasks. A task runs on one thread, so no result depends on the pool."""
 
 from __future__ import annotations
 

@@ -1,6 +1,6 @@
 """Who holds what, as integer arithmetic."""
 
-from simparallel.layout.layout import SPLITS, Axes, Axis, Box, Layout, Shape, extent, ways
+from simparallel.layout.layout import SPLITS, Axes, Axis, Box, Layout, Shape, extent, part, ways
 from simparallel.layout.redistribute import Move, Policy, redistribute
 from simparallel.layout.routes import Piece, Route, lacking, routes
 
@@ -17,6 +17,7 @@ __all__ = [
     "Shape",
     "extent",
     "lacking",
+    "part",
     "redistribute",
     "routes",
     "ways",

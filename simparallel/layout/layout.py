@@ -6,7 +6,7 @@ import itertools
 import math
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 SPLITS = ("even", "nested", "ceil", "balanced")
 
@@ -44,6 +44,11 @@ def ways(axes: Axes) -> int:
 def extent(box: Box) -> Shape:
     """The shape of a box."""
     return tuple([span.stop - span.start for span in box])
+
+
+def part(array: Any, box: Box) -> Any:
+    """A view of a box of an array, even of a 0-d one."""
+    return array[(*box, ...)]
 
 
 @dataclass(frozen=True, slots=True)

@@ -30,7 +30,7 @@ class Route(NamedTuple):
 
 
 def routes(shape: Shape, source: Layout, target: Layout) -> tuple[Route, ...]:
-    """One route per target rank. A rank takes from itself if it can, else from its own replica set."""
+    """One route per target rank. A rank takes from itself if it can, else from its replica set."""
     count = len(source.ranks)
     axes = sum(source.dims, ())
     steps, own = offsets(axes), coordinates(count, axes)

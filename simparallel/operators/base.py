@@ -91,6 +91,8 @@ class Operator:
     linear: ClassVar[bool] = False
     additive: ClassVar[bool] = False
     roundings: ClassVar[int] = 2
+    # The inputs whose gradient is a convention, and not the derivative.
+    conventional: ClassVar[tuple[int, ...]] = ()
     # The numbers of dimensions that `sample` accepts.
     ndims: ClassVar[range] = range(5)
 
@@ -98,7 +100,7 @@ class Operator:
     kernel: ClassVar[Any] = None
     # view(*inputs, shape) returns one rank's output without computing anything.
     view: ClassVar[Any] = None
-    # expand(*inputs) applies simpler operators, where there is no kernel or a coupled factor is split.
+    # expand(*inputs) applies simpler operators, if it has no kernel or a coupled factor is split.
     expand: ClassVar[Any] = None
 
     def __init_subclass__(cls) -> None:
@@ -136,7 +138,7 @@ class Operator:
         raise Unsupported(f"The gradient of {type(self).__name__} is not supported.")
 
     def magnitude(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> Any:
-        """For each output, the sum of the absolute terms in each element: what rounding scales with."""
+        """For each output, each element's sum of absolute terms: what rounding scales with."""
         if self.linear:
             return self.reference(*[np.abs(x) if x.dtype.kind == "f" else x for x in inputs])
         return tuple([np.abs(out) for out in outputs])

@@ -46,7 +46,7 @@ def _count(shape: Shape) -> int:
 
 
 class BatchNorm(Operator):
-    """Returns y, the mean and biased variance that it used, and the new moving mean and variance."""
+    """Returns y, the mean and biased variance used, and the new moving mean and variance."""
 
     is_training: bool = False
     epsilon: float = 1e-5

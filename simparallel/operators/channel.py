@@ -23,7 +23,7 @@ from simparallel.operators.pointwise import pointwise
 from simparallel.operators.reduce import ReduceSum, plus
 from simparallel.operators.shape import Reshape
 
-ReluGrad = pointwise(
+ReluGrad: Any = pointwise(
     "ReluGrad",
     lambda dout, out: np.where(out > 0, dout, 0),
     lambda dout, out: dout if out > 0 else 0,

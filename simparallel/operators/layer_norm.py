@@ -1,4 +1,4 @@
-"""Layer normalisation: one fused kernel, or simpler operators if a normalised dimension is split."""
+"""Layer normalisation: one fused kernel, or an expansion if a normalised dimension is split."""
 
 from __future__ import annotations
 

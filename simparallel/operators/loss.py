@@ -114,6 +114,7 @@ class SoftmaxCrossEntropyWithLogits(Operator):
     sum to 1, and the labels get none.
     """
 
+    conventional = (0, 1)
     roundings = 24
     ndims = range(2, 3)
 

@@ -43,12 +43,13 @@ class _Pool(Operator):
         pad_mode = sliding.pad_mode(self.pad_mode, ("valid", "same"))
         self.normalise(kernel_size=size, strides=strides, pad_mode=pad_mode)
 
-    def slides(self, x: Shape) -> list[Slide]:
+    def slides(self, x: Shape) -> tuple[Slide, Slide]:
         if len(x) != 4:
             raise ValueError("its input must have 4 dimensions")
-        return [
+        rows, columns = (
             Slide.of(x[d], self.kernel_size[d], self.strides[d], 1, self.pad_mode) for d in (2, 3)
-        ]
+        )
+        return rows, columns
 
     def relate(self, text: str, x: Shape) -> Rule:
         rows, columns = self.slides(x)

@@ -85,6 +85,8 @@ class Identity(Operator):
 class StopGradient(Identity):
     """Its input, through which no gradient flows."""
 
+    conventional = (0,)
+
     def gradient(self, x: Value, out: Value, dout: Value) -> None:
         return None
 

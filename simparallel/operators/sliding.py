@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -11,7 +12,8 @@ from simparallel.graph import Window
 from simparallel.operators.base import Array, int_tuple
 
 
-class Slide(NamedTuple):
+@dataclass(frozen=True)
+class Slide:
     """`taps` positions, `dilation` apart, moved by `stride` over a padded length `size`."""
 
     size: int
@@ -28,7 +30,7 @@ class Slide(NamedTuple):
         slide = Slide(size, taps, stride, dilation, *pads)
         if mode == "same":
             total = max(0, (-(-size // stride) - 1) * stride + slide.length - size)
-            return slide._replace(before=total // 2, after=total - total // 2)
+            return replace(slide, before=total // 2, after=total - total // 2)
         if slide.count < 1:
             raise ValueError(f"a window of {slide.length} does not fit in {size + sum(pads)}")
         return slide

@@ -12,7 +12,7 @@ from simparallel.planner.settings import Settings
 
 
 def input_layouts(inputs: list[Leaf], settings: Settings, ranks: range) -> dict[Value, Layout]:
-    """With dataset_strategy="as_used" there are none: each input lies as its first user needs it."""
+    """With dataset_strategy="as_used" there are none: each input lies as its first user needs."""
     strategy = settings.dataset_strategy
     if strategy == "as_used" and settings.partitions:
         return {}
@@ -53,7 +53,8 @@ def _by_batch(leaf: Leaf, settings: Settings, ranks: range) -> Layout:
     if strict and settings.split == "even" and value.ndim and value.shape[0] % len(ranks):
         raise _refusal(
             leaf,
-            f"{len(ranks)} ranks do not divide its batch of {value.shape[0]}, as {settings.mode} needs",
+            f"{len(ranks)} ranks do not divide its batch of {value.shape[0]}, "
+            f"as {settings.mode} needs",
         )
     return batch_split(value, ranks, settings.split)
 

@@ -23,7 +23,7 @@ from simparallel.planner.propagate import inherit
 
 
 def lower(partition: Partition, *, float64: bool = False, observed: bool = False) -> Program:
-    """With `float64` every float is widened. With `observed` the program has marks for a checker."""
+    """With `float64` every float is widened. With `observed` there are marks for a checker."""
     return _Lowering(partition, float64, observed).program()
 
 
@@ -65,7 +65,7 @@ class _Lowering:
 
     def node(self, node: Node, placement: Placement, homes: Sequence[Layout], cause: Cause) -> None:
         op = node.op
-        coupled = any([factor in placement.axes for factor in node.rule.coupled])
+        coupled = not placement.axes.keys().isdisjoint(node.rule.coupled)
         if coupled or not (op.kernel or op.view):
             outputs = self.expansion(node, placement, homes, cause)
         else:

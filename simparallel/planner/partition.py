@@ -96,7 +96,7 @@ class Partition:
         return self.homes[value]
 
     def result_layout(self, role: str, value: Value, like: Value | None) -> Layout:
-        """As in MindSpore, a graph that does not train hands its outputs back as its inputs came."""
+        """As in MindSpore, a graph that does not train returns its outputs as its inputs came."""
         settings = self.settings
         if role == "output" and settings.mindspore and not self.graph.losses:
             if settings.dataset_strategy == "full_batch":
@@ -108,7 +108,7 @@ class Partition:
         return self.home(like or value)
 
     def _first_uses(self) -> dict[Value, Layout]:
-        """The layout in which a value's first user with a strategy needs it, seen through followers."""
+        """The layout that a value's first user with a strategy needs, seen through followers."""
         wanted: dict[Value, Layout] = {}
         for node in reversed(self.graph.nodes):
             placement = self.placements.get(node)

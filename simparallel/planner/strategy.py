@@ -222,7 +222,7 @@ def place(node: Node, strategy: Strategy, settings: Settings, ranks: range) -> P
 
 
 def scattered_output(node: Node, placement: Placement, settings: Settings) -> Layout:
-    """The layout that `out_strategy` asks for: the pending sum may be scattered on one dimension."""
+    """The layout that `out_strategy` asks for: a pending sum may be scattered on a dimension."""
     layout, wanted = placement.outputs[0], node.out_strategy
     if settings.mindspore and not entry_for(node).out_strategy:
         raise error(node, Refusal("G7", f"takes no out_strategy, but was given {wanted}"))

@@ -112,7 +112,7 @@ def _allocate(
 
 
 def _converting(kernel: Callable[..., None], instruction: Compute) -> Callable[..., None]:
-    """Kernels see floats of one dtype, float32 or float64. Outputs are then rounded to their own."""
+    """Kernels see floats of one dtype, float32 or float64. Outputs are rounded to their own."""
     reads, writes = instruction.reads, instruction.writes
     floats = {slot.dtype for slot in reads + writes if is_float(slot.dtype)}
     if not floats or floats == {computable(promote(*floats))}:

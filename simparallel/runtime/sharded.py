@@ -10,7 +10,7 @@ from simparallel.bus import Shards
 from simparallel.bus.collectives import REDUCTIONS
 from simparallel.graph.dtypes import DType
 from simparallel.host.buffers import Array, frozen
-from simparallel.layout import Layout, Shape
+from simparallel.layout import Layout, Shape, part
 
 
 class ShardedArray:
@@ -35,10 +35,10 @@ class ShardedArray:
         blocks = dict(zip(layout.ranks, layout.blocks))
         holders = {blocks[group[0]]: group for group in reversed(layout.groups(layout.partial))}
         for block, (first, *others) in holders.items():
-            part = whole[(*boxes[block], ...)]
-            part[...] = self._shards[first]
+            view = part(whole, boxes[block])
+            view[...] = self._shards[first]
             for rank in others:
-                REDUCTIONS[layout.reduction](part, self._shards[rank], part)
+                REDUCTIONS[layout.reduction](view, self._shards[rank], view)
         return whole
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:

@@ -50,7 +50,7 @@ class _BatchNorm(Cell):
 
 
 class BatchNorm1d(_BatchNorm):
-    """Synchronised batch normalisation of (N, C). Its primitives are `.bn_train` and `.bn_infer`."""
+    """Synchronised batch normalisation of (N, C), by the primitives `.bn_train` and `.bn_infer`."""
 
     _ndim = 2
 

@@ -59,7 +59,10 @@ class Optimizer(Cell):
 
 
 class Momentum(Optimizer):
-    """`v = momentum * v + g` and `w -= learning_rate * v`, with `g = grad / loss_scale + weight_decay * w`."""
+    """`v = momentum * v + g` and `w -= learning_rate * v`.
+
+    Here `g = grad / loss_scale + weight_decay * w`.
+    """
 
     def __init__(
         self,

@@ -27,7 +27,7 @@ class WithLossCell(Cell):
 
 
 class TrainOneStepCell(Cell):
-    """One training step. It differentiates `sens` times the sum of the output, and returns the output."""
+    """One training step on `sens` times the sum of the output. It returns the output."""
 
     def __init__(self, network: Cell, optimizer: Any, sens: float = 1.0) -> None:
         super().__init__(auto_prefix=False)
