@@ -26,7 +26,7 @@ class _Alias(ModuleType):
             return importlib.import_module(f"{self.__name__}.{name}")
         if not name.startswith("__"):
             for source in MODULES[path]:
-                module = importlib.import_module(f"simparallel.frontend.{source}")
+                module = importlib.import_module(f"simparallel.{source}")
                 if hasattr(module, name):
                     return getattr(module, name)
         raise missing_name(self.__name__, name)

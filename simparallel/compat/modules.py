@@ -2,21 +2,12 @@
 
 from __future__ import annotations
 
-_COMMON = ("tensor", "parameter", "dtype", "initializer")
+import pkgutil
 
-# A module under `mindspore`, with the frontend modules in which its names are looked up.
-MODULES: dict[str, tuple[str, ...]] = {
-    "": (*_COMMON, "model", "context"),
-    "common": _COMMON,
-    "common.api": ("launch",),
-    "common.dtype": ("dtype",),
-    "common.initializer": ("initializer",),
-    "common.parameter": ("parameter",),
-    "common.seed": ("initializer",),
-    "common.tensor": ("tensor",),
-    "context": ("context",),
-    "dtype": ("dtype",),
-}
+from simparallel.frontend import nn
+
+# A module under `mindspore`, with the modules under `simparallel` in which its names are looked up.
+MODULES: dict[str, tuple[str, ...]] = {}
 
 
 def _group(package: str, children: str, *sources: str) -> None:
@@ -24,12 +15,33 @@ def _group(package: str, children: str, *sources: str) -> None:
     MODULES.update({f"{package}.{child}": sources for child in children.split()})
 
 
-_group("nn", "cell", "nn")
-_group("nn.layer", "activation basic container conv normalization pooling", "nn")
-_group("nn.loss", "loss", "nn")
-_group("nn.optim", "momentum optimizer", "nn")
-_group("nn.wrap", "cell_wrapper", "nn")
-_group("ops", "composite primitive", "ops")
-_group("ops.operations", "array_ops math_ops nn_ops", "ops")
-_group("parallel", "algo_parameter_config", "parallel")
-_group("train", "model", "model")
+def _frontend(names: str) -> list[str]:
+    return [f"frontend.{name}" for name in names.split()]
+
+
+_COMMON = _frontend("tensor parameter dtype initializer primitives.composite")
+_NN = ["frontend.nn", *(f"frontend.nn.{info.name}" for info in pkgutil.iter_modules(nn.__path__))]
+_TRAIN = ["frontend.model", *_NN]
+
+_group("", "", *_COMMON, *_frontend("context parallel"), *_TRAIN)
+_group("common", "", *_COMMON)
+_group("common.api", "", *_frontend("launch primitives.composite"))
+for _name in ("dtype", "initializer", "parameter", "tensor"):
+    _group(f"common.{_name}", "", f"frontend.{_name}")
+_group("common.seed", "", "frontend.initializer")
+_group("context", "", "frontend.context")
+_group("dtype", "", "frontend.dtype")
+_group("nn", "cell learning_rate_schedule", *_NN)
+_group("nn.layer", "activation basic container conv embedding normalization pooling", *_NN)
+_group("nn.loss", "loss", *_NN)
+_group("nn.optim", "adafactor adam ftrl lamb lars lazyadam momentum optimizer sgd", *_NN)
+_group("nn.wrap", "cell_wrapper grad_reducer loss_scale", *_NN)
+_group("ops", "composite functional primitive", "frontend.ops")
+_group("ops.operations", "_inner_ops array_ops comm_ops math_ops nn_ops", "frontend.ops")
+_group(
+    "parallel",
+    "_auto_parallel_context _cost_model_context _tensor _utils algo_parameter_config",
+    "frontend.parallel",
+    "compat.internals",
+)
+_group("train", "loss_scale_manager model", *_TRAIN)

@@ -1,4 +1,4 @@
-"""MindSpore's primitives. Every public operator is here under its own name."""
+"""MindSpore's primitives and functions: every public operator, and what `primitives/` exports."""
 
 from __future__ import annotations
 
@@ -6,15 +6,15 @@ import dataclasses
 from typing import Any
 
 from simparallel.errors import missing_name
+from simparallel.frontend import primitives
 from simparallel.frontend.grad import GradOperation
 from simparallel.frontend.primitive import Primitive, primitive_for
-from simparallel.frontend.tensor import Tensor
 from simparallel.frontend.tracer import Tracer
 from simparallel.operators import REGISTRY, loss
 
-__all__ = ["DType", "GradOperation", "OneHot", "Primitive", "Shape"]
+__all__ = ["GradOperation", "OneHot", "Primitive"]
 
-_OLDER_NAMES = {"TensorAdd": "Add"}
+_OLDER_NAMES = {"GatherV2": "Gather", "Gelu": "GeLU", "Pack": "Stack", "TensorAdd": "Add"}
 
 
 class OneHot(Primitive):
@@ -29,33 +29,16 @@ class OneHot(Primitive):
         return self._apply(tracer, op, (indices, on_value, off_value))
 
 
-class _Query(Primitive):
-    """Answers from a tensor's description, and adds nothing to the graph."""
-
-    def __init__(self) -> None:
-        """It has no attributes."""
-
-
-class Shape(_Query):
-    """A tensor's global shape."""
-
-    def __call__(self, x: Tensor) -> tuple[int, ...]:  # type: ignore[override]
-        return x.shape
-
-
-class DType(_Query):
-    """A tensor's dtype."""
-
-    def __call__(self, x: Tensor) -> Any:  # type: ignore[override]
-        return x.dtype
-
-
 def __getattr__(name: str) -> Any:
-    operator: Any = REGISTRY.get(_OLDER_NAMES.get(name, name))
+    name = _OLDER_NAMES.get(name, name)
+    if not name.startswith("__") and name in primitives.members():
+        return primitives.members()[name]
+    operator = REGISTRY.get(name)
     if operator is None or not operator.public:
         raise missing_name("ops", name)
     return primitive_for(operator)
 
 
 def __dir__() -> list[str]:
-    return sorted({*__all__, *(name for name, operator in REGISTRY.items() if operator.public)})
+    public = [name for name, operator in REGISTRY.items() if operator.public]
+    return sorted({*__all__, *primitives.members(), *public})

@@ -9,7 +9,7 @@ from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 
-from simparallel.errors import Unsupported
+from simparallel.errors import Unsupported, missing_name
 from simparallel.frontend import launch
 from simparallel.frontend.parameter import Parameter
 from simparallel.frontend.tensor import Tensor
@@ -69,11 +69,31 @@ class Primitive:
         return self.shard(strategy)
 
     def add_prim_attr(self: P, name: str, value: Any) -> P:
-        """Set one of MindSpore's extra attributes."""
-        if name not in _WITHOUT_EFFECT:
-            raise Unsupported(f"The primitive attribute {name!r} is not supported.")
+        """Set a field of the operator, or one of the extra `attributes` that it declares."""
+        op = getattr(self, "_op", None)
+        if op is not None and name in _field_names(op):
+            self._op = dataclasses.replace(op, **{name: value})
+        elif name not in (*_WITHOUT_EFFECT, *getattr(op, "attributes", ())):
+            raise Unsupported(f"{self.name}'s attribute {name!r} is not supported.")
         self.attrs[name] = value
         return self
+
+    def set_prim_instance_name(self: P, instance_name: str) -> P:
+        """Name this primitive in plans and messages."""
+        self._label = instance_name
+        return self
+
+    def recompute(self: P, mode: bool = True) -> P:
+        """Accepted without effect: recomputing an activation gives the same values."""
+        return self.add_prim_attr("recompute", mode)
+
+    def __getattr__(self, name: str) -> Any:
+        op, attrs = vars(self).get("_op"), vars(self).get("_attrs", {})
+        if op is not None and name in _field_names(op):
+            return getattr(op, name)
+        if name in attrs:
+            return attrs[name]
+        raise AttributeError(name) if name.startswith("_") else missing_name(self.name, name)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         tracer = active()
@@ -135,6 +155,10 @@ class Primitive:
 
     def __repr__(self) -> str:
         return f"Prim[{self.name}]"
+
+
+def _field_names(op: Operator) -> list[str]:
+    return [field.name for field in dataclasses.fields(op)]
 
 
 @cache

@@ -1,51 +1,15 @@
-"""Dense, convolutional, pooling and activation layers."""
+"""Dense, convolutional and pooling layers."""
 
 from __future__ import annotations
 
 from typing import Any
 
-from simparallel.errors import Unsupported
 from simparallel.frontend import ops
 from simparallel.frontend.cell import Cell
 from simparallel.frontend.initializer import initializer
+from simparallel.frontend.nn.activations import PReLU, ReLU, get_activation, require_positive  # noqa: F401
 from simparallel.frontend.parameter import Parameter
 from simparallel.frontend.tensor import Tensor
-
-
-def require_positive(**sizes: Any) -> None:
-    for name, size in sizes.items():
-        if isinstance(size, bool) or not hasattr(size, "__index__"):
-            raise TypeError(f"{name} must be an int, not {size!r}.")
-        if size < 1:
-            raise ValueError(f"{name} must be positive, not {size}.")
-
-
-class ReLU(Cell):
-    """max(x, 0). Its primitive is `.relu`."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.relu = ops.ReLU()
-
-    def construct(self, x: Tensor) -> Any:
-        return self.relu(x)
-
-
-class PReLU(Cell):
-    """ReLU with learnt slopes, which are kept from going negative. Its primitive is `.prelu`."""
-
-    def __init__(self, channel: int = 1, w: Any = 0.25) -> None:
-        super().__init__()
-        require_positive(channel=channel)
-        self.w = Parameter(initializer(Tensor(w) if isinstance(w, list) else w, (channel,)), "a")
-        self.prelu, self.relu, self.assign = ops.PReLU(), ops.ReLU(), ops.Assign()
-
-    def construct(self, x: Tensor) -> Any:
-        slope = self.relu(self.w)
-        y = self.prelu(x, slope.astype(x.dtype))
-        if self.training:
-            self.assign(self.w, slope)
-        return y
 
 
 class Flatten(Cell):
@@ -73,9 +37,7 @@ class Dense(Cell):
         self.weight = Parameter(initializer(weight_init, (out_channels, in_channels)))
         self.bias = Parameter(initializer(bias_init, (out_channels,))) if has_bias else None
         self.matmul, self.bias_add = ops.MatMul(transpose_b=True), ops.BiasAdd()
-        if isinstance(activation, str) and activation != "relu":
-            raise Unsupported(f"The activation {activation!r} is not supported.")
-        self.activation = ReLU() if isinstance(activation, str) else activation
+        self.activation = get_activation(activation) if isinstance(activation, str) else activation
 
     def construct(self, x: Tensor) -> Any:
         y = self.matmul(x if x.ndim == 2 else x.reshape(-1, x.shape[-1]), self.weight)
