@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from typing import Any
 
 from simparallel.errors import StrategyError
 from simparallel.graph import Adjoint, Graph, Node, Value
@@ -61,29 +62,39 @@ def fixed_strategies(graph: Graph, settings: Settings) -> dict[Node, Strategy]:
 
 
 class Partition:
-    """`placements` by node, and `homes`: the layout of each value once any reduction is done."""
+    """`placements` by node, and `homes`: the layout of each value once any reduction is done.
+
+    The search replays each `_step` for every combination of strategies that it reads. So whatever
+    depends on a strategy is worked out in a step that reads little, and kept in a dict attribute.
+    """
 
     def __init__(self, graph: Graph, settings: Settings, chosen: Mapping[Node, Strategy]) -> None:
         self.graph, self.settings, self.chosen = graph, settings, chosen
         self.ranks = range(settings.devices)
-        self.placements: dict[Node, Placement] = {
-            node: strategies.place(node, strategy, settings, self.ranks)
-            for node, strategy in chosen.items()
-        }
-        self._wanted = self._first_uses()
+        self.placements: dict[Node, Placement] = {}
+        # The layout in which a value's first user with a strategy needs it, seen through followers.
+        self._wanted: dict[Value, Layout] = {}
+        self._first_users: dict[Value, tuple[Node, Layout]] = {}
         inputs = [leaf for leaf in graph.leaves if leaf.kind == "input"]
         self.homes: dict[Value, Layout] = dataset.input_layouts(inputs, settings, self.ranks)
         self._constants = {leaf.value for leaf in graph.leaves if leaf.kind == "constant"}
+        self._names = {leaf.value: name for name, leaf in graph.state.items()}
         self._live = set(graph.nodes)
+        for node in chosen:
+            self._step(self._place_chosen, node)
+        for node in reversed(graph.nodes):
+            self._step(self._note_uses, node)
         for node in graph.nodes:
-            if node not in self.placements:
-                if node.adjoint:
-                    self._place_backward(node.adjoint)
-                else:
-                    self._place_follower(node)
-            self._settle(node)
+            if node not in chosen:
+                self._step(self._place, node)
+            for value in node.outputs:
+                self._step(self._settle, node, value)
         if settings.mindspore:
-            self._require_one_layout_per_parameter()
+            for node in chosen:
+                self._step(self._require_one_layout_per_parameter, node)
+
+    def _step(self, step: Callable[..., None], *arguments: Any) -> None:
+        step(*arguments)
 
     def home(self, value: Value) -> Layout:
         if value not in self.homes:  # a leaf, placed when it is first needed
@@ -107,18 +118,23 @@ class Partition:
             return dataset.whole(value, self.ranks, settings.split)
         return self.home(like or value)
 
-    def _first_uses(self) -> dict[Value, Layout]:
-        """The layout that a value's first user with a strategy needs, seen through followers."""
-        wanted: dict[Value, Layout] = {}
-        for node in reversed(self.graph.nodes):
-            placement = self.placements.get(node)
-            if placement is None and node.phase == "forward" and node.op.follows:
-                known = {value: wanted[value].dims for value in node.outputs if value in wanted}
-                if known and not node.op.writes:
-                    (placement,) = inherit([node], known, self.ranks, self.settings.split)
-            if placement:
-                wanted.update(zip(reversed(node.inputs), reversed(placement.inputs)))
-        return wanted
+    def _place_chosen(self, node: Node) -> None:
+        self.placements[node] = strategies.place(node, self.chosen[node], self.settings, self.ranks)
+
+    def _note_uses(self, node: Node) -> None:
+        wanted, placement = self._wanted, self.placements.get(node)
+        if placement is None and node.phase == "forward" and node.op.follows:
+            known = {value: wanted[value].dims for value in node.outputs if value in wanted}
+            if known and not node.op.writes:
+                (placement,) = inherit([node], known, self.ranks, self.settings.split)
+        if placement:
+            wanted.update(zip(reversed(node.inputs), reversed(placement.inputs)))
+
+    def _place(self, node: Node) -> None:
+        if not node.adjoint:
+            self._place_follower(node)
+        elif node not in self.placements:
+            self._place_backward(node.adjoint)
 
     def _place_follower(self, node: Node) -> None:
         known = {value: self.home(value).dims for value in node.inputs}
@@ -141,31 +157,29 @@ class Partition:
         nodes = [node for node in adjoint.nodes if node in self._live]
         self.placements.update(zip(nodes, inherit(nodes, known, placement.ranks, placement.split)))
 
-    def _settle(self, node: Node) -> None:
-        placement = self.placements[node]
-        for value, layout in zip(node.outputs, placement.outputs):
-            if value.like:
-                layout = self.home(value.like)
-            self.homes[value] = layout.with_dims(layout.dims) if layout.partial else layout
-        unread = self.settings.mindspore and self.settings.mode == "auto_parallel"
-        if node.out_strategy is not None and node in self.chosen and not unread:
-            self.homes[node.outputs[0]] = strategies.scattered_output(
-                node, placement, self.settings
-            )
+    def _settle(self, node: Node, value: Value) -> None:
+        layout = (
+            self.home(value.like)
+            if value.like
+            else self.placements[node].outputs[node.outputs.index(value)]
+        )
+        self.homes[value] = layout.with_dims(layout.dims) if layout.partial else layout
+        if node.out_strategy is None or value is not node.outputs[0] or node not in self.chosen:
+            return
+        if not (self.settings.mindspore and self.settings.mode == "auto_parallel"):
+            placement = self.placements[node]
+            self.homes[value] = strategies.scattered_output(node, placement, self.settings)
 
-    def _require_one_layout_per_parameter(self) -> None:
-        names = {leaf.value: name for name, leaf in self.graph.state.items()}
-        first: dict[Value, tuple[Node, Layout]] = {}
-        for node in self.chosen:
-            for value, layout in zip(node.inputs, self.placements[node].inputs):
-                while value.node and value.node.kind == "Cast" and value.node not in self.chosen:
-                    value = value.node.inputs[0]
-                if value not in names:
-                    continue
-                user, held = first.setdefault(value, (node, layout))
-                if held.dims != layout.dims:
-                    reason = (
-                        f"needs the parameter {names[value]!r} as {layout}, but {user} needs it as "
-                        f"{held}; MindSpore never redistributes a parameter (rules='any' does)"
-                    )
-                    raise strategies.error(node, Refusal("G8", reason))
+    def _require_one_layout_per_parameter(self, node: Node) -> None:
+        for value, layout in zip(node.inputs, self.placements[node].inputs):
+            while value.node and value.node.kind == "Cast" and value.node not in self.chosen:
+                value = value.node.inputs[0]
+            if value not in self._names:
+                continue
+            user, held = self._first_users.setdefault(value, (node, layout))
+            if held.dims != layout.dims:
+                reason = (
+                    f"needs the parameter {self._names[value]!r} as {layout}, but {user} needs it "
+                    f"as {held}; MindSpore never redistributes a parameter (rules='any' does)"
+                )
+                raise strategies.error(node, Refusal("G8", reason))
