@@ -38,11 +38,19 @@ _SETTINGS: dict[str, Any] = {
     "loss_repeated_mean": True,
     "enable_alltoall": False,
     "dataset_strategy": "data_parallel",
+    "pipeline_stages": 1,
+    "enable_parallel_optimizer": False,
+    "optimizer_weight_shard_size": -1,
+    "parallel_optimizer_threshold": 64,
+    "gradient_accumulation_shard": True,
+    "gradient_fp32_sync": True,
 }
+# The options that MindSpore takes inside `parallel_optimizer_config`.
+_OPTIMIZER_CONFIG = ("gradient_accumulation_shard", "parallel_optimizer_threshold")
 # Options that decide how a cluster schedules work, but not what it computes.
 _WITHOUT_EFFECT: dict[str, Any] = {
     "global_rank": 0,
-    "gradient_fp32_sync": True,
+    "optimizer_weight_shard_aggregated_save": False,
     "parameter_broadcast": False,
     "all_reduce_fusion_config": [],
     "comm_fusion": {},
@@ -51,11 +59,6 @@ _WITHOUT_EFFECT: dict[str, Any] = {
 }
 # Options that are supported only at their defaults.
 _FIXED: dict[str, Any] = {
-    "pipeline_stages": 1,
-    "enable_parallel_optimizer": False,
-    "parallel_optimizer_config": {},
-    "optimizer_weight_shard_size": -1,
-    "optimizer_weight_shard_aggregated_save": False,
     "grad_accumulation_step": 1,
     "strategy_ckpt_load_file": "",
     "strategy_ckpt_save_file": "",
@@ -94,6 +97,9 @@ def set_auto_parallel_context(**options: Any) -> None:
     if "full_batch" in options:
         batch = "full_batch" if options.pop("full_batch") else "data_parallel"
         options.setdefault("dataset_strategy", batch)
+    for key, value in dict(options.pop("parallel_optimizer_config", {})).items():
+        one_of("A key of parallel_optimizer_config", key, _OPTIMIZER_CONFIG)
+        options[key] = value
     for key, value in options.items():
         if key not in _DEFAULTS:
             raise ValueError(f"set_auto_parallel_context has no option {key!r}.")
@@ -117,6 +123,8 @@ def get_auto_parallel_context(attr_key: str) -> Any:
     """A parallel option."""
     if attr_key == "full_batch":
         return _parallel["dataset_strategy"] == "full_batch"
+    if attr_key == "parallel_optimizer_config":
+        return {key: _parallel[key] for key in _OPTIMIZER_CONFIG}
     key = "search_mode" if attr_key == "auto_parallel_search_mode" else attr_key
     if key not in _parallel:
         raise ValueError(f"get_auto_parallel_context has no option {attr_key!r}.")

@@ -201,6 +201,8 @@ class Graph:
         # The outputs that were differentiated, and the nodes that produced them.
         self.losses: list[Value] = []
         self.differentiated: set[Node] = set()
+        # The pipeline stage of each node that was traced inside a cell that has one.
+        self.stages: dict[Node, int] = {}
         self._names: dict[str, int] = {}
         self._tokens: list[Token[Graph | None]] = []
 

@@ -27,6 +27,12 @@ class Settings:
     gradients_mean: bool = False
     loss_repeated_mean: bool = True
     fully_use_devices: bool = True
+    pipeline_stages: int = 1
+    enable_parallel_optimizer: bool = False
+    optimizer_weight_shard_size: int = -1
+    parallel_optimizer_threshold: int = 64
+    gradient_accumulation_shard: bool = True
+    gradient_fp32_sync: bool = True
 
     def __post_init__(self) -> None:
         if isinstance(self.devices, bool) or not hasattr(self.devices, "__index__"):
@@ -48,9 +54,16 @@ class Settings:
             "gradients_mean",
             "loss_repeated_mean",
             "fully_use_devices",
+            "enable_parallel_optimizer",
+            "gradient_accumulation_shard",
+            "gradient_fp32_sync",
         ):
             if not isinstance(getattr(self, flag), bool):
                 raise TypeError(f"{flag} must be True or False, not {getattr(self, flag)!r}.")
+        at_least("pipeline_stages", self.pipeline_stages, 1)
+        at_least("parallel_optimizer_threshold", self.parallel_optimizer_threshold, 0)
+        if self.optimizer_weight_shard_size != -1:
+            at_least("optimizer_weight_shard_size", self.optimizer_weight_shard_size, 1)
         devices = 1 if self.mode == "stand_alone" else operator.index(self.devices)
         vars(self).update(split=split, devices=devices)
 
@@ -65,6 +78,11 @@ class Settings:
         return self.mode in ("semi_auto_parallel", "auto_parallel")
 
     @property
+    def stage_devices(self) -> int:
+        """The ranks of one pipeline stage, which an operator's strategy divides."""
+        return max(self.devices // self.pipeline_stages, 1)
+
+    @property
     def policy(self) -> Policy:
         if not self.mindspore:
             return "least"
@@ -74,6 +92,13 @@ class Settings:
 def one_of(name: str, value: Any, options: tuple[str, ...]) -> None:
     if not isinstance(value, str) or value not in options:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, options))}, not {value!r}.")
+
+
+def at_least(name: str, value: Any, least: int) -> None:
+    if type(value) is not int:
+        raise TypeError(f"{name} must be an int, not {value!r}.")
+    if value < least:
+        raise ValueError(f"{name} must be at least {least}, not {value}.")
 
 
 def require_strategy(strategy: Any, name: str) -> None:
