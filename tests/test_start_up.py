@@ -1,0 +1,54 @@
+"""What importing and compiling cost, in modules and compilations rather than seconds."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import simparallel as sp
+
+CHECK = """
+import logging, numpy as np, simparallel as sp
+logging.basicConfig(level=logging.INFO)
+def check(m, k, n, strategy):
+    product, rng = sp.ops.MatMul().shard(strategy), np.random.default_rng(0)
+    report = sp.check(product, rng.normal(size=(m, k)), rng.normal(size=(k, n)), devices=4)
+    logging.info(report.verdict)
+check(4, 4, 4, ((4, 1), (1, 1)))
+"""
+
+
+def python(code, **options):
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, **options)
+    assert done.returncode == 0, done.stderr
+    return done.stdout + done.stderr
+
+
+def test_importing_and_planning_load_no_heavy_library():
+    loaded = python(
+        "import sys, numpy as np, simparallel as sp\n"
+        "sp.plan(sp.ops.Neg(), np.ones(8), devices=8).collectives\n"
+        "print(*sys.modules)"
+    ).split()
+    heavy = {"numba", "hypothesis", "pytest", "scipy", "rich", "torch", "jax", "mpi4py"}
+    assert heavy.isdisjoint(loaded)
+    assert "mindspore" not in loaded
+
+
+def test_a_read_only_install_compiles_once_and_new_shapes_compile_nothing(tmp_path):
+    package = tmp_path / "simparallel"
+    shutil.copytree(Path(sp.__file__).parent, package, ignore=shutil.ignore_patterns("__pycache__"))
+    # Permissions do not bind root, but nobody can make a folder where a file is.
+    for folder in [package, *filter(Path.is_dir, package.rglob("*"))]:
+        (folder / "__pycache__").touch()
+    before = sorted(package.rglob("*"))
+    environment = {key: value for key, value in os.environ.items() if "NUMBA_CACHE" not in key}
+    environment |= {"XDG_CACHE_HOME": str(tmp_path / "cache"), "HOME": str(tmp_path)}
+
+    cold = python(CHECK + "check(6, 8, 10, ((1, 2), (2, 2)))", cwd=tmp_path, env=environment)
+    first, second, _ = cold.split("checked")
+    assert "compiling" in first
+    assert "compiling" not in second
+    assert "compiling" not in python(CHECK, cwd=tmp_path, env=environment)
+    assert sorted(package.rglob("*")) == before
