@@ -7,9 +7,29 @@ import math
 import numpy as np
 
 from simparallel.graph import Graph, Leaf, Value
-from simparallel.graph.dtypes import FLOAT64, is_float
+from simparallel.graph.dtypes import is_float
 from simparallel.host.buffers import Array
 from simparallel.operators.base import Domain
+
+# Values that are uniform here have a variance near 1.
+SIGNED = Domain(-1.75, 1.75)
+# Beyond this many elements a shuffle costs too much, and keeps neighbours too little apart.
+_SPACED = 1 << 14
+
+
+def spaced(rng: np.random.Generator, shape: tuple[int, ...], low: float, high: float) -> Array:
+    """Values from low to high, each well inside a cell of its own, in random order.
+
+    The middle of the range lies between two cells, so ReLU and max meet no near-tie.
+    """
+    size = math.prod(shape)
+    array, cells = rng.random(size), 1
+    if size <= _SPACED:
+        cells = size + size % 2
+        array = array * 0.5 + 0.25 + rng.permutation(cells)[:size]
+    array *= (high - low) / cells
+    array += low
+    return array.reshape(shape)
 
 
 def is_constant(array: Array) -> bool:
@@ -62,14 +82,13 @@ class Revealer:
             low, high = math.ceil(domain.low), math.ceil(domain.high)
             return np.asarray(self.rng.integers(low, high, value.shape), value.dtype)
         if domain:
-            return np.asarray(self.rng.uniform(*domain, value.shape))
+            return spaced(self.rng, value.shape, *domain)
         # A factor of a long sum is scaled down, so that values stay near 1 at any depth.
         terms = self.fan_in.get(value, 1)
         if self.positive:
-            return np.asarray(self.rng.uniform(0.25, 0.75, value.shape) / terms)
-        array = np.asarray(self.rng.standard_normal(value.shape), FLOAT64)
-        array /= math.sqrt(terms)
-        return array
+            return spaced(self.rng, value.shape, 0.25 / terms, 0.75 / terms)
+        bound = SIGNED.high / math.sqrt(terms)
+        return spaced(self.rng, value.shape, -bound, bound)
 
 
 def _narrowed(first: Domain, second: Domain) -> Domain:

@@ -1,0 +1,145 @@
+"""Judges a graph's gradients by finite differences, since both runs share the gradient rules."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from simparallel import reference
+from simparallel.errors import Mismatch, Unsupported
+from simparallel.graph import Adjoint, Graph, Node, Value
+from simparallel.graph.dtypes import is_float
+from simparallel.host.buffers import Array
+
+# Central differences err by about step**2 from curvature and 1e-16 / step from rounding. A
+# gradient is wrong only if the first two steps agree with each other and none agrees with it.
+_STEPS = (1e-6, 1e-5, 1e-7)
+_CLOSE, _NOISE = 1e-6, 1e-14
+
+Arrays = Mapping[Value, Array]
+
+
+class _Function(NamedTuple):
+    """The sum of `outputs` times their upstream gradients, and its claimed gradients."""
+
+    nodes: Sequence[Node]
+    upstream: Sequence[tuple[Value, Value]]
+    gradients: Sequence[tuple[Value, Value]]
+
+
+def compare_with_differences(graph: Graph, seed: int = 0) -> bool:
+    """Raises Mismatch for a gradient that is not the derivative. False if there is no telling."""
+    nodes = [node for node in graph.nodes if node.phase != "update"]
+    weights = [(x.value.like, x.value) for x in graph.leaves if x.kind == "upstream"]
+    claimed = [
+        (result.like, _unscaled(result.value))
+        for result in graph.results
+        if result.role in ("grad", "input_grad") and result.like and is_float(result.like.dtype)
+    ]
+    forward = [node for node in nodes if node.phase == "forward"]
+    adjoints = {node.adjoint.forward: node.adjoint for node in nodes if node.adjoint}
+    # An input that by convention gets no gradient is held still. Other conventions have no judge.
+    if not weights or any(node.op.conventional and _departs(node) for node in forward):
+        return False
+    rng = np.random.default_rng(seed)
+    values = {
+        x.value: np.asarray(rng.standard_normal(x.value.shape))
+        if x.kind == "upstream"
+        else reference.wide(x.load())
+        for x in graph.leaves
+    }
+    with np.errstate(all="ignore"):
+        for node in nodes:
+            found = reference.evaluate(node, [values[value] for value in node.inputs])
+            values.update(zip(node.outputs, found))
+        whole = _Function(forward, [(x, w) for x, w in weights if x], claimed)
+        verdict, numbers = _judge(whole, values, rng)
+        if verdict != "wrong":
+            return verdict == "right"
+        for node, part in _parts(adjoints, values):
+            verdict, own = _judge(part, values, rng)
+            if verdict == "wrong":
+                raise _mismatch(f"The gradient of {node}", node.owner, own)
+    raise _mismatch("The gradient of the network", "", numbers)
+
+
+def _departs(node: Node) -> bool:
+    """Whether an input gets a gradient that is not meant to be its derivative."""
+    upstream = [Value(x.shape, x.dtype) if is_float(x.dtype) else None for x in node.outputs[:1]]
+    upstream += [None] * (len(node.outputs) - 1)
+    try:
+        with Graph():
+            found = node.op.gradient(*node.inputs, *node.outputs, *upstream)
+    except Unsupported:
+        return False
+    gradients = found if isinstance(found, tuple | list) else [found]
+    return any(x for index, x in enumerate(gradients) if index in node.op.conventional)
+
+
+def _unscaled(gradient: Value) -> Value:
+    node = gradient.node
+    return node.inputs[0] if node and node.kind == "MeanOverCopies" else gradient
+
+
+def _parts(adjoints: Mapping[Node, Adjoint], values: Arrays) -> Iterator[tuple[Node, _Function]]:
+    """Each forward node by itself, last first, with the gradients that the graph has kept."""
+    for node, adjoint in adjoints.items():
+        upstream = [(x, dx) for x, dx in zip(node.outputs, adjoint.upstream) if dx]
+        pairs = list(zip(node.inputs, adjoint.gradients))
+        lost = {x for x, dx in pairs if dx and dx not in values}
+        if all(dx in values for _, dx in upstream):
+            yield node, _Function([node], upstream, [p for p in pairs if p[1] and p[0] not in lost])
+
+
+def _judge(
+    function: _Function, values: Arrays, rng: np.random.Generator
+) -> tuple[str, tuple[float, float]]:
+    """The verdict on one random direction, with the claimed and the measured slope."""
+    directions = {x: rng.standard_normal(x.shape) for x, _ in function.gradients}
+    terms = [values[gradient] * directions[x] for x, gradient in function.gradients]
+    claimed = float(sum([term.sum() for term in terms]))
+    size = float(sum([np.abs(term).sum() for term in terms]))
+    weights = [values[weight] for _, weight in function.upstream]
+    centre = [values[x] for x, _ in function.upstream]
+    height = float(sum([np.abs(x * weight).sum() for x, weight in zip(centre, weights)]))
+    if not (terms and np.isfinite(size + height)):
+        return "unknown", (claimed, np.nan)
+
+    def rise(step: float) -> float:
+        moved = {x: np.asarray(values[x] + step * along) for x, along in directions.items()}
+        for node in function.nodes:
+            held = node.op.conventional
+            inputs = [
+                values[x] if index in held else moved.get(x, values[x])
+                for index, x in enumerate(node.inputs)
+            ]
+            moved.update(zip(node.outputs, reference.evaluate(node, inputs)))
+        changes = [moved.get(x, values[x]) - values[x] for x, _ in function.upstream]
+        return float(sum([(change * weight).sum() for change, weight in zip(changes, weights)]))
+
+    slopes, doubts = [], []
+    for step in _STEPS:
+        right, left = rise(step) / step, -rise(-step) / step
+        slopes.append((right + left) / 2)
+        doubts.append(abs(right - left))  # large at a kink
+        if abs(slopes[-1] - claimed) <= _CLOSE * size + _NOISE * height / step:
+            return "right", (claimed, slopes[-1])
+    # Terms that cancel inside the network leave more noise than its outputs' height suggests.
+    doubt = abs(slopes[0] - slopes[1]) + doubts[0] + 1e-12 * height / _STEPS[0]
+    largest = max([float(np.abs(values[x]).max()) for x in directions])
+    wrong = abs(slopes[0] - claimed) > 20 * doubt + _CLOSE * largest
+    return "wrong" if wrong else "unknown", (claimed, slopes[0])
+
+
+def _mismatch(what: str, operator: str, numbers: tuple[float, float]) -> Mismatch:
+    cause = "it is not the derivative of the forward pass"
+    return Mismatch(
+        f"{what} is wrong with or without sharding: {cause}. Along a random direction its slope "
+        f"is {numbers[0]:.9g}, and finite differences give {numbers[1]:.9g}.",
+        operator=operator,
+        phase="backward",
+        step=1,
+        cause=cause,
+    )

@@ -1,0 +1,163 @@
+"""Check generated operators and networks under random strategies.
+
+A failure is shrunk and printed as a script, and the exit status is 1.
+"""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+import json
+import multiprocessing
+import signal
+import textwrap
+from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from contextlib import closing
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from rich.console import Console
+from rich.progress import MofNCompleteColumn, Progress
+from rich.table import Table
+
+from simparallel.bus.bus import KINDS as COLLECTIVES
+from simparallel.errors import Unsupported
+from simparallel.frontend.nn.layers import require_positive
+from simparallel.host.files import write_atomically
+from simparallel.planner.settings import RULEBOOKS
+from simparallel.testing.campaign import KINDS, SPLIT_KINDS, Campaign, Failure, Tally
+from simparallel.testing.cases import catalogue, splits
+from simparallel.testing.cases.draws import Replayed
+
+FORMAT_VERSION = 1
+_CHUNK = 20
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--cases", type=int, default=1000, metavar="N", help="how many (default: 1000)")
+    add("--seed", type=int, default=0, metavar="S", help="the same seed gives the same cases")
+    add("--rules", choices=RULEBOOKS, help="one rulebook (default: both)")
+    add("--devices", type=int, metavar="N", help="one device count (default: 2 to 16)")
+    add("--operators", metavar="A,B", help="only these operators")
+    add("--kind", choices=KINDS, help="only single operators, networks or illegal strategies")
+    add(
+        "--dtype",
+        choices=("float32", "float16", "bfloat16"),
+        help="run in this precision (default: float64)",
+    )
+    add("--jobs", type=int, default=1, metavar="J", help="processes (default: 1)")
+    add("--keep-going", action="store_true", help="run all cases, and show each kind of failure")
+    add("--json", type=Path, metavar="FILE", help="write the counts and the failures to FILE")
+
+
+def run(arguments: argparse.Namespace, console: Console) -> int:
+    require_positive(cases=arguments.cases, jobs=arguments.jobs)
+    if arguments.json and (arguments.json.is_dir() or not arguments.json.parent.is_dir()):
+        raise ValueError(f"--json cannot write a file at {arguments.json}.")
+    campaign, tally = _campaign(arguments), Tally()
+    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
+    bar = Progress(*columns, console=console, transient=True, disable=not console.is_terminal)
+    with bar, closing(_chunks(campaign, arguments)) as chunks:
+        task = bar.add_task("checking", total=arguments.cases)
+        for part in chunks:
+            tally += part
+            bar.update(task, completed=tally.cases)
+            if not console.is_terminal and tally.cases % 1000 == 0 < arguments.cases - tally.cases:
+                console.print(f"{tally.cases} of {arguments.cases} cases")
+            if tally.failures and not arguments.keep_going:
+                break
+    _show_coverage(campaign, tally, console)
+    if arguments.json:
+        _save(arguments.json, campaign, tally)
+    for failure in _distinct(tally.failures):
+        with console.status("shrinking"):
+            shrunk = campaign.shrink(failure)
+        console.print(f"\nCase {failure.index} of seed {campaign.seed} fails.", style="bold red")
+        console.print(f"{shrunk.error}: {shrunk.message}\n", style="red")
+        console.print(shrunk.script)
+    return 1 if tally.failures else 0
+
+
+def _campaign(arguments: argparse.Namespace) -> Campaign:
+    """The campaign. Mistakes in the arguments are raised here, and not as failing cases."""
+    names = None
+    if arguments.operators is not None:
+        names = tuple(name.strip() for name in arguments.operators.split(",") if name.strip())
+    kinds = catalogue.enrolled(names)
+    if arguments.kind == "illegal" and all(kind.follows for kind in kinds):
+        raise ValueError("These operators take no strategy, so they have no illegal one.")
+    options = {"rules": arguments.rules, "devices": arguments.devices}
+    options = {key: value for key, value in options.items() if value is not None}
+    splits.options(Replayed([]), options)
+    dtype: Any = arguments.dtype or "float32"
+    if arguments.dtype:
+        options["precision"] = "native"
+    if dtype == "bfloat16":
+        try:
+            from ml_dtypes import bfloat16 as dtype
+        except ImportError:
+            raise Unsupported("bfloat16 needs the package ml_dtypes.") from None
+    return Campaign(
+        arguments.seed, names, (arguments.kind,) if arguments.kind else KINDS, dtype, options
+    )
+
+
+def _chunks(campaign: Campaign, arguments: argparse.Namespace) -> Any:
+    """Tallies in the order of the cases, so that the result does not depend on the jobs."""
+    cases = range(arguments.cases)
+    chunks: Iterator[range] = (cases[start : start + _CHUNK] for start in cases[::_CHUNK])
+    work = partial(campaign.run, stop_early=not arguments.keep_going)
+    if arguments.jobs == 1:
+        yield from map(work, chunks)
+        return
+    context = multiprocessing.get_context("spawn")
+    ignore = signal.SIGINT, signal.SIG_IGN
+    pool = ProcessPoolExecutor(arguments.jobs, context, signal.signal, ignore)
+    try:
+        yield from pool.map(work, chunks)
+    except BrokenProcessPool:
+        raise OSError("A worker process died. Run with --jobs 1 to see where.") from None
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _distinct(failures: list[Failure]) -> list[Failure]:
+    """The first failure of each error in each type of operator."""
+    first: dict[tuple[str, str], Failure] = {}
+    for failure in failures:
+        where = failure.operator.rpartition("_")[0] or failure.message.splitlines()[-1][:24]
+        first.setdefault((failure.error, where), failure)
+    return list(first.values())
+
+
+def _show_coverage(campaign: Campaign, tally: Tally, console: Console) -> None:
+    for title, names, counts in (
+        ("collective", COLLECTIVES, tally.collectives),
+        ("kind of split", SPLIT_KINDS, tally.splits),
+    ):
+        table = Table(title, "cases")
+        for name in names:
+            table.add_row(name, str(counts[name]))
+        console.print(table)
+    reached = ", ".join(f"{name}\0{count}" for name, count in sorted(tally.operators.items()))
+    lines = textwrap.fill(f"Cases by operator: {reached or 'none'}", console.width)
+    console.print(lines.replace("\0", " "))
+    wanted = {kind.__name__ for kind in catalogue.enrolled(campaign.operators)}
+    if missed := sorted(wanted - set(tally.operators)):
+        console.print(textwrap.fill(f"Not reached: {', '.join(missed)}", console.width))
+    verdicts = ", ".join(f"{count} {name}" for name, count in tally.verdicts.most_common())
+    console.print(
+        f"{tally.cases} cases: {verdicts}. {tally.communicating / tally.cases:.0%} communicate.",
+        style="bold red" if tally.failures else "bold green",
+    )
+
+
+def _save(path: Path, campaign: Campaign, tally: Tally) -> None:
+    counts = {item.name: getattr(tally, item.name) for item in dataclasses.fields(tally)}
+    counts["failures"] = [failure._asdict() for failure in tally.failures]
+    document = {"version": FORMAT_VERSION, "seed": campaign.seed, "cases": tally.cases, **counts}
+    write_atomically(path, (json.dumps(document, indent=1) + "\n").encode())

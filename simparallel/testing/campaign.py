@@ -1,0 +1,216 @@
+"""A fuzzing campaign: numbered cases that depend on nothing but their seed, and their tally."""
+
+from __future__ import annotations
+
+import dataclasses
+import traceback
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from simparallel.checking import Report
+from simparallel.errors import Mismatch, StrategyError
+from simparallel.graph import Blocks, Node, Window
+from simparallel.layout import Layout
+from simparallel.planner.placement import Placement
+from simparallel.planner.program import Compute
+from simparallel.testing.cases import Case, build, catalogue
+from simparallel.testing.cases.draws import Replayed, Seeded, Source, Tape
+
+KINDS = ("operator", "network", "illegal")
+_CYCLE = (*KINDS[:2] * 9, KINDS[1], KINDS[2])
+SPLIT_KINDS = (
+    "free dimension",
+    "reduced dimension",
+    "normalised or class dimension",
+    "blocks of a dimension",
+    "halo",
+    "halo wider than a shard",
+    "uneven shards",
+    "empty shards",
+    "repeated calculation",
+)
+
+
+class Failure(NamedTuple):
+    """A case that went wrong. `script` is empty if the case could not even be built."""
+
+    index: int
+    error: str
+    message: str
+    operator: str
+    script: str
+
+
+@dataclass
+class Tally:
+    """What cases did. The counters count cases, and tallies add up."""
+
+    verdicts: Counter[str] = field(default_factory=Counter)
+    operators: Counter[str] = field(default_factory=Counter)
+    collectives: Counter[str] = field(default_factory=Counter)
+    splits: Counter[str] = field(default_factory=Counter)
+    communicating: int = 0
+    failures: list[Failure] = field(default_factory=list)
+
+    def __add__(self, other: Tally) -> Tally:
+        return Tally(*[mine + theirs for mine, theirs in zip(*map(_values, (self, other)))])
+
+    @property
+    def cases(self) -> int:
+        return sum(self.verdicts.values())
+
+    def count(self, report: Report) -> None:
+        self.verdicts[report.verdict] += 1
+        self.communicating += bool(report.trace)
+        self.collectives.update({event.kind for event in report.trace})
+        placements = report.plan._partition.placements
+        kinds = {node.kind for node in placements}
+        if any(node.op.expand for node in placements):
+            program = report.plan._program
+            kinds.update(x.node.kind for x in program.instructions if isinstance(x, Compute))
+        self.operators.update(kinds)
+        self.splits.update({kind for pair in placements.items() for kind in split_kinds(*pair)})
+
+
+def _values(tally: Tally) -> list[Any]:
+    return [getattr(tally, item.name) for item in dataclasses.fields(tally)]
+
+
+@dataclass(frozen=True)
+class Campaign:
+    """Case `index` is the same in any process. `options` are keywords of `sp.check`."""
+
+    seed: int = 0
+    operators: tuple[str, ...] | None = None
+    kinds: tuple[str, ...] = KINDS
+    dtype: Any = "float32"
+    options: Mapping[str, Any] = field(default_factory=dict)
+
+    def case(self, index: int) -> Case:
+        return self._build(index, self._source(index))
+
+    def run(self, indices: Iterable[int], stop_early: bool = False) -> Tally:
+        """Check these cases. With `stop_early` the first failure is the last case."""
+        tally = Tally()
+        for index in indices:
+            failure = self._attempt(index, self._source(index), tally)
+            if failure:
+                tally.verdicts["failed"] += 1
+                tally.failures.append(failure)
+                if stop_early:
+                    break
+        return tally
+
+    def shrink(self, failure: Failure, attempts: int = 600) -> Failure:
+        """A simpler case that fails with the same kind of error."""
+        source = self._source(failure.index)
+        self._attempt(failure.index, source, Tally())
+        tape, improved = source.tape, True
+        tried = set()
+        while improved and attempts > 0:
+            improved = False
+            edits = _edits(tape)
+            while attempts > 0 and (edit := next(edits, None)) is not None:
+                if (key := repr(edit)) in tried:
+                    continue
+                tried.add(key)
+                attempts -= 1
+                replay = Replayed(edit)
+                found = self._attempt(failure.index, replay, Tally())
+                if found and found.error == failure.error and _size(replay.tape) < _size(tape):
+                    failure, tape[:], improved = found, replay.tape, True
+        return failure
+
+    def _source(self, index: int) -> Seeded:
+        return Seeded(f"{self.seed}/{index}")
+
+    def _build(self, index: int, draw: Source) -> Case:
+        kinds = catalogue.enrolled(self.operators)
+        cycle = [kind for kind in _CYCLE if kind in self.kinds]
+        if all(kind.follows for kind in kinds):
+            cycle = [kind for kind in cycle if kind != "illegal"] or cycle
+        rounds, place = divmod(index, len(cycle))
+        if cycle[place] == "network":
+            return build.network(draw, kinds, self.options, self.dtype)
+        if cycle[place] == "illegal":
+            return build.illegal(draw, kinds, self.options)
+        # Single operators take turns, so that a short campaign reaches them all.
+        turn = rounds * cycle.count("operator") + cycle[:place].count("operator")
+        return build.single(draw, (kinds[-1 - turn % len(kinds)],), self.options, self.dtype)
+
+    def _attempt(self, index: int, draw: Source, tally: Tally) -> Failure | None:
+        case = None
+        try:
+            case = self._build(index, draw)
+            if not case.illegal:
+                tally.count(case.check())
+                return None
+            try:
+                case.check()
+            except StrategyError:
+                tally.verdicts["refused"] += 1
+                return None
+            raise AssertionError(f"An illegal strategy was accepted: {case.illegal}.")
+        except Exception as error:
+            told = isinstance(error, AssertionError | StrategyError) and error.args
+            message = str(error) if told else "".join(traceback.format_exception(error, limit=-4))
+            operator = error.operator if isinstance(error, Mismatch) else ""
+            script = case.script() if case else ""
+            return Failure(index, type(error).__name__, message, operator, script)
+
+
+def _size(tape: Tape) -> tuple[int, int, int]:
+    return len(tape), sum(choice > 0 for part in tape for choice in part), sum(map(sum, tape))
+
+
+def _edits(tape: Tape) -> Iterator[Tape]:
+    """Simpler tapes: fewer operators, then smaller choices. The tape may change in between."""
+    for length in range(2, len(tape)):
+        yield tape[:length]
+    for start in reversed(range(2, len(tape))):
+        yield tape[:1] + tape[start:]
+    for section in reversed(range(1, len(tape))):
+        yield tape[:section] + tape[section + 1 :]
+    for section in range(len(tape)):
+        for place in range(len(tape[section]) if section < len(tape) else 0):
+            for divisor in (0, 2, 1):
+                if section < len(tape) and place < len(tape[section]):
+                    edit = [list(part) for part in tape]
+                    choice = edit[section][place]
+                    edit[section][place] = divisor and max(choice - 1, 0) // divisor
+                    if choice:
+                        yield edit
+
+
+def split_kinds(node: Node, placement: Placement) -> Iterator[str]:
+    """Which of SPLIT_KINDS a placement has."""
+    rule = node.rule
+    if 1 < placement.workers < len(placement.ranks):
+        yield "repeated calculation"
+    for factor in placement.axes:
+        ties = {type(tie) for tie in rule.tied.values() if tie.factor == factor}
+        if factor in rule.coupled:
+            yield "normalised or class dimension"
+        elif factor in rule.reduced:
+            yield "reduced dimension"
+        elif Window not in ties:
+            yield "blocks of a dimension" if Blocks in ties else "free dimension"
+    for operand, (value, layout) in enumerate(zip(node.inputs, placement.inputs)):
+        if any(size % count for size, count in zip(value.shape, layout.splits)):
+            yield "uneven shards"
+            spans = [x for dim, size in enumerate(value.shape) for x in layout.spans(dim, size)]
+            if any(span.start == span.stop for span in spans):
+                yield "empty shards"
+        if rule.tied and (wanted := placement.with_halo(operand)) is not layout:
+            yield from _halos(value.shape, layout, wanted)
+
+
+def _halos(shape: tuple[int, ...], layout: Layout, wanted: Layout) -> Iterator[str]:
+    for dim, size in enumerate(shape):
+        held = layout.spans(dim, size)
+        for own, need in enumerate(wanted.spans(dim, size)):
+            for other, span in enumerate(held):
+                if other != own and max(need.start, span.start) < min(need.stop, span.stop):
+                    yield "halo" if abs(other - own) == 1 else "halo wider than a shard"

@@ -1,0 +1,348 @@
+"""Builds cases one operator at a time, on real values, so that every input is in its domain."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from simparallel import reference
+from simparallel.checking.data import SIGNED
+from simparallel.errors import Unsupported
+from simparallel.graph import Graph, Node, Spec, Value
+from simparallel.graph.dtypes import FLOAT32, checked, is_float
+from simparallel.host.buffers import Array
+from simparallel.layout import Shape
+from simparallel.operators import REGISTRY, Operator
+from simparallel.operators.base import Domain
+from simparallel.operators.shape import Reshape, StopGradient
+from simparallel.planner import strategy as strategies
+from simparallel.planner.partition import takes_strategy
+from simparallel.planner.rulebook import Strategy
+from simparallel.testing.cases import catalogue, splits
+from simparallel.testing.cases.case import Case, Operand, Step
+from simparallel.testing.cases.catalogue import Kind
+from simparallel.testing.cases.draws import Source
+from simparallel.testing.cases.values import revealing
+
+MAX_OPERATORS = 12
+# A network goes on only from tensors up to this size, and with values up to this magnitude.
+_ELEMENTS, _MAGNITUDE = 6000, 12.0
+_INTEGERS = Domain(1, 9)
+_ATTEMPTS = 12
+
+
+def single(
+    draw: Source, kinds: tuple[Kind, ...], given: Mapping[str, Any], dtype: Any = FLOAT32
+) -> Case:
+    """One operator with a legal strategy."""
+    builder = _Builder(draw, given, dtype)
+    builder.begin(catalogue.operator(draw, kinds))
+    return builder.case()
+
+
+def illegal(draw: Source, kinds: tuple[Kind, ...], given: Mapping[str, Any]) -> Case:
+    """One operator with a strategy that breaks a rule."""
+    sharded = tuple([kind for kind in kinds if not kind.follows])
+    if not sharded:
+        raise ValueError(f"{kinds[0].__name__} takes no strategy, so it has no illegal one.")
+    builder = _Builder(draw, {"mode": "semi_auto_parallel", **given}, FLOAT32)
+    kind = catalogue.operator(draw, sharded)
+    for _ in range(_ATTEMPTS):  # an operator may find that it has nothing to do
+        builder.begin(kind)
+        if builder.sharded:
+            index, node = builder.sharded[0]
+            step = builder.steps[index]
+            assert step.strategy is not None
+            strategy, reason = splits.illegal(draw, node, step.strategy, builder.settings)
+            builder.steps[index] = step._replace(strategy=strategy)
+            return dataclasses.replace(builder.case(), illegal=reason)
+        kind = catalogue.operator(draw, sharded)
+    raise ValueError(f"{kind.__name__} takes no strategy with these options.")
+
+
+def network(
+    draw: Source,
+    kinds: tuple[Kind, ...],
+    given: Mapping[str, Any],
+    dtype: Any = FLOAT32,
+    most: int = MAX_OPERATORS,
+) -> Case:
+    """Up to about `most` operators, with branches and shared parameters."""
+    builder = _Builder(draw, given, dtype)
+    for turn in range(2 * most):
+        if len(builder.steps) >= most or not draw.section(most if turn else 0):
+            break
+        builder.extend(catalogue.operator(draw, kinds))
+    if not builder.steps:
+        builder.begin(catalogue.operator(draw, kinds))
+    return builder.case()
+
+
+class _Tensor(NamedTuple):
+    """`kind` is an operand's, or "result". `array` holds its values in the first step."""
+
+    name: str
+    kind: str
+    value: Value
+    array: Array
+
+
+class _Builder:
+    def __init__(self, draw: Source, given: Mapping[str, Any], dtype: Any) -> None:
+        self.draw, self.dtype = draw, checked(dtype)
+        if not is_float(self.dtype):
+            raise TypeError(f"dtype must be a float type, not {self.dtype}.")
+        self.options = splits.options(draw, given)
+        self.settings = splits.settings_of(self.options)
+        draw.sizes = splits.sizes(self.settings.devices, self.settings.split == "even")
+        self.seed = draw.below(1000)
+        self.optimizer = catalogue.optimizer(draw) if draw.one_in(4) else ("", {})
+        self.rng, self.graph = np.random.default_rng(self.seed), Graph()
+        self.operands: list[Operand] = []
+        self.steps: list[Step] = []
+        self.sharded: list[tuple[int, Node]] = []
+        # What later operators may take, and the results that none has taken yet.
+        self.pool: list[_Tensor] = []
+        self.unused: dict[str, None] = {}
+        # MindSpore keeps a parameter in one layout.
+        self.layouts: dict[str, Any] = {}
+
+    def case(self) -> Case:
+        trains = any(operand.kind == "weight" for operand in self.operands)
+        name, hyperparameters = self.optimizer if trains else ("", {})
+        parts = tuple(self.operands), tuple(self.steps), tuple(self.unused)
+        return Case(self.options, self.seed, *parts, name, hyperparameters, 2 if name else 1)
+
+    def begin(self, kind: Kind) -> None:
+        """Apply an operator to new tensors. Some can be split only if sizes divide."""
+        draw, devices = self.draw, self.settings.devices
+        sizes = draw.sizes
+        draw.section(0)
+        for attempt in range(_ATTEMPTS):
+            shape = splits.shape(draw, draw.choice(_ndims(kind.ndims)))
+            if attempt % 2 and shape:
+                shape = (devices, *shape[1:])
+            if attempt >= _ATTEMPTS // 2:
+                shape, draw.sizes = (devices, *[4] * len(shape))[: len(shape)], (devices,)
+            done = self.sample(kind, shape, None)
+            draw.sizes = sizes
+            if done:
+                return
+        raise ValueError(f"No sample of {kind.__name__} has a legal strategy with {self.options}.")
+
+    def extend(self, kind: Kind) -> None:
+        """Apply an operator, mostly to the latest result, which is reshaped if need be."""
+        draw = self.draw
+        back = draw.choice((0, 0, 0, 0, 1, 2, 3))
+        fresh = splits.shape(draw, draw.choice(_ndims(kind.ndims)))
+        usable = [x for x in self.pool if x.kind == "result" and is_float(x.value.dtype)]
+        x = usable[max(0, len(usable) - 1 - back)] if usable else None
+        if x and (x.value.ndim not in kind.ndims or x.array.size < 4):
+            shape = _refolded(x.value.shape, len(fresh)) if x.array.size >= 4 else None
+            x = None if shape is None else self.apply(Reshape(shape), [x])
+        self.sample(kind, x.value.shape if x else fresh, x)
+
+    def sample(self, kind: Kind, shape: Shape, x: _Tensor | None) -> bool:
+        """Add a sample of an operator that takes x if it can. False if it has no legal strategy."""
+        found = kind.sample(self.draw, shape)
+        if found is None:
+            return False
+        op, described = found
+        dtype = x.value.dtype if x else self.dtype
+        specs = [s if isinstance(s, Spec) else Spec(tuple(s), dtype) for s in described]
+        domains = [*op.domains(*[Value(*spec) for spec in specs]), *[None] * len(specs)]
+        inputs: list[_Tensor | Operand] = []
+        for index, (spec, domain) in enumerate(zip(specs, domains)):
+            tensor = None
+            if index in op.writes:
+                pass
+            elif x and (x.value.shape, x.value.dtype) == spec:
+                tensor, x = self.within(x, domain), None
+            elif index:
+                tensor = self.shared(spec, domain)
+            inputs.append(tensor or self.operand(spec, domain, index, op))
+        count = len(self.steps)
+        self.apply(op, inputs)
+        return len(self.steps) > count
+
+    def operand(self, spec: Spec, domain: Domain | None, index: int, op: Operator) -> Operand:
+        """A new tensor, which has no name or values until its operator is found legal."""
+        if index in op.writes:
+            kind = "state"
+        else:
+            kind = (
+                "weight" if index and is_float(spec.dtype) and self.draw.below(4) < 3 else "input"
+            )
+        usual = _INTEGERS if spec.dtype.kind in "iu" else SIGNED
+        return Operand("", kind, np.empty(*spec), domain or usual)
+
+    def shared(self, spec: Spec, domain: Domain | None) -> _Tensor | None:
+        """Often a tensor that is in use already: a branch joins, or a parameter is shared."""
+        fitting = [
+            x
+            for x in reversed(self.pool)
+            if (x.value.shape, x.value.dtype) == spec and _inside(x.array, domain)
+        ]
+        pick = self.draw.below(4)
+        return fitting[(pick - 1) % len(fitting)] if fitting and pick else None
+
+    def within(self, x: _Tensor, domain: Domain | None) -> _Tensor | None:
+        """x, scaled and shifted into a domain if it is not there."""
+        if _inside(x.array, domain):
+            return x
+        low, high = float(x.array.min()), float(x.array.max())
+        target = domain or SIGNED
+        room = target.high - target.low
+        scale = float(f"{0.7 * room / max(high - low, abs(high) * 1e-3, 1e-3):.2g}")
+        shift = float(f"{(target.low + target.high - (low + high) * scale) / 2:.6g}")
+        scaled = self.apply(REGISTRY["Mul"](), [x, scale], pooled=False)
+        moved = scaled and self.apply(REGISTRY["Add"](), [scaled, shift])
+        return moved if moved and _inside(moved.array, domain) else None
+
+    def apply(
+        self, op: Operator, inputs: Sequence[_Tensor | Operand | float], pooled: bool = True
+    ) -> _Tensor | None:
+        """Add a step, unless no strategy is legal. Returns its first result, if it is of use."""
+        graph, first = self.graph, len(self.graph.nodes)
+        values = [_value(x) for x in inputs]
+        with graph:
+            found = op(*values)
+        nodes, results = graph.nodes[first:], found if isinstance(found, tuple) else (found,)
+        main = nodes[-1] if nodes and nodes[-1].op is op else None
+        if not all(self.has_default(node) for node in nodes if node is not main):
+            return None
+        strategy = out_strategy = None
+        if main and takes_strategy(main, self.settings) and not self.is_searched():
+            strategy = self.strategy(main, inputs)
+            if strategy is None:
+                return None
+            out_strategy = splits.scattered(self.draw, main, strategy, self.settings)
+            self.sharded.append((len(self.steps), main))
+        taken = [self.define(x, v) if isinstance(x, Operand) else x for x, v in zip(inputs, values)]
+        tensors = [x for x in taken if isinstance(x, _Tensor)]
+        if main and strategy is not None and self.settings.mindspore:
+            for x, dims in zip(taken, self.dims(main, strategy)):
+                if isinstance(x, _Tensor) and x.kind == "weight":
+                    self.layouts[x.name] = dims
+        results = results[: op.visible]
+        arrays = reference.run(nodes, {x.value: x.array for x in tensors}, results)
+        number = len(self.steps) + 1
+        names = [f"t{number}{f'_{i}' * bool(i)}" for i in range(len(results))]
+        label = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", type(op).__name__).lower()
+        arguments = tuple([x.name if isinstance(x, _Tensor) else x for x in taken])
+        self.steps.append(
+            Step(f"{label}_{number}", op, arguments, tuple(names), strategy, out_strategy)
+        )
+        for x in tensors:
+            self.unused.pop(x.name, None)
+        made = [_Tensor(name, "result", *pair) for name, *pair in zip(names, results, arrays)]
+        return self.offer(made, _differentiable(graph, main, len(made)), pooled)
+
+    def offer(self, made: list[_Tensor], differentiable: int, pooled: bool) -> _Tensor | None:
+        """Make results available. Those that have no gradient are cut off from it."""
+        first = None
+        for index, x in reversed(list(enumerate(made))):
+            if index >= differentiable and is_float(x.value.dtype):
+                first = None if index else self.apply(StopGradient(), [x])
+                continue
+            self.unused[x.name] = None
+            tame = x.array.size <= _ELEMENTS and x.value.ndim <= 5 and np.isfinite(x.array).all()
+            if tame and pooled:
+                self.pool.append(x)
+            first = x if tame else None
+        return first
+
+    def define(self, operand: Operand, value: Value) -> _Tensor:
+        kind, domain = operand.kind, operand.domain
+        count = sum([other.kind == kind for other in self.operands])
+        name = f"{'x' if kind == 'input' else kind[0]}{count}"
+        array = revealing(self.rng, value.shape, value.dtype, *domain)
+        self.operands.append(Operand(name, kind, array, domain))
+        tensor = _Tensor(name, kind, value, reference.wide(array))
+        if kind != "state":
+            self.pool.append(tensor)
+        return tensor
+
+    def is_searched(self) -> bool:
+        return self.settings.mode == "auto_parallel"
+
+    def has_default(self, node: Node) -> bool:
+        """Whether a node that an operator adds for itself is legal without a strategy."""
+        settings = self.settings
+        if not takes_strategy(node, settings):
+            return True
+        default = strategies.default(node, settings, settings.devices)
+        return strategies.is_legal(node, default, settings, settings.devices)
+
+    def strategy(self, node: Node, inputs: Sequence[Any]) -> Strategy | None:
+        shared = [
+            (index, x.name)
+            for index, x in enumerate(inputs)
+            if isinstance(x, _Tensor) and x.kind == "weight" and self.settings.mindspore
+        ]
+
+        def fits(strategy: Strategy) -> bool:
+            dims, held = self.dims(node, strategy), dict(self.layouts)
+            return all(held.setdefault(name, dims[index]) == dims[index] for index, name in shared)
+
+        return splits.legal(self.draw, node, self.settings, fits if shared else None)
+
+    def dims(self, node: Node, strategy: Strategy) -> list[Any]:
+        placement = strategies.place(node, strategy, self.settings, range(self.settings.devices))
+        return [layout.dims for layout in placement.inputs]
+
+
+def _value(x: _Tensor | Operand | float) -> Any:
+    if isinstance(x, Operand):
+        return Value(x.array.shape, x.array.dtype)
+    return x.value if isinstance(x, _Tensor) else x
+
+
+def _ndims(allowed: Sequence[int]) -> list[int]:
+    """Scalars cannot be split, so they are rare."""
+    return [ndim for ndim in allowed if ndim for _ in range(2 + (ndim > 1))] + [allowed[0]]
+
+
+def _inside(array: Array, domain: Domain | None) -> bool:
+    if domain is None:
+        return array.dtype.kind != "f" or bool(np.abs(array).max() <= _MAGNITUDE)
+    return bool(domain.low <= array.min() and array.max() < domain.high)
+
+
+def _refolded(shape: Shape, ndim: int) -> Shape | None:
+    """As many elements in `ndim` dimensions, by merging the smallest or halving the largest."""
+    sizes = list(shape)
+    while len(sizes) > ndim > 0:
+        at = min(range(len(sizes) - 1), key=lambda dim: sizes[dim] * sizes[dim + 1])
+        sizes[at : at + 2] = [sizes[at] * sizes[at + 1]]
+    while 0 < len(sizes) < ndim:
+        at = sizes.index(max(sizes))
+        part = max(d for d in range(1, math.isqrt(sizes[at]) + 1) if sizes[at] % d == 0)
+        if part == 1:
+            return None
+        sizes[at : at + 1] = [part, sizes[at] // part]
+    return tuple(sizes) if len(sizes) == ndim else None
+
+
+def _differentiable(graph: Graph, node: Node | None, outputs: int) -> int:
+    """Through how many of its first outputs a node takes a gradient: all, one or none."""
+    if node is None:
+        return outputs
+    for count in dict.fromkeys((outputs, 1)):
+        upstream = [
+            Value(x.shape, x.dtype) if index < count and is_float(x.dtype) else None
+            for index, x in enumerate(node.outputs)
+        ]
+        try:
+            if any(upstream):
+                with graph:
+                    node.op.gradient(*node.inputs, *node.outputs, *upstream)
+        except Unsupported:
+            continue
+        return count
+    return 0

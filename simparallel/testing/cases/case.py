@@ -1,0 +1,178 @@
+"""A case: a network as data, with its inputs, its strategies and its options."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from simparallel import api
+from simparallel.checking import Report
+from simparallel.checking.derivatives import compare_with_differences
+from simparallel.errors import Inconclusive, missing_name
+from simparallel.frontend import nn
+from simparallel.frontend.parameter import Parameter
+from simparallel.frontend.primitive import Primitive
+from simparallel.frontend.tensor import Tensor
+from simparallel.frontend.tracer import Tracer
+from simparallel.host.buffers import Array
+from simparallel.operators import REGISTRY, Operator
+from simparallel.operators.base import Domain
+from simparallel.planner import Plan
+from simparallel.planner.rulebook import Strategy
+from simparallel.runtime import Run
+
+
+class Operand(NamedTuple):
+    """An "input", a "weight" or a "state", which is a parameter that is not trained."""
+
+    name: str
+    kind: str
+    array: Array
+    domain: Domain
+
+
+class Step(NamedTuple):
+    """One operator. Its inputs are the names of tensors, or numbers."""
+
+    name: str
+    op: Operator
+    inputs: tuple[str | float, ...]
+    outputs: tuple[str, ...]
+    strategy: Strategy | None = None
+    out_strategy: Strategy | None = None
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Case:
+    """A generated network with its data, strategies and options. It prints as a script.
+
+    `options` are the keywords of the public calls, such as `devices`. `illegal` says which rule a
+    strategy breaks, and is empty for a legal case. The other fields are not public.
+    """
+
+    options: Mapping[str, Any]
+    _seed: int
+    _operands: tuple[Operand, ...]
+    _steps: tuple[Step, ...]
+    _outputs: tuple[str, ...]
+    _optimizer: str = ""
+    _hyperparameters: Mapping[str, Any] = field(default_factory=dict)
+    _iterations: int = 1
+    illegal: str = ""
+
+    @property
+    def inputs(self) -> tuple[Array, ...]:
+        """The network's inputs, of global shape."""
+        return tuple([x.array for x in self._operands if x.kind == "input"])
+
+    @property
+    def operators(self) -> tuple[str, ...]:
+        """The types of its operators, in order."""
+        return tuple([type(step.op).__name__ for step in self._steps])
+
+    def network(self) -> nn.Cell:
+        """A new Cell, with its strategies set."""
+        return _Network(self)
+
+    def plan(self, **options: Any) -> Plan:
+        """`sp.plan` of this case. Keywords add to its options, or replace them."""
+        plan: Plan = self._call(api.plan, options)
+        return plan
+
+    def simulate(self, **options: Any) -> Run:
+        """`sp.simulate` of this case. Keywords add to its options, or replace them."""
+        run: Run = self._call(api.simulate, {"steps": self._iterations, **options})
+        return run
+
+    def check(self, derivatives: bool = True, **options: Any) -> Report:
+        """`sp.check` of this case, and of its gradients against finite differences.
+
+        Raises Mismatch. A case that shows nothing, such as a ReLU of negative numbers, gives a
+        report that is false.
+        """
+        defaults = {"steps": self._iterations, "randomize": False, "seed": self._seed}
+        report: Report
+        try:
+            report = self._call(api.check, defaults | options)
+        except Inconclusive as error:
+            report = error.report
+        if derivatives:
+            check_derivatives(report)
+        return report
+
+    def script(self) -> str:
+        """A standalone Python program that checks this case."""
+        from simparallel.testing.cases.script import script  # which needs this module first
+
+        return script(self)
+
+    def __repr__(self) -> str:
+        return f"\n{self.script()}"
+
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        printer.text(repr(self))  # Hypothesis would list a dataclass's fields
+
+    def _call(self, function: Any, options: Mapping[str, Any]) -> Any:
+        net, keywords = self.network(), dict(self.options)
+        if self._optimizer:
+            kind = getattr(nn, self._optimizer)
+            keywords["optimizer"] = kind(net.trainable_params(), **self._hyperparameters)
+        return function(net, *self.inputs, **keywords | options)
+
+
+def check_derivatives(report: Report) -> bool:
+    """Compare the gradients of a checked network with finite differences. Raises Mismatch.
+
+    The sharded and the unsharded run share their gradient rules, so `sp.check` cannot judge those.
+    It returns False if it cannot judge either: at a kink, or where a gradient is a convention.
+    """
+    return compare_with_differences(report.plan._partition.graph)
+
+
+class _Applied(Primitive):
+    """An operator whose attributes are all set, so that it is called with tensors alone."""
+
+    def __init__(self, op: Operator) -> None:
+        self._op = op
+
+    @property
+    def name(self) -> str:
+        return type(self._op).__name__
+
+    def _trace(self, tracer: Tracer, *args: Any) -> Any:  # type: ignore[override]
+        return self._apply(tracer, self._op, args)
+
+
+def primitive(operator: str, /, **attributes: Any) -> Primitive:
+    """Any operator, with all its attributes given here, as a primitive that takes only tensors.
+
+    Printed cases use it where the primitive in `ops` has a signature of its own.
+    """
+    if operator not in REGISTRY:
+        raise missing_name("ops", operator)
+    return _Applied(REGISTRY[operator](**attributes))
+
+
+class _Network(nn.Cell):
+    def __init__(self, case: Case) -> None:
+        super().__init__()
+        self.case = case
+        for name, kind, array, _ in case._operands:
+            if kind != "input":
+                setattr(self, name, Parameter(array, requires_grad=kind == "weight"))
+        for step in case._steps:
+            setattr(self, step.name, _Applied(step.op).shard(step.strategy, step.out_strategy))
+
+    def construct(self, *inputs: Tensor) -> Any:
+        case, given = self.case, iter(inputs)
+        tensors = {
+            x.name: next(given) if x.kind == "input" else getattr(self, x.name)
+            for x in case._operands
+        }
+        for step in case._steps:
+            arguments = [tensors[x] if isinstance(x, str) else x for x in step.inputs]
+            found = getattr(self, step.name)(*arguments)
+            tensors.update(zip(step.outputs, found if isinstance(found, tuple) else (found,)))
+        outputs = tuple([tensors[name] for name in case._outputs])
+        return outputs[0] if len(outputs) == 1 else outputs

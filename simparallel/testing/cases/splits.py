@@ -1,0 +1,157 @@
+"""Device counts, options, shapes, and legal and illegal strategies, from the operators' rules."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import lru_cache
+from typing import Any
+
+from simparallel.errors import StrategyError
+from simparallel.graph import Node
+from simparallel.layout import Shape, ways
+from simparallel.planner import Settings
+from simparallel.planner import strategy as strategies
+from simparallel.planner.rulebook import Strategy
+from simparallel.testing.cases.draws import Source
+
+DEVICES = {"mindspore": (2, 4, 8, 8, 4, 16), "any": (2, 3, 4, 6, 8, 12, 4, 6, 5, 9, 16)}
+# About the most elements in a drawn shape.
+_ELEMENTS = 1200
+_SETTINGS = frozenset(field.name for field in dataclasses.fields(Settings))
+
+
+def options(draw: Source, given: Mapping[str, Any]) -> dict[str, Any]:
+    """Keywords for the public calls. Those that are `given`, and not None, stay."""
+    given = {key: value for key, value in given.items() if value is not None}
+    uneven = given.get("split", "even") != "even"
+    devices = Settings(given.get("devices", 1)).devices
+    odd = devices not in (1, 2, 4) and devices % 8
+    if odd and given.get("rules") == "mindspore":
+        raise ValueError(f"MindSpore cannot run on {devices} devices. rules='any' can.")
+    rules = given.get("rules") or ("any" if uneven or odd else draw.choice(("mindspore", "any")))
+    found = {"devices": draw.choice(DEVICES.get(rules, (1,))), "rules": rules}
+    if rules == "any":
+        found["split"] = draw.choice(("balanced", "ceil", "nested", "even"))
+        if draw.one_in(16) and not given.keys() & {"mode", "strategies"}:
+            found["mode"] = "auto_parallel"
+    elif draw.one_in(2):
+        found["enable_alltoall"] = True
+    if draw.one_in(3):
+        found["dataset_strategy"] = draw.choice(("full_batch", "as_used"))
+    if draw.one_in(12):
+        found["gradients_mean"] = True
+    return found | given
+
+
+def settings_of(keywords: Mapping[str, Any]) -> Settings:
+    return Settings(**{key: value for key, value in keywords.items() if key in _SETTINGS})
+
+
+@lru_cache(maxsize=256)
+def sizes(devices: int, even: bool) -> tuple[int, ...]:
+    """Sizes worth splitting. Uneven shards, empty ones too, come from any small size."""
+    if not even:
+        return (2, 3, 4, 5, 6, 7, 8, 9, 10, 12, 13, 1)
+    parts = [d for d in strategies.divisors(devices) if 1 < d <= 16]
+    found = {d * m for d in parts for m in (1, 2, 3) if d * m <= 24}
+    return (*sorted(found | {2, 4, 6}), *sorted({3, 5} - found), 1)
+
+
+def shape(draw: Source, ndim: int) -> Shape:
+    """Distinct sizes if there is room, so that no two dimensions can be confused unnoticed."""
+    found: list[int] = []
+    for left in reversed(range(ndim)):
+        room = _ELEMENTS // math.prod(found) // math.factorial(min(left, 3) + 1)
+        fitting = [size for size in draw.sizes if size <= room] or [1]
+        found.append(draw.choice([size for size in fitting if size not in found] or fitting))
+    turn = draw.integer(0, max(ndim - 1, 0))  # the last sizes had the least room
+    return tuple(found[turn:] + found[:turn])
+
+
+def legal(
+    draw: Source, node: Node, settings: Settings, fits: Callable[[Strategy], bool] | None = None
+) -> Strategy | None:
+    """A legal strategy that `fits`, if there is one. The simplest choice splits nothing."""
+    devices = settings.devices
+    candidates = list(strategies.conceivable(node, settings, devices))
+    start = draw.integer(0, len(candidates) - 1)
+    for index in (*range(start, len(candidates)), *reversed(range(start))):
+        strategy = candidates[index]
+        if strategies.is_legal(node, strategy, settings, devices) and (not fits or fits(strategy)):
+            return strategy
+    return None
+
+
+def scattered(draw: Source, node: Node, strategy: Strategy, settings: Settings) -> Strategy | None:
+    """Sometimes an `out_strategy` that scatters a pending sum, where the rulebook takes one."""
+    if not node.rule.reduced or len(node.outputs) > 1 or not draw.one_in(3):
+        return None
+    placement = strategies.place(node, strategy, settings, range(settings.devices))
+    layout = placement.outputs[0]
+    if not (layout.partial and layout.dims):
+        return None
+    splits = list(layout.splits)
+    splits[0 if settings.mindspore else draw.integer(0, len(splits) - 1)] *= ways(layout.partial)
+    node.out_strategy = (tuple(splits),)
+    try:
+        strategies.scattered_output(node, placement, settings)
+    except StrategyError:
+        return None
+    return (tuple(splits),)
+
+
+def illegal(
+    draw: Source, node: Node, strategy: Strategy, settings: Settings
+) -> tuple[Strategy, str]:
+    """A strategy made by breaking one rule of a legal one, and the rule in words."""
+    broken: dict[str, list[Strategy]] = {}
+    for reason, changed in _breakages(node, strategy, settings):
+        broken.setdefault(reason, []).append(changed)
+    reason = draw.choice(list(broken))
+    return draw.choice(broken[reason]), reason
+
+
+def _breakages(
+    node: Node, strategy: Strategy, settings: Settings
+) -> Iterator[tuple[str, Strategy]]:
+    """All but the last kind are illegal by arithmetic, whatever the planner thinks of them."""
+    rule, devices = node.rule, settings.devices
+
+    def with_entry(operand: int, entry: Sequence[int]) -> Strategy:
+        return (*strategy[:operand], tuple(entry), *strategy[operand + 1 :])
+
+    yield "it has a tuple too many", (*strategy, strategy[-1])
+    if strategy[-1] and all(strategy):
+        yield "it lacks a tuple", strategy[:-1]
+    named = [rule.factor(letter) for letters in rule.described for letter in letters]
+    for operand, (letters, entry) in enumerate(zip(rule.described, strategy)):
+        yield "a tuple is too long", with_entry(operand, (*entry, 1))
+        if entry:
+            yield "a tuple is too short", with_entry(operand, entry[1:])
+        for dim, letter in enumerate(letters):
+            factor, size = rule.factor(letter), rule.sizes[letter]
+            for count in (0, -1, -2):
+                changed = with_entry(operand, (*entry[:dim], count, *entry[dim + 1 :]))
+                yield "an entry is less than 1", changed
+            if letter == "1":
+                changed = with_entry(operand, (*entry[:dim], 2, *entry[dim + 1 :]))
+                yield "it splits a dimension that is broadcast", changed
+                continue
+            for count in (devices * 2, devices + 1):
+                alone = strategies.from_counts(node, {factor: count})
+                yield "its product does not divide the device count", alone
+            for count in strategies.divisors(devices)[1:]:
+                alone = strategies.from_counts(node, {factor: count})
+                if factor in rule.whole:
+                    yield "it splits a dimension that every rank needs whole", alone
+                if size % count and settings.split == "even":
+                    yield "an entry does not divide its dimension", alone
+                if named.count(factor) > 1 and count != entry[dim]:
+                    changed = with_entry(operand, (*entry[:dim], count, *entry[dim + 1 :]))
+                    yield "two tensors split one dimension differently", changed
+    if settings.mindspore:
+        for candidate in strategies.conceivable(node, settings, devices):
+            if not strategies.is_legal(node, candidate, settings, devices):
+                yield "MindSpore refuses it, though it could run", candidate
