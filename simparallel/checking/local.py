@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import numpy as np
+
 from simparallel import reference
 from simparallel.bus import Shards
 from simparallel.checking import diagnosis
@@ -17,6 +19,7 @@ from simparallel.checking.tolerance import (
 )
 from simparallel.graph import Node, Value
 from simparallel.host.buffers import Array
+from simparallel.layout import ways
 from simparallel.planner.program import Finished, Moved, Slot
 
 # Assembled arrays up to this many elements are kept for the step; larger ones are rebuilt.
@@ -47,6 +50,8 @@ class LocalCheck:
     ) -> Array:
         """A slot's global array, whose replicas all agree."""
         array = self._whole.get(slot)
+        if array is None and slot.layout.partial:
+            return np.asarray(sum(self.terms(slot, shards, what, operator, phase)))
         if array is None:
             array, dissent = assemble(slot.shape, slot.dtype, slot.layout, shards)
             if dissent:
@@ -55,6 +60,16 @@ class LocalCheck:
             if array.size <= _KEPT:
                 self._whole[slot] = array
         return array
+
+    def terms(
+        self, slot: Slot, shards: Shards, what: str | Node, operator: str, phase: str
+    ) -> Array:
+        """The terms of a slot's pending sum, stacked. There is one if no sum is pending."""
+        layout = slot.layout
+        stacked = layout.with_dims((layout.partial, *layout.dims))
+        stack = Slot((stacked.splits[0], *slot.shape), slot.dtype, stacked)
+        shards = [None if shard is None else shard[None] for shard in shards]
+        return reference.wide(self.whole(stack, shards, what, operator, phase))
 
     def moved(self, mark: Moved, shards: list[Shards]) -> None:
         (source, target), what = mark.reads, f"A tensor moved for '{mark.cause.operator}'"
@@ -75,13 +90,21 @@ class LocalCheck:
         inputs = arrays[:count]
         outputs = reference.evaluate(node, inputs)
         sizes = None if node.op.exact else magnitudes(node, inputs, outputs)
+        # A linear operator that works on pending sums rounds every rank's term.
+        pending = max([ways(slot.layout.partial) for slot in mark.reads[:count]], default=1)
+        if pending > 1 and sizes is not None:
+            terms = [
+                self.terms(*x, node, owner, node.phase) for x in zip(mark.reads[:count], shards)
+            ]
+            sizes = reference.evaluate(node, [np.abs(stack).sum(0) for stack in terms])
         inherited = 0.0
         if node.op.exact or node.op.additive or node.phase == "update":
             inherited = max([self.scales.get(value, 0.0) for value in node.inputs], default=0.0)
         for index, (value, slot) in enumerate(zip(node.outputs, mark.reads[count:])):
-            allowed = self.tolerances[value] = tolerance(
-                node, slot.dtype, dtypes, mark.placement.workers
-            )
+            allowed = tolerance(node, slot.dtype, dtypes, mark.placement.workers)
+            if pending > 1 and allowed is not EXACT:
+                allowed = Tolerance(allowed.relative * pending, allowed.floor * pending)
+            self.tolerances[value] = allowed
             size = 0.0 if sizes is None or allowed is EXACT else sizes[index]
             error, difference = compare(arrays[count + index], outputs[index], allowed.of(size))
             if difference:
