@@ -22,12 +22,14 @@ from simparallel.frontend.parameter import Parameter, ParameterTuple
 from simparallel.frontend.tensor import Tensor
 from simparallel.layout import Layout
 from simparallel.planner import Plan
+from simparallel.planner.cluster import Cluster
 from simparallel.planner.rulebook import Hazard
 from simparallel.runtime import Run, ShardedArray
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "Cluster",
     "CollectiveError",
     "Event",
     "Hazard",

@@ -44,6 +44,7 @@ _SETTINGS: dict[str, Any] = {
     "parallel_optimizer_threshold": 64,
     "gradient_accumulation_shard": True,
     "gradient_fp32_sync": True,
+    "search_mode": "dynamic_programming",
 }
 # The options that MindSpore takes inside `parallel_optimizer_config`.
 _OPTIMIZER_CONFIG = ("gradient_accumulation_shard", "parallel_optimizer_threshold")
@@ -55,7 +56,6 @@ _WITHOUT_EFFECT: dict[str, Any] = {
     "all_reduce_fusion_config": [],
     "comm_fusion": {},
     "communi_parallel_mode": "all_group_parallel",
-    "search_mode": "dynamic_programming",
 }
 # Options that are supported only at their defaults.
 _FIXED: dict[str, Any] = {

@@ -7,10 +7,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from simparallel.layout import SPLITS, Policy
+from simparallel.planner.cluster import Cluster, as_bytes, require_amount
+from simparallel.planner.strategy_file import named
 
 MODES = ("stand_alone", "data_parallel", "semi_auto_parallel", "auto_parallel")
 RULEBOOKS = ("mindspore", "any")
 DATASETS = ("data_parallel", "full_batch", "as_used")
+SEARCH_MODES = ("dynamic_programming", "recursive_programming", "sharding_propagation")
+DEFAULT_CLUSTER = Cluster()
 MAX_DEVICES = 1 << 16
 
 
@@ -26,13 +30,18 @@ class Settings:
     dataset_strategy: Any = "data_parallel"
     gradients_mean: bool = False
     loss_repeated_mean: bool = True
-    fully_use_devices: bool = True
     pipeline_stages: int = 1
     enable_parallel_optimizer: bool = False
     optimizer_weight_shard_size: int = -1
     parallel_optimizer_threshold: int = 64
     gradient_accumulation_shard: bool = True
     gradient_fp32_sync: bool = True
+    fully_use_devices: bool | None = None
+    search_mode: str = "dynamic_programming"
+    cluster: Cluster = DEFAULT_CLUSTER
+    memory_limit: Any = None
+    time_limit: float | None = 60.0
+    strategies: Any = ()
 
     def __post_init__(self) -> None:
         if isinstance(self.devices, bool) or not hasattr(self.devices, "__index__"):
@@ -49,6 +58,7 @@ class Settings:
             one_of("dataset_strategy", self.dataset_strategy, DATASETS)
         else:
             require_strategy(self.dataset_strategy, "dataset_strategy")
+        self._check_search()
         for flag in (
             "enable_alltoall",
             "gradients_mean",
@@ -66,6 +76,20 @@ class Settings:
             at_least("optimizer_weight_shard_size", self.optimizer_weight_shard_size, 1)
         devices = 1 if self.mode == "stand_alone" else operator.index(self.devices)
         vars(self).update(split=split, devices=devices)
+
+    def _check_search(self) -> None:
+        one_of("search_mode", self.search_mode, SEARCH_MODES)
+        if not isinstance(self.cluster, Cluster):
+            raise TypeError(f"cluster must be a Cluster, not {self.cluster!r}.")
+        if self.time_limit not in (None, Settings.time_limit):
+            require_amount("time_limit", self.time_limit)
+        if self.fully_use_devices is None:
+            vars(self).update(fully_use_devices=self.mindspore)
+        if self.memory_limit is not None:
+            vars(self).update(memory_limit=as_bytes("memory_limit", self.memory_limit))
+        if self.strategies != ():
+            found = () if self.strategies is None else named(self.strategies)
+            vars(self).update(strategies=found)
 
     @property
     def mindspore(self) -> bool:

@@ -97,7 +97,7 @@ def refusals(node: Node, strategy: Strategy, settings: Settings, devices: int) -
     workers = math.prod([count for _, count in seen.values()])
     if devices % workers:
         yield Refusal("G5", f"would use {workers} ranks, which does not divide {devices}")
-    searched = settings.mindspore and settings.mode == "auto_parallel"
+    searched = settings.mode == "auto_parallel"
     if searched and settings.fully_use_devices and workers not in (1, devices):
         yield Refusal(
             "fully_use_devices",
