@@ -4,9 +4,14 @@ from __future__ import annotations
 
 import itertools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+if TYPE_CHECKING:
+    from simparallel.layout.mesh import Mesh
 
 SPLITS = ("even", "nested", "ceil", "balanced")
 
@@ -59,6 +64,9 @@ class Layout:
     hold copies. Along the `partial` axes ranks hold terms of a pending `reduction`. `split` is
     the convention for sizes that do not divide. `ranges`, where given for a dimension, lists
     each block's (start, stop) outright; halos make such ranges overlap.
+
+    Two fields are set only by `Mesh.layout`. `parts`, where given for a dimension, makes its
+    shards strided: it holds each axis's `Strided.parts`. `mesh` names the axes in messages.
     """
 
     ranks: range | tuple[int, ...]
@@ -67,6 +75,8 @@ class Layout:
     reduction: str = "sum"
     split: str = "even"
     ranges: tuple[Ranges | None, ...] | None = None
+    parts: tuple[tuple[int, ...] | None, ...] | None = None
+    mesh: Mesh | None = field(default=None, compare=False, repr=False)
 
     @property
     def splits(self) -> tuple[int, ...]:
@@ -85,13 +95,15 @@ class Layout:
 
     def spans(self, dim: int, size: int) -> Spans:
         """The interval of each block along one dimension."""
+        if self.parts and self.parts[dim]:
+            raise ValueError(f"Dimension {dim} of {self} is strided, so a shard is not one box.")
         if self.ranges and (explicit := self.ranges[dim]) is not None:
             return tuple([slice(start, stop) for start, stop in explicit])
         return cut(size, self.dims[dim], self.split)
 
     def boxes(self, shape: Shape) -> list[Box]:
         """The distinct boxes, in row-major order of blocks."""
-        if self.ranges:
+        if self.ranges or self.parts:
             return list(itertools.product(*map(self.spans, range(len(shape)), shape)))
         split = self.split
         return list(itertools.product(*[cut(n, axes, split) for n, axes in zip(shape, self.dims)]))
@@ -106,6 +118,42 @@ class Layout:
             for dim, (size, axes) in enumerate(zip(shape, self.dims))
         )
 
+    def indices(self, dim: int, size: int) -> list[Any]:
+        """For each block along one dimension, the array of the indices that it holds."""
+        if not (self.parts and (parts := self.parts[dim])):
+            return [np.arange(span.start, span.stop) for span in self.spans(dim, size)]
+        blocks = [np.arange(size)]
+        for axis, count in zip(self.dims[dim], parts):
+            blocks = [new for old in blocks for new in _deal(old, axis.size, count, self.split)]
+        return blocks
+
+    def selectors(self, shape: Shape) -> list[tuple[Any, ...]]:
+        """For each block, the NumPy index that picks its shard. It serves strided shards too."""
+        if not self.parts:
+            return [(*box, ...) for box in self.boxes(shape)]
+        per_dim = map(self.indices, range(len(shape)), shape)
+        return list(itertools.starmap(np.ix_, itertools.product(*per_dim)))
+
+    def shapes(self, shape: Shape) -> list[Shape]:
+        """The shape of each block's shard."""
+        per_dim = [map(len, self.indices(dim, size)) for dim, size in enumerate(shape)]
+        return list(itertools.product(*per_dim))
+
+    def require_fit(self, shape: Shape, what: str = "the array") -> None:
+        """Raise ValueError unless a tensor of this shape can lie in this layout."""
+        problem = f"The layout {self} does not fit {what}, of shape {shape}"
+        if len(shape) != len(self.dims):
+            raise ValueError(f"{problem}: it needs one entry per dimension.")
+        for dim, size in enumerate(shape):
+            try:
+                blocks = self.indices(dim, size)
+            except ValueError as error:
+                raise ValueError(f"{problem}: in dimension {dim}, {error}") from None
+            explicit = self.ranges and self.ranges[dim]
+            if explicit and (end := max(stop for _, stop in explicit)) != size:
+                sizes = tuple(map(len, blocks))
+                raise ValueError(f"{problem}: dimension {dim}'s sizes {sizes} add up to {end}.")
+
     def groups(self, axes: Axes) -> Groups:
         """The sets of ranks that differ only along `axes`, each in the order of those axes."""
         return _groups(self.ranks, axes)
@@ -115,6 +163,9 @@ class Layout:
         return Layout(self.ranks, dims, partial, self.reduction if partial else "sum", self.split)
 
     def __str__(self) -> str:
+        if self.mesh is not None:
+            return self.mesh._describe(self)
+
         def show(axes: Axes) -> str:
             return "x".join(f"{axis.size}@{axis.stride}" for axis in axes) or "-"
 
@@ -165,6 +216,13 @@ def cut(size: int, axes: Axes, split: str) -> Spans:
         )
     bounds = [0, *itertools.accumulate(sizes)]
     return tuple(map(slice, bounds, bounds[1:]))
+
+
+def _deal(held: Any, hands: int, parts: int, split: str) -> list[Any]:
+    """Cut indices into `parts`, and each part into `hands`; a hand gets its piece of each part."""
+    stretches = [held[span] for span in cut(len(held), (Axis(parts, 1),), split)]
+    pieces = [[x[span] for span in cut(len(x), (Axis(hands, 1),), split)] for x in stretches]
+    return [np.concatenate(hand) for hand in zip(*pieces)]
 
 
 def _chunks(size: int, count: int) -> list[int]:

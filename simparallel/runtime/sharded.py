@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -10,7 +12,10 @@ from simparallel.bus import Shards
 from simparallel.bus.collectives import REDUCTIONS
 from simparallel.graph.dtypes import DType
 from simparallel.host.buffers import Array, frozen
-from simparallel.layout import Layout, Shape, part
+from simparallel.layout import Layout, Shape, ways
+from simparallel.layout.layout import coordinates
+from simparallel.runtime.arrays import as_array
+from simparallel.runtime.terms import revealing_terms
 
 
 class ShardedArray:
@@ -28,18 +33,24 @@ class ShardedArray:
         shard: Array = self._shards[rank]
         return shard
 
+    @property
+    def shards(self) -> list[Array]:
+        """What each rank holds, from the lowest rank to the highest."""
+        return [self._shards[rank] for rank in sorted(self.layout.ranks)]
+
     def full(self) -> Array:
         """The whole tensor, as a new array, with any pending reduction carried out."""
         layout = self.layout
-        whole, boxes = np.empty(self.shape, self.dtype), layout.boxes(self.shape)
+        whole, selectors = np.empty(self.shape, self.dtype), layout.selectors(self.shape)
         blocks = dict(zip(layout.ranks, layout.blocks))
         holders = {blocks[group[0]]: group for group in reversed(layout.groups(layout.partial))}
-        for block, (first, *others) in holders.items():
-            view = part(whole, boxes[block])
-            view[...] = self._shards[first]
-            for rank in others:
-                REDUCTIONS[layout.reduction](view, self._shards[rank], view)
+        for block, group in holders.items():
+            whole[selectors[block]] = combine([self._shards[r] for r in group], layout.reduction)
         return whole
+
+    def redistribute(self, layout: Layout) -> ShardedArray:
+        """What each rank should hold once this tensor has been moved to another layout."""
+        return shard(self.full(), layout)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         if copy is False:
@@ -48,6 +59,46 @@ class ShardedArray:
 
     def __repr__(self) -> str:
         return f"ShardedArray({self.dtype}{list(self.shape)}, {self.layout})"
+
+
+def shard(array: Any, layout: Layout, *, seed: int = 0) -> ShardedArray:
+    """What each rank holds of `array`: NumPy's, another library's, nested lists or a ShardedArray.
+
+    Where the layout has a pending reduction the ranks get random terms, drawn from `seed`, that
+    reduce to `array`. They are of both signs and not in proportion to it, which would hide faults.
+    """
+    require_layout(layout)
+    whole = as_array(array, "The array")
+    layout.require_fit(whole.shape)
+    terms = [whole]
+    if layout.partial:
+        rng = np.random.default_rng(seed)
+        terms = revealing_terms(whole, ways(layout.partial), layout.reduction, rng)
+    selectors, copies = layout.selectors(whole.shape), dict[tuple[int, int], Array]()
+    shards: Shards = [None] * (max(layout.ranks) + 1)
+    places = zip(layout.blocks, coordinates(len(layout.ranks), layout.partial))
+    for rank, (block, term) in zip(layout.ranks, places):
+        if (block, term) not in copies:
+            copies[block, term] = frozen(np.array(terms[term][selectors[block]], order="C"))
+        shards[rank] = copies[block, term]
+    return ShardedArray(whole.shape, whole.dtype, layout, shards)
+
+
+def require_layout(layout: Any, what: str = "layout") -> None:
+    if not isinstance(layout, Layout):
+        raise TypeError(
+            f'{what} must be a Layout, such as mesh.layout("dp", None), not {layout!r}.'
+        )
+
+
+def combine(terms: Sequence[Array], reduction: str) -> Array:
+    """Carry out a pending reduction."""
+    if len(terms) == 1:
+        return terms[0]
+    with np.errstate(all="ignore"):
+        if reduction == "mean":
+            return np.asarray(sum(term.astype(float) for term in terms)) / len(terms)
+        return np.asarray(functools.reduce(REDUCTIONS[reduction], terms))
 
 
 def scatter(array: Array, dtype: DType, layout: Layout, devices: int, hosted: range) -> Shards:
