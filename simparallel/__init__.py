@@ -21,10 +21,12 @@ from simparallel.frontend.model import Model
 from simparallel.frontend.parameter import Parameter, ParameterTuple
 from simparallel.frontend.tensor import Tensor
 from simparallel.layout import Layout
+from simparallel.layout.mesh import Mesh, Strided
 from simparallel.planner import Plan
 from simparallel.planner.cluster import Cluster
 from simparallel.planner.rulebook import Hazard
 from simparallel.runtime import Run, ShardedArray
+from simparallel.runtime.sharded import shard
 
 __version__ = "0.1.0"
 
@@ -35,6 +37,7 @@ __all__ = [
     "Hazard",
     "Inconclusive",
     "Layout",
+    "Mesh",
     "Mismatch",
     "Model",
     "Parameter",
@@ -45,6 +48,7 @@ __all__ = [
     "ShardedArray",
     "Simulation",
     "StrategyError",
+    "Strided",
     "Tensor",
     "TooLarge",
     "Unsupported",
@@ -64,6 +68,7 @@ __all__ = [
     "parallel",
     "plan",
     "set_seed",
+    "shard",
     "simulate",
 ]
 

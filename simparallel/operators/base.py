@@ -83,6 +83,8 @@ class Operator:
     follows: ClassVar[bool] = False
     # Its inputs may be Python numbers, which take the dtype of the tensors beside them.
     promotes: ClassVar[bool] = False
+    # It stands for a hand-written collective: other ranks wait for its gradient, used or not.
+    remote: ClassVar[bool] = False
     # Its kernel takes a Site as a last argument.
     positional: ClassVar[bool] = False
     # Rounding. `exact`: none at all. `linear`: a sum of products of its inputs. `additive`: its
