@@ -23,9 +23,9 @@ def reduce(parts: Sequence[Array], reduction: str, buffers: Buffers) -> Array:
 
     def fold(out: Array, terms: Sequence[Array]) -> None:
         with np.errstate(all="ignore"):
-            combine(terms[0], terms[1], out)
+            combine(terms[0], terms[1], out=out)
             for term in terms[2:]:
-                combine(out, term, out)
+                combine(out, term, out=out)
 
     total = buffers.empty(parts[0].shape, parts[0].dtype)
     if total.size <= _CHUNK:

@@ -17,7 +17,7 @@ TILE = 224
 
 
 def forward(x: Array, w: Array, y: Array, geometry: Geometry) -> None:
-    if w.size:
+    if w.size and y.size:
         _forward(x, w, y, geometry, _scratch(w, y))
     else:
         y.fill(0)

@@ -54,6 +54,7 @@ class BatchNorm(Operator):
     data_format: str = "NCHW"
 
     writes: ClassVar[dict[int, int]] = {3: 3, 4: 4}
+    conventional = (3, 4)
     roundings = 10
     ndims = range(2, 5, 2)
 
