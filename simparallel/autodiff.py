@@ -6,7 +6,11 @@ from collections.abc import Sequence
 
 from simparallel.graph import Adjoint, Graph, Node, Value
 from simparallel.graph.dtypes import is_float
+from simparallel.operators.accumulate import total
 from simparallel.operators.shape import Cast, filled
+
+# One term of a value's gradient, and the user of that value from which it comes.
+_Term = tuple[Value, Node | None]
 
 
 def gradients(
@@ -29,20 +33,22 @@ def gradients(
     before = graph.phase, graph.scope, graph.label, graph.site, graph.attributes
     graph.phase, graph.label = "backward", ""
     try:
-        totals: dict[Value, Value] = {}
+        terms: dict[Value, list[_Term]] = {}
         for output, seed in seeds:
-            _accumulate(totals, output, seed)
+            terms.setdefault(output, []).append((seed, None))
         for node in reversed(nodes):
-            upstream = [totals.get(value) for value in node.outputs]
-            if any(upstream) and not active.isdisjoint(node.inputs):
+            if active.isdisjoint(node.inputs):
+                continue
+            upstream = [_sum(graph, x, terms[x]) if x in terms else None for x in node.outputs]
+            if any(upstream):
                 for value, gradient in zip(node.inputs, _differentiate(graph, node, upstream)):
                     if gradient is not None and value in active:
-                        _accumulate(totals, value, gradient)
-        graph.scope = "grad/"
+                        terms.setdefault(value, []).append((gradient, node))
         results = []
         for versions in sources:
-            parts = [totals[value] for value in versions if value in totals and value in active]
-            results.append(sum(parts[1:], parts[0]) if parts else filled(versions[0], 0))
+            parts = [term for x in versions if x in active for term in terms.get(x, ())]
+            graph.scope = "grad/"
+            results.append(_sum(graph, versions[0], parts) if parts else filled(versions[0], 0))
         return results
     finally:
         graph.phase, graph.scope, graph.label, graph.site, graph.attributes = before
@@ -70,8 +76,11 @@ def _differentiate(
     return adjoint.gradients
 
 
-def _accumulate(totals: dict[Value, Value], value: Value, gradient: Value) -> None:
-    if value in totals:
-        gradient = totals[value] + gradient
+def _sum(graph: Graph, value: Value, terms: Sequence[_Term]) -> Value:
+    """One node adds all the terms, so that the planner can choose which to add first."""
+    gradient, user = terms[-1]
+    if len(terms) > 1:
+        graph.scope, graph.site = (f"{user.name}/grad/", user.site) if user else ("grad/", None)
+        gradient = total([term for term, _ in terms])
         gradient.like = value
-    totals[value] = gradient
+    return gradient

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
@@ -38,6 +39,37 @@ class Assign(Operator):
 
     def gradient(self, *values: Value) -> tuple[None, None]:
         return None, None
+
+
+class AssignAdd(Operator):
+    """Adds a value to a parameter, and returns the sum. No gradient flows through the write."""
+
+    writes: ClassVar[dict[int, int]] = {0: 0}
+    follows = promotes = additive = True
+    sign: ClassVar[int] = 1
+
+    def __call__(self, *inputs: Any) -> Any:
+        return super().__call__(inputs[0], Cast(inputs[0].dtype)(promoted(inputs)[1]))
+
+    def rule(self, variable: Value, value: Value) -> Rule:
+        dims = letters(variable.ndim)
+        one = math.prod(value.shape) == 1 and value.ndim <= variable.ndim
+        return Rule(f"{dims},{'1' * value.ndim if one else dims}->{dims}")
+
+    def reference(self, variable: Array, value: Array) -> Array:
+        return variable + value if self.sign > 0 else variable - value
+
+    def expand(self, variable: Value, value: Value) -> Value:
+        return variable + value if self.sign > 0 else variable - value
+
+    def gradient(self, *values: Value) -> tuple[None, None]:
+        return None, None
+
+
+class AssignSub(AssignAdd):
+    """Subtracts a value from a parameter, and returns the difference."""
+
+    sign = -1
 
 
 class ApplyMomentum(Operator):
@@ -111,3 +143,20 @@ class MeanOverCopies(Operator):
 
     def expand(self, gradient: Value) -> Value:
         return gradient / self.copies
+
+
+class Choose(Operator):
+    """(first, second, flag): the first tensor if the 0-d flag is true, and otherwise the second."""
+
+    public = False
+    follows = exact = True
+
+    def rule(self, first: Value, second: Value, flag: Value) -> Rule:
+        dims = letters(first.ndim)
+        return Rule(f"{dims},{dims},->{dims}")
+
+    def reference(self, first: Array, second: Array, flag: Array) -> Array:
+        return first if flag else second
+
+    def view(self, first: Array, second: Array, flag: Array, shape: Shape) -> Array:
+        return first if flag else second

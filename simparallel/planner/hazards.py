@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from simparallel.operators.accumulate import MicroBatch
 from simparallel.operators.state import MeanOverCopies
 from simparallel.planner.partition import Partition
 from simparallel.planner.rulebook import Hazard, entry_for
@@ -22,6 +23,7 @@ def hazards(partition: Partition) -> Iterator[Hazard]:
                 f"gradients_mean=True divides this gradient by its parameter's {node.op.copies} "
                 "copies. The sharded and the unsharded run both do so.",
             )
+    yield from _of_micro_batches(partition)
     if partition.graph.losses:
         yield from _of_gradients(partition)
     for name, leaf in partition.graph.state.items():
@@ -34,6 +36,20 @@ def hazards(partition: Partition) -> Iterator[Hazard]:
                 "MindSpore would draw each slice of this parameter by itself, so its values would "
                 "differ. Here the whole is drawn, then sliced.",
             )
+
+
+def _of_micro_batches(partition: Partition) -> Iterator[Hazard]:
+    nodes = partition.graph.nodes
+    if any(isinstance(node.op, MicroBatch) for node in nodes):
+        for node in nodes:
+            if node.kind == "BatchNorm" and node.op.is_training:
+                yield Hazard(
+                    "micro_batch_statistics",
+                    node.name,
+                    "This BatchNorm sees one micro-batch at a time, so its statistics are not the "
+                    "batch's. The sharded and the unsharded run both do so.",
+                )
+                return
 
 
 def _of_gradients(partition: Partition) -> Iterator[Hazard]:

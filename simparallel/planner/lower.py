@@ -8,7 +8,9 @@ from simparallel.bus import Cause, Collective
 from simparallel.graph import Graph, Node, Value
 from simparallel.graph.dtypes import widened
 from simparallel.layout import Layout, redistribute
+from simparallel.operators.accumulate import Accumulate, total
 from simparallel.planner.partition import Partition
+from simparallel.planner.pending import expands, in_place
 from simparallel.planner.placement import Placement
 from simparallel.planner.program import (
     Compute,
@@ -45,7 +47,8 @@ class _Lowering:
         for node in graph.nodes:
             placement = partition.placements[node]
             homes = [partition.homes[value] for value in node.outputs]
-            self.node(node, placement, homes, Cause(node.owner, node.phase))
+            step = self.sum_in_groups if type(node.op) is Accumulate else self.node
+            step(node, placement, homes, Cause(node.owner, node.phase))
             if self.observed:
                 slots = [self.homes[value] for value in node.inputs + node.outputs]
                 self.instructions.append(Finished(node, placement, slots))
@@ -64,9 +67,7 @@ class _Lowering:
         return Slot(value.shape, widened(value.dtype) if self.float64 else value.dtype, layout)
 
     def node(self, node: Node, placement: Placement, homes: Sequence[Layout], cause: Cause) -> None:
-        op = node.op
-        coupled = not placement.axes.keys().isdisjoint(node.rule.coupled)
-        if coupled or not (op.kernel or op.view):
+        if expands(node, placement):
             outputs = self.expansion(node, placement, homes, cause)
         else:
             inputs = []
@@ -77,6 +78,34 @@ class _Lowering:
             self.instructions.append(Compute(node, placement, inputs, outputs))
         for value, slot, home in zip(node.outputs, outputs, homes):
             self.homes[value] = self.fetch(slot, home, cause)
+
+    def sum_in_groups(
+        self, node: Node, placement: Placement, homes: Sequence[Layout], cause: Cause
+    ) -> None:
+        """Add the terms that lie alike where they are. Only these sums are reduced or moved."""
+
+        def add(terms: Sequence[Value], layout: Layout) -> Value:
+            with Graph() as inner:
+                inner.site = node.site
+                result = total(terms)
+            for part in inner.nodes:
+                self.node(part, in_place(part, layout), [layout], cause)
+            return result
+
+        groups: dict[Layout, list[Value]] = {}
+        for value in node.inputs:
+            groups.setdefault(self.homes[value].layout, []).append(value)
+        if list(groups) == placement.outputs:
+            return self.node(node, placement, homes, cause)
+        sums = []
+        for layout, terms in groups.items():
+            sums.append(add(terms, layout))
+            if len(terms) == 1 and (maker := terms[0].node):  # it answers for its own move
+                self.fetch(
+                    self.homes[terms[0]], placement.outputs[0], Cause(maker.owner, cause.phase)
+                )
+        result = add(sums, placement.outputs[0])
+        self.homes[node.outputs[0]] = self.fetch(self.homes[result], homes[0], cause)
 
     def expansion(
         self, node: Node, placement: Placement, homes: Sequence[Layout], cause: Cause

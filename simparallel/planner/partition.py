@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -9,8 +10,9 @@ from typing import Any
 from simparallel.errors import StrategyError
 from simparallel.graph import Adjoint, Graph, Node, Value
 from simparallel.layout import Layout
+from simparallel.operators.accumulate import Accumulate, MicroBatch
 from simparallel.operators.state import MeanOverCopies
-from simparallel.planner import dataset
+from simparallel.planner import dataset, optimizer_shards, pending, stages
 from simparallel.planner import strategy as strategies
 from simparallel.planner.placement import Placement
 from simparallel.planner.propagate import inherit
@@ -40,7 +42,8 @@ def fixed_strategies(graph: Graph, settings: Settings) -> dict[Node, Strategy]:
             "(rule G6). rules='any' takes any count.",
             rule="G6",
         )
-    chosen = {}
+    stages.require_equal_stages(settings)
+    devices, chosen = settings.stage_devices, {}
     for node in graph.nodes:
         if not takes_strategy(node, settings):
             continue
@@ -62,7 +65,10 @@ def fixed_strategies(graph: Graph, settings: Settings) -> dict[Node, Strategy]:
 
 
 class Partition:
-    """`placements` by node, and `homes`: the layout of each value once any reduction is done.
+    """`placements` by node, and `homes`: the layout in which each value waits for its users.
+
+    A home has no pending reduction, unless the value is on its way to a sum of gradients.
+    `gathered` has the layout in which the network uses each parameter that the optimizer shards.
 
     The search replays each `_step` for every combination of strategies that it reads. So whatever
     depends on a strategy is worked out in a step that reads little, and kept in a dict attribute.
@@ -74,9 +80,12 @@ class Partition:
         self.placements: dict[Node, Placement] = {}
         # The layout in which a value's first user with a strategy needs it, seen through followers.
         self._wanted: dict[Value, Layout] = {}
-        self._first_users: dict[Value, tuple[Node, Layout]] = {}
-        inputs = [leaf for leaf in graph.leaves if leaf.kind == "input"]
-        self.homes: dict[Value, Layout] = dataset.input_layouts(inputs, settings, self.ranks)
+        self._first_users: dict[tuple[Value, range], tuple[Node, Layout]] = {}
+        self._stages = stages.stage_ranks(graph, settings)
+        self.homes = self._input_layouts()
+        self.gathered: dict[Value, Layout] = {}
+        self._shardable = self._shardable_parameters()
+        self._deferrable = pending.deferrable(graph, settings)
         self._constants = {leaf.value for leaf in graph.leaves if leaf.kind == "constant"}
         self._names = {leaf.value: name for name, leaf in graph.state.items()}
         self._live = set(graph.nodes)
@@ -87,6 +96,8 @@ class Partition:
         for node in graph.nodes:
             if node not in chosen:
                 self._step(self._place, node)
+                if self._deferrable and self._may_pass_sums(node):
+                    self._step(self._pass_sums, node)
             for value in node.outputs:
                 self._step(self._settle, node, value)
         if settings.mindspore:
@@ -96,37 +107,76 @@ class Partition:
     def _step(self, step: Callable[..., None], *arguments: Any) -> None:
         step(*arguments)
 
+    def ranks_of(self, item: Node | Value) -> range:
+        """The ranks that run a node or hold a leaf, whatever the strategies: its stage, or all."""
+        return self._stages.get(item, self.ranks)
+
     def home(self, value: Value) -> Layout:
         if value not in self.homes:  # a leaf, placed when it is first needed
-            if value.like:
-                self.homes[value] = self.home(value.like)
-            elif value in self._wanted and value not in self._constants:
-                self.homes[value] = self._wanted[value]
-            else:
-                self.homes[value] = dataset.whole(value, self.ranks, self.settings.split)
+            self.homes[value] = self._leaf_layout(value)
         return self.homes[value]
+
+    def as_used(self, value: Value) -> Layout:
+        """A value's home, as it would be without optimizer sharding."""
+        home = self.home(value)
+        return self.gathered[value] if value in self._shardable and value in self.gathered else home
+
+    def _input_layouts(self) -> dict[Value, Layout]:
+        inputs = [leaf for leaf in self.graph.leaves if leaf.kind == "input"]
+        if not self._stages:
+            return dataset.input_layouts(inputs, self.settings, self.ranks)
+        layouts = dataset.input_layouts(inputs, self.settings, range(self.settings.stage_devices))
+        return {x: dataclasses.replace(at, ranks=self.ranks_of(x)) for x, at in layouts.items()}
+
+    def _shardable_parameters(self) -> set[Value]:
+        found = optimizer_shards.shardable(self.graph, self.settings)
+        if found and self._stages and self.settings.mindspore:  # but not those that stages share
+            for node in self.graph.nodes:
+                if node.phase == "forward":
+                    found -= {x for x in node.inputs if self.ranks_of(x) != self.ranks_of(node)}
+        return found
+
+    def _leaf_layout(self, value: Value) -> Layout:
+        if value.like:
+            layout = self.home(value.like)
+            if value.shape == value.like.shape:
+                return layout
+            # Optimizer state with one number per row or column of its parameter.
+            sizes = zip(layout.dims, value.shape, value.like.shape)
+            return layout.with_dims(tuple([axes if a == b else () for axes, a, b in sizes]))
+        layout = dataset.whole(value, self.ranks_of(value), self.settings.split)
+        if value in self._wanted and value not in self._constants:
+            layout = layout.with_dims(self._wanted[value].dims)
+        if value in self._shardable and (
+            parts := optimizer_shards.sharded(value, layout, self.settings)
+        ):
+            self.gathered[value] = layout
+            return parts
+        return layout
 
     def result_layout(self, role: str, value: Value, like: Value | None) -> Layout:
         """As in MindSpore, a graph that does not train returns its outputs as its inputs came."""
         settings = self.settings
+        ranks = self.ranks_of(value.node or value)
         if role == "output" and settings.mindspore and not self.graph.losses:
             if settings.dataset_strategy == "full_batch":
-                return dataset.whole(value, self.ranks, settings.split)
+                return dataset.whole(value, ranks, settings.split)
             if settings.dataset_strategy == "data_parallel":
-                return dataset.batch_split(value, self.ranks, settings.split)
+                return dataset.batch_split(value, ranks, settings.split)
         if role == "output" and settings.mindspore and value.node and value.node.kind == "Reshape":
-            return dataset.whole(value, self.ranks, settings.split)
+            return dataset.whole(value, ranks, settings.split)
         return self.home(like or value)
 
     def _place_chosen(self, node: Node) -> None:
-        self.placements[node] = strategies.place(node, self.chosen[node], self.settings, self.ranks)
+        ranks = self.ranks_of(node)
+        self.placements[node] = strategies.place(node, self.chosen[node], self.settings, ranks)
 
     def _note_uses(self, node: Node) -> None:
         wanted, placement = self._wanted, self.placements.get(node)
         if placement is None and node.phase == "forward" and node.op.follows:
             known = {value: wanted[value].dims for value in node.outputs if value in wanted}
             if known and not node.op.writes:
-                (placement,) = inherit([node], known, self.ranks, self.settings.split)
+                (placement,) = inherit([node], known, self.ranks_of(node), self.settings.split)
         if placement:
             wanted.update(zip(reversed(node.inputs), reversed(placement.inputs)))
 
@@ -137,15 +187,25 @@ class Partition:
             self._place_backward(node.adjoint)
 
     def _place_follower(self, node: Node) -> None:
-        known = {value: self.home(value).dims for value in node.inputs}
+        # The network works on whole parameters, and the code around it on the optimizer's parts.
+        inside = node.phase == "forward" and (
+            node in self.graph.differentiated or not self.graph.differentiated
+        )
+        held = self.as_used if inside else self.home
+        operands = node.inputs
+        if isinstance(node.op, Accumulate):  # its terms may lie anywhere
+            operands = () if node.outputs[0].like else operands[:1]
+        known = {value: held(value).dims for value in operands}
         for value in node.outputs:
             if value.like:
                 known[value] = self.home(value.like).dims
             elif value in self._wanted:
                 known[value] = self._wanted[value].dims
-        (self.placements[node],) = inherit([node], known, self.ranks, self.settings.split)
+            elif isinstance(node.op, MicroBatch):
+                known[value] = known[node.inputs[0]]
+        (self.placements[node],) = inherit([node], known, self.ranks_of(node), self.settings.split)
         if isinstance(node.op, MeanOverCopies):
-            node.op = MeanOverCopies(self.home(node.outputs[0].like or node.inputs[0]).copies)
+            node.op = MeanOverCopies(self.as_used(node.outputs[0].like or node.inputs[0]).copies)
 
     def _place_backward(self, adjoint: Adjoint) -> None:
         forward = adjoint.forward
@@ -157,7 +217,34 @@ class Partition:
         nodes = [node for node in adjoint.nodes if node in self._live]
         self.placements.update(zip(nodes, inherit(nodes, known, placement.ranks, placement.split)))
 
+    def _may_pass_sums(self, node: Node) -> bool:
+        if not (pending.passes_sums(node) and all(x in self._deferrable for x in node.inputs)):
+            return False
+        return node.kind != "Accumulate" or node.outputs[0] in self._deferrable
+
+    def _pass_sums(self, node: Node) -> None:
+        layout, *others = {self.homes[value] for value in node.inputs}
+        if layout.partial and not others:
+            placement = pending.in_place(node, layout)
+            if placement.inputs[0] == layout:
+                self.placements[node] = placement
+
+    def _defers(self, node: Node, value: Value) -> bool:
+        """Whether a value that could stay as its node leaves it does so."""
+        placement = self.placements[node]
+        layout = placement.outputs[node.outputs.index(value)]
+        if layout.reduction != "sum" or pending.expands(node, placement):
+            return False
+        parameter = self._deferrable[value].like
+        if parameter in self._shardable and self.settings.gradient_accumulation_shard:
+            # Each term is scattered at once, so that no rank holds a whole sum.
+            return value.like is not parameter or self.as_used(parameter) == self.home(parameter)
+        return True
+
     def _settle(self, node: Node, value: Value) -> None:
+        if value in self._deferrable and self._defers(node, value):
+            self.homes[value] = self.placements[node].outputs[node.outputs.index(value)]
+            return
         layout = (
             self.home(value.like)
             if value.like
@@ -176,7 +263,7 @@ class Partition:
                 value = value.node.inputs[0]
             if value not in self._names:
                 continue
-            user, held = self._first_users.setdefault(value, (node, layout))
+            user, held = self._first_users.setdefault((value, self.ranks_of(node)), (node, layout))
             if held.dims != layout.dims:
                 reason = (
                     f"needs the parameter {self._names[value]!r} as {layout}, but {user} needs it "

@@ -2,12 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from simparallel.frontend.cell import Cell
 from simparallel.frontend.grad import GradOperation
-from simparallel.frontend.job import map_nested
+from simparallel.frontend.job import flatten, map_nested
+from simparallel.frontend.parameter import ParameterTuple
 from simparallel.frontend.tensor import Tensor
+from simparallel.frontend.values import tensor_of, value_of
+from simparallel.graph.dtypes import FLOAT32, is_float
+from simparallel.operators.accumulate import MicroBatch, total
+from simparallel.planner.settings import at_least
 
 
 class WithLossCell(Cell):
@@ -26,20 +32,120 @@ class WithLossCell(Cell):
         return self._loss_fn(self._backbone(data), label)
 
 
+class WithEvalCell(Cell):
+    """Returns (loss, output, label). With `add_cast_fp32` the loss takes them as float32."""
+
+    def __init__(self, network: Cell, loss_fn: Cell, add_cast_fp32: bool = False) -> None:
+        super().__init__(auto_prefix=False)
+        self._network, self._loss_fn, self.add_cast_fp32 = network, loss_fn, add_cast_fp32
+
+    def construct(self, data: Tensor, label: Tensor) -> Any:
+        output = self._network(data)
+        if self.add_cast_fp32:
+            output, label = floats_as_float32((output, label))
+        return self._loss_fn(output, label), output, label
+
+
+def floats_as_float32(nested: Any) -> Any:
+    def cast(x: Any) -> Any:
+        return x.astype(FLOAT32) if isinstance(x, Tensor) and is_float(x.dtype) else x
+
+    return map_nested(cast, nested)
+
+
+class WithGradCell(Cell):
+    """Returns the gradients of the network's trainable parameters."""
+
+    def __init__(self, network: Cell, loss_fn: Cell | None = None, sens: Any = None) -> None:
+        super().__init__(auto_prefix=False)
+        self.network = network if loss_fn is None else WithLossCell(network, loss_fn)
+        self.network.set_train()
+        self.weights, self.sens = ParameterTuple(network.trainable_params()), sens
+        self.grad = GradOperation(get_by_list=True, sens_param=sens is not None)
+
+    def construct(self, *inputs: Tensor) -> Any:
+        sens = () if self.sens is None else (self.sens,)
+        return self.grad(self.network, self.weights)(*inputs, *sens)
+
+
+class ForwardValueAndGrad(Cell):
+    """Returns the network's output and its gradients. The flags are GradOperation's."""
+
+    def __init__(
+        self,
+        network: Callable[..., Any],
+        weights: ParameterTuple | None = None,
+        get_all: bool = False,
+        get_by_list: bool = False,
+        sens_param: bool = False,
+    ) -> None:
+        super().__init__(auto_prefix=False)
+        self.network, self.weights = network, weights
+        self.grad = GradOperation(get_all, get_by_list, sens_param)
+
+    def construct(self, *inputs: Tensor) -> Any:
+        output = self.network(*(inputs[:-1] if self.grad.sens_param else inputs))
+        return output, self.grad(self.network, self.weights)(*inputs)
+
+
 class TrainOneStepCell(Cell):
     """One training step on `sens` times the sum of the output. It returns the output."""
 
-    def __init__(self, network: Cell, optimizer: Any, sens: float = 1.0) -> None:
+    def __init__(self, network: Cell, optimizer: Any, sens: Any = 1.0) -> None:
         super().__init__(auto_prefix=False)
         self.network, self.optimizer, self.sens = network, optimizer, sens
         self.weights = optimizer.parameters
         self.grad = GradOperation(get_by_list=True, sens_param=True)
+
+    def grad_reducer(self, gradients: Any) -> Any:
+        """The gradients as they are: the planner has reduced them, in every mode."""
+        return gradients
 
     def construct(self, *inputs: Tensor) -> Any:
         loss = self.network(*inputs)
         sens = map_nested(lambda _: self.sens, loss)
         self.optimizer(self.grad(self.network, self.weights)(*inputs, sens))
         return loss
+
+
+def sum_over_micro_batches(network: Callable[..., Any], count: int, inputs: Sequence[Any]) -> Any:
+    """Cut every tensor into `count` parts along dimension 0, and add the network's outputs."""
+
+    def part(x: Any, index: int) -> Any:
+        return tensor_of(MicroBatch(index, count)(value_of(x))) if isinstance(x, Tensor) else x
+
+    if count == 1:
+        return network(*inputs)
+    outputs = [network(*[part(x, index) for x in inputs]) for index in range(count)]
+    columns = zip(*map(flatten, outputs))
+    return map_nested(lambda _: tensor_of(total([*map(value_of, next(columns))])), outputs[0])
+
+
+class PipelineCell(Cell):
+    """Runs a network on `micro_size` micro-batches, and adds up its outputs.
+
+    So, as in MindSpore, a mean loss and its gradients come out `micro_size` times the batch's.
+    """
+
+    def __init__(self, network: Cell, micro_size: int) -> None:
+        super().__init__(auto_prefix=False)
+        at_least("The number of micro-batches", micro_size, 1)
+        self.network, self.micro_size = network, micro_size
+
+    def construct(self, *inputs: Any) -> Any:
+        return sum_over_micro_batches(self.network, self.micro_size, inputs)
+
+
+class GradAccumulationCell(PipelineCell):
+    """Accumulates the gradients of `micro_size` micro-batches in one step. It adds the outputs."""
+
+
+class MicroBatchInterleaved(PipelineCell):
+    """Adds the outputs of `interleave_num` micro-batches, which a cluster would overlap."""
+
+    def __init__(self, network: Cell, interleave_num: int = 2) -> None:
+        super().__init__(network, interleave_num)
+        self.interleave_num = interleave_num
 
 
 class _VirtualDatasetCell(Cell):
@@ -51,3 +157,7 @@ class _VirtualDatasetCell(Cell):
 
     def construct(self, *inputs: Tensor) -> Any:
         return self._backbone(*inputs)
+
+
+class VirtualDatasetCellTriple(_VirtualDatasetCell):
+    """The older name of `_VirtualDatasetCell`, for three inputs."""
