@@ -104,8 +104,13 @@ def _map3(walk: Array, a: Array, b: Array, c: Array, out: Array) -> None:
     for row in range(out.size // max(n, 1)):
         p, q = a[_start(walk, 1, row) :], b[_start(walk, 2, row) :]
         r, y = c[_start(walk, 3, row) :], out[row * n :]
-        for i in range(n):
-            y[i] = SCALAR(p[i * dp], q[i * dq], r[i * dr])
+        if dp and dq and not dr:
+            last = r[0]
+            for i in range(n):
+                y[i] = SCALAR(p[i], q[i], last)
+        else:
+            for i in range(n):
+                y[i] = SCALAR(p[i * dp], q[i * dq], r[i * dr])
 
 
 def _fold(walk: Array, a: Array, out: Array) -> None:

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import numbers
 from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any, ClassVar
 
+import numpy as np
+
 from simparallel import kernels
-from simparallel.graph import Rule, Value, letters
-from simparallel.graph.dtypes import BOOL, FLOAT32, INT32, DType, is_float, promote
+from simparallel.graph import Rule, Spec, Value, letters
+from simparallel.graph.dtypes import BOOL, FLOAT32, INT32, DType, computable, is_float, promote
 from simparallel.operators.base import Array, Domain, Draw, Operator, Sample, Shape, floats
 from simparallel.operators.reduce import sum_to
 from simparallel.operators.shape import Cast, Fill
@@ -17,7 +20,8 @@ from simparallel.operators.shape import Cast, Fill
 class _Pointwise(Operator):
     """Applies `scalar` to each element of up to three inputs, which broadcast and promote.
 
-    `result` is "same" (the inputs' dtype), "float" (likewise, but only floats will do) or "bool".
+    The result has the inputs' dtype, which `result` restricts: "same" takes any, "number" all but
+    booleans, and "float", "integer" and "logical" only those. "bool" takes any and gives booleans.
     """
 
     promotes = True
@@ -38,6 +42,13 @@ class _Pointwise(Operator):
     def dtypes(self, *inputs: Value) -> DType:
         if self.result == "float":
             return floats(*inputs)
+        kind = inputs[0].dtype.kind
+        if self.result == "number" and kind == "b":
+            raise TypeError("it needs numbers; Cast the booleans")
+        if self.result == "integer" and kind not in "iu":
+            raise TypeError("it needs integers")
+        if self.result == "logical" and kind != "b":
+            raise TypeError("it needs booleans")
         return BOOL if self.result == "bool" else inputs[0].dtype
 
     def kernel(self, *operands: Array) -> None:
@@ -58,7 +69,42 @@ class _Pointwise(Operator):
     def sample(cls, draw: Draw, shape: Shape) -> Sample | None:
         if not cls.public:
             return None
-        return cls(), [shape, *[broadcastable(draw, shape) for _ in range(cls.arity - 1)]]
+        shapes = [shape, *[broadcastable(draw, shape) for _ in range(cls.arity - 1)]]
+        dtype = {"integer": INT32, "logical": BOOL}.get(cls.result)
+        return cls(), [shape if dtype is None else Spec(shape, dtype) for shape in shapes]
+
+
+class _Tuned(_Pointwise):
+    """An element-wise operator of floats whose one attribute is its `scalar`'s last argument."""
+
+    result = "float"
+
+    def __post_init__(self) -> None:
+        ((name, value),) = vars(self).items()
+        self.normalise(**{name: real(value, f"{type(self).__name__}'s {name}")})
+
+    def kernel(self, *operands: Array) -> None:
+        (value,) = vars(self).values()
+        kernels.loops.apply(self.scalar, *operands[:-1], np.array(value), operands[-1])
+
+    @classmethod
+    def sample(cls, draw: Draw, shape: Shape) -> Sample | None:
+        shapes = [shape, *[broadcastable(draw, shape) for _ in range(cls.arity - 1)]]
+        return cls(draw.choice([0.5, 0.3, 1.25])), shapes  # type: ignore[call-arg]
+
+
+def real(value: Any, what: str) -> float:
+    """An attribute that must be a number of at least 0."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"{what} must be a number, not {value!r}.")
+    if not float(value) >= 0:
+        raise ValueError(f"{what} must be at least 0, not {value!r}.")
+    return float(value)
+
+
+def flat(*values: Value) -> tuple[None, ...]:
+    """The gradient of a function that is constant between its steps."""
+    return (None,) * (len(values) - 2)
 
 
 def pointwise(
@@ -68,6 +114,7 @@ def pointwise(
     gradient: Callable[..., Any] | None = None,
     *,
     magnitude: Callable[..., Any] | None = None,
+    doc: str | None = None,
     **traits: Any,
 ) -> type[_Pointwise]:
     """Define an element-wise operator.
@@ -82,6 +129,7 @@ def pointwise(
         "scalar": staticmethod(scalar),
         "formula": gradient and staticmethod(gradient),
         "__module__": scalar.__module__,
+        "__doc__": doc,
         **traits,
     }
     if magnitude:
@@ -123,3 +171,9 @@ def promoted(inputs: Sequence[Any]) -> Sequence[Value]:
         elif type(x) is int and dtype == BOOL:
             dtype = INT32
     return [Cast(dtype)(x) if type(x) is Value else Fill(dtype, (), x)() for x in inputs]
+
+
+def widest(x: Value) -> Value:
+    """x in at least float32, so that the steps of an expansion do not each round to 16 bits."""
+    result: Value = Cast(computable(x.dtype))(x)
+    return result

@@ -8,8 +8,8 @@ from typing import Any, ClassVar
 import numpy as np
 
 from simparallel import kernels
-from simparallel.graph import Rule, Value, letters
-from simparallel.graph.dtypes import DType
+from simparallel.graph import Rule, Spec, Value, letters
+from simparallel.graph.dtypes import BOOL, DType
 from simparallel.operators.base import (
     Array,
     Draw,
@@ -30,6 +30,10 @@ def plus(a: Any, b: Any) -> Any:
 
 def larger(a: Any, b: Any) -> Any:
     return a if a >= b or a != a else b
+
+
+def smaller(a: Any, b: Any) -> Any:
+    return a if a <= b or a != a else b
 
 
 class _Reduction(Operator):
@@ -115,22 +119,59 @@ class ReduceMean(_Reduction):
         return self.spread(dout / self.count(x.shape), x)
 
 
-class ReduceMax(_Reduction):
-    """Maximum. Ties share the gradient equally, on whichever ranks they lie."""
+class _Extreme(_Reduction):
+    """The largest or the smallest element, as `reduction` says."""
 
-    reduction = "max"
     exact = True
 
     def reference(self, x: Array) -> Array:
-        return x.max(self.axes(x.ndim), keepdims=self.keep_dims)
+        return getattr(np, self.reduction)(x, self.axes(x.ndim), keepdims=self.keep_dims)
 
     def kernel(self, x: Array, out: Array) -> None:
-        lowest = -np.inf if x.dtype.kind == "f" else np.iinfo(x.dtype).min
-        kernels.loops.reduce(larger, x, out, self.kept(x.shape), lowest)
+        ends: Any = (False, True) if x.dtype.kind == "b" else (-np.inf, np.inf)
+        if x.dtype.kind in "iu":
+            ends = np.iinfo(x.dtype).min, np.iinfo(x.dtype).max
+        scalar, start = (larger, ends[0]) if self.reduction == "max" else (smaller, ends[1])
+        kernels.loops.reduce(scalar, x, out, self.kept(x.shape), start)
 
     def gradient(self, x: Value, out: Value, dout: Value) -> Value:
         winners = Value.arithmetic["Indicator"](x, self.spread(out, x))
         return winners * self.spread(dout / ReduceSum(self.keep_dims, self.axis)(winners), x)
+
+
+class ReduceMax(_Extreme):
+    """Maximum. Ties share the gradient equally, on whichever ranks they lie."""
+
+    reduction = "max"
+
+
+class ReduceMin(_Extreme):
+    """Minimum. Ties share the gradient equally, on whichever ranks they lie."""
+
+    reduction = "min"
+
+
+class _Quantifier(_Extreme):
+    def dtypes(self, x: Value) -> DType:
+        if x.dtype != BOOL:
+            raise TypeError("it needs booleans")
+        return BOOL
+
+    @classmethod
+    def sample(cls, draw: Draw, shape: Shape) -> Sample:
+        return super().sample(draw, shape)[0], [Spec(shape, BOOL)]
+
+
+class ReduceAny(_Quantifier):
+    """Whether any element holds."""
+
+    reduction = "max"
+
+
+class ReduceAll(_Quantifier):
+    """Whether every element holds."""
+
+    reduction = "min"
 
 
 class Spread(Operator):

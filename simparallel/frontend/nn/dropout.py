@@ -1,0 +1,26 @@
+"""The dropout layer."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from simparallel.frontend import ops
+from simparallel.frontend.cell import Cell
+from simparallel.frontend.tensor import Tensor
+from simparallel.graph.dtypes import FLOAT32, checked
+
+
+class Dropout(Cell):
+    """In training, keeps each element with `keep_prob`. Its primitive is `.dropout`.
+
+    As in MindSpore, the result has the input's dtype whatever `dtype` is.
+    """
+
+    def __init__(self, keep_prob: float = 0.5, dtype: Any = FLOAT32) -> None:
+        super().__init__()
+        checked(dtype)
+        self.keep_prob = keep_prob
+        self.dropout = ops.Dropout(keep_prob)
+
+    def construct(self, x: Tensor) -> Any:
+        return self.dropout(x)[0] if self.training and self.keep_prob < 1 else x
