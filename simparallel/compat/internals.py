@@ -2,6 +2,44 @@
 
 from __future__ import annotations
 
+import functools
+from typing import Any
+
+from simparallel.errors import missing_name
+from simparallel.frontend import context
+
 
 def _reset_op_id() -> None:
     """Operators are numbered afresh in every trace, so there is no counter to reset."""
+
+
+class _AutoParallelContext:
+    """The parallel context as an object, with `get_x` and `set_x` for each option x."""
+
+    def set_enable_all_reduce_fusion(self, enable_all_reduce_fusion: bool) -> None:
+        """Accepted without effect: fusing collectives changes no result."""
+
+    def get_all_reduce_fusion_split_indices(self) -> list[int]:
+        return list(context.get_auto_parallel_context("all_reduce_fusion_config"))
+
+    def __getattr__(self, name: str) -> Any:
+        verb, _, key = name.partition("_")
+        if verb not in ("get", "set") or key not in (*context._parallel, "full_batch"):
+            raise missing_name("auto_parallel_context()", name)
+        if verb == "get":
+            return functools.partial(context.get_auto_parallel_context, key)
+        return lambda value: context.set_auto_parallel_context(**{key: value})
+
+
+auto_parallel_context = _AutoParallelContext
+
+
+class GlobalComm:
+    """The state of the communication library."""
+
+    INITED = False
+    CHECK_ENVS = True
+
+
+def reset_cost_model_context() -> None:
+    """The cost model has no options to reset."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import pkgutil
+from importlib.util import find_spec
 
 from simparallel.frontend import nn
 
@@ -16,12 +17,14 @@ def _group(package: str, children: str, *sources: str) -> None:
 
 
 def _frontend(names: str) -> list[str]:
-    return [f"frontend.{name}" for name in names.split()]
+    return [
+        f"frontend.{name}" for name in names.split() if find_spec(f"simparallel.frontend.{name}")
+    ]
 
 
 _COMMON = _frontend("tensor parameter dtype initializer primitives.composite")
 _NN = ["frontend.nn", *(f"frontend.nn.{info.name}" for info in pkgutil.iter_modules(nn.__path__))]
-_TRAIN = ["frontend.model", *_NN]
+_TRAIN = [*_frontend("model amp"), *_NN]
 
 _group("", "", *_COMMON, *_frontend("context parallel"), *_TRAIN)
 _group("common", "", *_COMMON)
@@ -29,6 +32,7 @@ _group("common.api", "", *_frontend("launch primitives.composite"))
 for _name in ("dtype", "initializer", "parameter", "tensor"):
     _group(f"common.{_name}", "", f"frontend.{_name}")
 _group("common.seed", "", "frontend.initializer")
+_group("communication", "_comm_helper management", *_frontend("communication"), "compat.internals")
 _group("context", "", "frontend.context")
 _group("dtype", "", "frontend.dtype")
 _group("nn", "cell learning_rate_schedule", *_NN)
@@ -44,4 +48,4 @@ _group(
     "frontend.parallel",
     "compat.internals",
 )
-_group("train", "loss_scale_manager model", *_TRAIN)
+_group("train", "amp loss_scale_manager model", *_TRAIN)

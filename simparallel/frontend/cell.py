@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any, TypeVar
 
 from simparallel.errors import Unsupported
-from simparallel.frontend import launch
+from simparallel.frontend import context, inspection, launch
 from simparallel.frontend.job import map_nested
 from simparallel.frontend.parameter import UNNAMED, Parameter, ParameterTuple
 from simparallel.frontend.primitive import Primitive
@@ -15,6 +15,8 @@ from simparallel.frontend.tensor import Tensor
 from simparallel.frontend.tracer import Call, Tracer, active
 from simparallel.graph.dtypes import FLOAT16, FLOAT32, checked, is_float
 from simparallel.operators.shape import Cast
+from simparallel.planner import strategy
+from simparallel.planner.settings import at_least
 
 C = TypeVar("C", bound="Cell")
 
@@ -27,9 +29,12 @@ class Cell:
 
     _auto_prefix = True
     _auto_parallel = False
+    _data_parallel = False
     _training = False
     _precision: Any = None
     _plan: Any = None
+    # With `pipeline_stages`, the stage that runs this cell. Without one it follows its inputs.
+    pipeline_stage: int | None = None
 
     def __init__(self, auto_prefix: bool = True, flags: dict[str, bool] | None = None) -> None:
         self._auto_prefix = auto_prefix
@@ -47,8 +52,8 @@ class Cell:
             value.name = name if value.name == UNNAMED else value.name
         elif isinstance(value, Cell) and self._auto_prefix:
             value.update_parameters_name(f"{name}.")
-        elif name == "pipeline_stage":
-            raise Unsupported("pipeline_stage is not supported.")
+        elif name == "pipeline_stage" and value is not None:
+            at_least("pipeline_stage", value, 0)
         object.__setattr__(self, name, value)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -57,8 +62,7 @@ class Cell:
             return self._trace(tracer, args, kwargs)
         if kwargs:
             return _WithKeywords(self, kwargs)(*args)
-        job = launch.job_for(self, args, local=True)
-        return launch.run_once(launch.announce(job) if job.settings.devices > 1 else job)
+        return launch.call_cell(self, args)
 
     def _trace(self, tracer: Tracer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         graph = tracer.graph
@@ -74,6 +78,13 @@ class Cell:
             output = self.construct(*entered, **named)
         finally:
             graph.scope, tracer.precision = outer
+        if self._data_parallel and (settings := tracer.settings).mode == "auto_parallel":
+            for node in graph.nodes[start:]:
+                if node.strategy is None and node.inputs and not node.follows:
+                    node.strategy = strategy.default(node, settings, settings.stage_devices)
+        if self.pipeline_stage is not None:
+            for node in graph.nodes[start:]:
+                graph.stages.setdefault(node, self.pipeline_stage)
         if not kwargs:
             tracer.calls[id(self)] = self, Call(args, output, start, len(graph.nodes), graph.writes)
         return output
@@ -124,6 +135,10 @@ class Cell:
         """The parameters that require a gradient."""
         return [p for p in self.get_parameters(recurse) if p.requires_grad]
 
+    def infer_param_pipeline_stage(self) -> list[Parameter]:
+        """The trainable parameters of the stages that this process runs, which is all of them."""
+        return self.trainable_params()
+
     def untrainable_params(self, recurse: bool = True) -> list[Parameter]:
         """The parameters that require no gradient."""
         return [p for p in self.get_parameters(recurse) if not p.requires_grad]
@@ -158,6 +173,46 @@ class Cell:
         self._auto_parallel = True
         return self
 
+    def set_data_parallel(self: C) -> C:
+        """In auto_parallel, give the batch strategy to every primitive inside that has none."""
+        if (mode := context.get_auto_parallel_context("parallel_mode")) != "auto_parallel":
+            raise ValueError(f"set_data_parallel needs the mode auto_parallel, not {mode}.")
+        self._data_parallel = True
+        return self
+
+    def set_comm_fusion(self: C, fusion_type: int, recurse: bool = True) -> C:
+        """Accepted without effect: fusing collectives changes no result."""
+        return self
+
+    def set_broadcast_flag(self: C, mode: bool = True) -> C:
+        """Accepted without effect: every rank starts from the same parameters."""
+        return self
+
+    def recompute(self, **options: Any) -> None:
+        """Accepted without effect: recomputing activations gives the same values."""
+
+    def init_parameters_data(self, auto_parallel_mode: bool = False) -> None:
+        """Accepted without effect: an initializer gives the same values whenever it is drawn."""
+
+    def insert_child_to_cell(self, child_name: str, child_cell: Cell) -> None:
+        """Hold a cell under a name."""
+        setattr(self, child_name, child_cell)
+
+    def insert_param_to_cell(self, param_name: str, param: Parameter) -> None:
+        """Hold a parameter under a name."""
+        setattr(self, param_name, param)
+
+    @property
+    def cls_name(self) -> str:
+        """The name of this cell's class."""
+        return type(self).__name__
+
+    def get_flags(self) -> dict[str, bool]:
+        """The flags that are set on this cell."""
+        return vars(self).get("_flags", {}) | (
+            {"auto_parallel": True} if self._auto_parallel else {}
+        )
+
     def add_flags(self: C, **flags: bool) -> C:
         """`fp16` and `fp32` cast this cell's float inputs and parameters; fp32 wins.
 
@@ -183,8 +238,21 @@ class Cell:
         return self.add_flags_recursive(fp16=dtype == FLOAT16, fp32=dtype == FLOAT32)
 
     def compile(self, *inputs: Any) -> None:
-        """Trace and plan this cell on one rank's inputs, without running it."""
-        launch.compile_cell(self, inputs, local=True)
+        """Trace and plan this cell on global tensors, without running it."""
+        launch.compile_cell(self, inputs)
+
+    def compile_and_run(self, *inputs: Any) -> Any:
+        """The same as calling this cell."""
+        return self(*inputs)
+
+    @property
+    def parameter_layout_dict(self) -> dict[str, tuple[Any, ...]]:
+        """How each parameter and input lay when this cell was last compiled or run sharded.
+
+        An entry is (device matrix, tensor map, slice shape, 0, True, optimizer group), as in
+        MindSpore.
+        """
+        return inspection.parameter_layouts(self._plan, self.construct)
 
 
 class _WithKeywords(Cell):

@@ -7,16 +7,16 @@ from typing import Any
 
 import numpy as np
 
-from simparallel.errors import StrategyError
-from simparallel.frontend import context
+from simparallel.errors import StrategyError, missing_name
+from simparallel.frontend import context, inspection
 from simparallel.frontend.driver import Driver
 from simparallel.frontend.job import Job, as_input, is_data, load, map_nested
 from simparallel.frontend.tensor import Tensor
 from simparallel.planner import Plan, Settings
 from simparallel.runtime import ShardedArray
 
-# Each is shown every job that is compiled or trained, before it runs.
-watchers: list[Callable[[Job], None]] = []
+# Each is shown every job that is compiled or trained, before it runs, and says if it may run.
+watchers: list[Callable[[Job], bool]] = []
 
 
 def job_for(cell: Any, inputs: Sequence[Any], *, local: bool) -> Job:
@@ -43,7 +43,7 @@ def global_batch(inputs: Sequence[Any], settings: Settings) -> tuple[Any, ...]:
     if strategy == "full_batch" or settings.devices == 1:
         return tuple(items)
     if isinstance(strategy, str) or not settings.partitions:
-        strategy = [(settings.devices, *[1] * items[i].ndim)[: items[i].ndim] for i in data]
+        strategy = [(settings.stage_devices, *[1] * items[i].ndim)[: items[i].ndim] for i in data]
     if [len(counts) for counts in strategy] != [items[i].ndim for i in data]:
         shapes = [items[i].shape for i in data]
         raise ValueError(f"dataset_strategy {strategy} does not fit inputs of shapes {shapes}.")
@@ -69,16 +69,36 @@ class _Repeated:
         return Tensor(shape=shape, dtype=item.dtype, init=_Repeated(item, counts))
 
 
-def announce(job: Job) -> Job:
-    for watcher in watchers:
-        watcher(job)
-    return job
+def announce(job: Job) -> bool:
+    """Show a job to every watcher. False if one of them wants it only planned."""
+    verdicts = [watcher(job) for watcher in watchers]
+    return all(verdicts)
 
 
-def compile_cell(cell: Any, inputs: Sequence[Any], *, local: bool = False) -> Plan:
-    job = announce(job_for(cell, inputs, local=local))
-    cell._plan = plan = Plan(job.trace().graph, job.settings)
-    return plan
+def compile_cell(cell: Any, inputs: Sequence[Any]) -> None:
+    job = job_for(cell, inputs, local=False)
+    announce(job)
+    plan_only(job)
+
+
+def plan_only(job: Job) -> Any:
+    """Plan a cell's job, and return outputs that have shapes but no data."""
+    traced = job.trace()
+    keep_plan(job, Plan(traced.graph, job.settings))
+    outputs = [result.value for result in traced.graph.results if result.role == "output"]
+    return traced.rebuild([Tensor(shape=x.shape, dtype=x.dtype) for x in outputs])
+
+
+def keep_plan(job: Job, plan: Plan) -> None:
+    vars(job.function)["_plan"] = plan
+
+
+def call_cell(cell: Any, inputs: Sequence[Any]) -> Any:
+    """Run a cell on one rank's inputs. Watchers see it if it is sharded."""
+    job = job_for(cell, inputs, local=True)
+    if job.settings.devices > 1 and not announce(job):
+        return plan_only(job)
+    return run_once(job)
 
 
 def run_once(job: Job) -> Any:
@@ -86,6 +106,7 @@ def run_once(job: Job) -> Any:
     driver = Driver(job)
     output = driver.step().output
     driver.write_back()
+    keep_plan(job, driver.plan)
     return as_tensors(output)
 
 
@@ -109,9 +130,16 @@ class Executor:
         do_convert: bool = True,
         auto_parallel_mode: bool = False,
     ) -> tuple[str, bool]:
-        """Trace and plan a cell on global tensors, or with `auto_parallel_mode` on one rank's."""
-        compile_cell(obj, args, local=auto_parallel_mode)
+        """Trace and plan a cell on global tensors, whatever the options say."""
+        compile_cell(obj, args)
         return phase, True
+
+    def _get_shard_strategy(self, obj: Any) -> dict[str, list[list[int]]]:
+        return inspection.shard_strategies(obj._plan)
+
+    def __getattr__(self, name: str) -> Any:
+        raise missing_name("_cell_graph_executor", name)
 
 
 _cell_graph_executor = _executor = Executor()
+_CellGraphExecutor = Executor

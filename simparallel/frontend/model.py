@@ -26,6 +26,10 @@ class Model:
         step = network if loss_fn is None else WithLossCell(network, loss_fn)
         self.train_network = step if optimizer is None else TrainOneStepCell(step, optimizer)
 
+    @property
+    def _train_network(self) -> Cell:
+        return self.train_network
+
     def train(
         self,
         epoch: int,
@@ -46,7 +50,10 @@ class Model:
         try:
             for batch in self._batches(train_dataset, epoch):
                 job = launch.job_for(network, batch, local=True)
-                driver = driver or Driver(launch.announce(job))
+                if driver is None and not launch.announce(job):
+                    launch.plan_only(job)
+                    return
+                driver = driver or Driver(job)
                 network._plan = driver.step(job.inputs).plan
         finally:
             if driver:

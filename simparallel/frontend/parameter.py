@@ -70,6 +70,9 @@ class Parameter(Tensor):
         self._take(data)
         return self
 
+    def add_pipeline_stage(self, stage: int) -> None:
+        """Accepted as in MindSpore. A parameter lies on the first stage that uses it."""
+
     def clone(self, init: Any = "same") -> Parameter:
         """A new parameter of this shape, with these values or those of an initializer."""
         twin = copy.copy(self)

@@ -26,6 +26,7 @@ P = TypeVar("P", bound="Primitive")
 _WITHOUT_EFFECT = (
     "primitive_target",
     "fusion",
+    "parameter_start",
     "recompute",
     "recompute_comm_op",
     "side_effect_mem",

@@ -12,7 +12,7 @@ import pytest
 
 from simparallel import compat
 from simparallel.host.files import write_atomically
-from simparallel.testing.watch import Record, Watch
+from simparallel.testing.watch import PLANS, Record, Watch
 
 FORMAT_VERSION = 1
 _PROPERTY = "simparallel"
@@ -26,6 +26,12 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         help="import simparallel as mindspore, and check every compile and train call",
     )
     group.addoption("--simparallel-json", metavar="FILE", help="write each test's verdict to FILE")
+    group.addoption(
+        "--simparallel-plan",
+        choices=PLANS,
+        default="none",
+        help="the jobs that are only planned, and not run: all, or those too large to check",
+    )
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -38,27 +44,30 @@ def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
 def pytest_configure(config: pytest.Config) -> None:
     name = config.getoption("simparallel_json")
     path = config.invocation_params.dir / name if name else None
+    plan = config.getoption("simparallel_plan")
     if not config.getoption("simparallel"):
-        if path:
-            raise pytest.UsageError("--simparallel-json needs --simparallel.")
+        if path or plan != "none":
+            raise pytest.UsageError(
+                f"--simparallel-{'json' if path else 'plan'} needs --simparallel."
+            )
         return
     if path and (path.is_dir() or not path.parent.is_dir()):
         raise pytest.UsageError(f"--simparallel-json cannot write a file at {path}.")
     compat.install()
-    config.pluginmanager.register(_Verdicts(None if hasattr(config, "workerinput") else path))
+    config.pluginmanager.register(_Verdicts(None if hasattr(config, "workerinput") else path, plan))
 
 
 class _Verdicts:
     """Verdicts travel on the test reports, so they also arrive from pytest-xdist's workers."""
 
-    def __init__(self, path: Path | None) -> None:
-        self.path = path
+    def __init__(self, path: Path | None, plan: str) -> None:
+        self.path, self.plan = path, plan
         self.watch = Watch()
         self.tests: dict[str, Record] = {}
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_protocol(self) -> Generator[None, Any, Any]:
-        with Watch() as self.watch:
+        with Watch(plan=self.plan) as self.watch:
             return (yield)
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)

@@ -9,19 +9,28 @@ from simparallel.checking import Report
 from simparallel.errors import Inconclusive, Mismatch, StrategyError, TooLarge, Unsupported
 from simparallel.frontend import driver, launch
 from simparallel.frontend.job import Job
+from simparallel.planner import Plan
+from simparallel.planner.settings import one_of
 
 Record = dict[str, Any]
 # When one test has several jobs, the earliest of these is its verdict.
 VERDICTS = ("mismatch", "unsupported", "refused", "planned", "checked", "none")
+PLANS = ("none", "oversized", "all")
 STEPS = 2
 
 
 class Watch:
-    """While it is entered, each job also runs in float64 on seeded random data, and is checked."""
+    """While it is entered, each job also runs in float64 on seeded random data, and is checked.
 
-    def __init__(self, notify: Callable[[Record], None] | None = None) -> None:
+    `plan` names the jobs that are only planned, and not run even on their own data: "none", "all",
+    or the "oversized" ones, whose check would not fit in memory.
+    """
+
+    def __init__(self, notify: Callable[[Record], None] | None = None, plan: str = "none") -> None:
+        one_of("plan", plan, PLANS)
         self.records: list[Record] = []
-        self._notify = notify
+        self._notify, self._plan = notify, plan
+        self._errors: list[str] = []
 
     def __enter__(self) -> Watch:
         launch.watchers.append(self)
@@ -30,15 +39,24 @@ class Watch:
     def __exit__(self, *_: object) -> None:
         launch.watchers.remove(self)
 
-    def __call__(self, job: Job) -> None:
+    def __call__(self, job: Job) -> bool:
+        """Check a job, and say whether it should go on to run."""
         try:
+            if self._plan == "all":
+                plan = Plan(job.trace().graph, job.settings)
+                self.add("planned", devices=plan.devices, collectives=len(plan.collectives))
+                return False
             report = _check(job)
         except TooLarge as error:
             self.add("planned", message=str(error))
+            return self._plan == "none"
         except Inconclusive as error:
             self.add("none", message=str(error))
         except (StrategyError, Mismatch, Unsupported) as error:
             self.add_error(error)
+            raise
+        except Exception as error:  # which the caller may swallow
+            self._errors.append(f"{type(error).__name__}: {error}")
             raise
         else:
             hazards = [
@@ -53,6 +71,7 @@ class Watch:
                 collectives=len(report.trace),
                 hazards=hazards,
             )
+        return True
 
     def add(self, verdict: str, **details: Any) -> None:
         self.records.append({"verdict": verdict, **details})
@@ -69,9 +88,13 @@ class Watch:
 
     def summary(self) -> Record:
         """One record for all jobs so far, with the worst error of any."""
-        ranked = sorted(self.records, key=lambda record: VERDICTS.index(record["verdict"]))
+        ranked = sorted(
+            self.records, key=lambda x: (VERDICTS.index(x["verdict"]), -x.get("devices", 0))
+        )
         errors = [record["worst_error"] for record in self.records if "worst_error" in record]
         first = ranked[0] if ranked else {"verdict": "none"}
+        if self._errors:
+            first = {**first, "errors": list(self._errors)}
         return {**first, "worst_error": max(errors, default=None)}
 
 

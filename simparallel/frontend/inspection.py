@@ -1,0 +1,78 @@
+"""A plan, described in the terms in which MindSpore reports its own."""
+
+from __future__ import annotations
+
+import inspect
+import itertools
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from simparallel.frontend.job import input_name
+from simparallel.graph import Value
+from simparallel.layout import Axis, Layout
+from simparallel.planner import Plan
+
+
+def device_matrix(layout: Layout, others: Iterable[Axis] = ()) -> tuple[list[int], list[Any]]:
+    """The device matrix and tensor map of a layout. `others` are axes on which it holds copies.
+
+    A dimension that is split on several axes has a list of them in the map.
+    """
+    used = [axis for axes in layout.dims for axis in axes]
+    for axis in others:
+        if all(axis.independent_of(other) for other in used):
+            used.append(axis)
+    edges = {1, len(layout.ranks)} | {n for size, stride in used for n in (stride, size * stride)}
+    strides = sorted(edges)
+    matrix = [high // low for low, high in itertools.pairwise(strides)][::-1] or [1]
+    mapped = [[strides.index(x.stride) for x in axes if x.size > 1] or [-1] for axes in layout.dims]
+    return matrix, [entry if len(entry) > 1 else entry[0] for entry in mapped]
+
+
+def parameter_layouts(plan: Plan | None, construct: Callable[..., Any]) -> dict[str, Any]:
+    """`Cell.parameter_layout_dict`. Inputs take the names of `construct`'s arguments."""
+    if plan is None or not plan._partition.settings.partitions:
+        return {}
+    partition = plan._partition
+    arguments = inspect.getfullargspec(construct).args[1:]
+    names = {input_name(index): name for index, name in enumerate(arguments)}
+    axes: dict[Value, list[Axis]] = {}
+    for node in reversed(list(partition.chosen)):
+        of_user = [axis for entry in partition.placements[node].axes.values() for axis in entry]
+        axes.update(dict.fromkeys(node.inputs, of_user))
+    found = {}
+    for kind, name, value, *_ in partition.graph.leaves:
+        if kind in ("input", "state"):
+            layout, group = partition.home(value), ""
+            others = axes.get(value.like or value, ()) if kind == "state" else ()
+            shape = [span.stop - span.start for span in layout.box(value.shape, layout.ranks[0])]
+            found[names.get(name, name)] = (*device_matrix(layout, others), shape, 0, True, group)
+    return found
+
+
+def shard_strategies(plan: Plan | None) -> dict[str, list[list[int]]]:
+    """Each operator's strategy as lists, under a name such as "Default/fc1/MatMul-op0".
+
+    `_VirtualDataset` stands for the inputs, and a `_VirtualOutput` for each output of a graph that
+    does not train.
+    """
+    if plan is None:
+        raise ValueError("This cell has not been compiled.")
+    partition, graph = plan._partition, plan._partition.graph
+    if not partition.settings.partitions:
+        return {}
+    inputs = [partition.home(leaf.value).splits for leaf in graph.leaves if leaf.kind == "input"]
+    entries: list[tuple[list[str], Any]] = [
+        ([*node.name.split(".")[:-1], node.kind], strategy)
+        for node, strategy in partition.chosen.items()
+    ]
+    entries.append((["_VirtualDataset"], inputs))
+    for role, _, value, like in graph.results:
+        if role == "output" and not graph.losses:
+            entries.append(
+                (["_VirtualOutput"], [partition.result_layout(role, value, like).splits])
+            )
+    return {
+        f"Default/{'/'.join(path)}-op{number}": [list(counts) for counts in strategy]
+        for number, (path, strategy) in enumerate(entries)
+    }

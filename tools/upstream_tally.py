@@ -1,0 +1,126 @@
+"""Decides which results of MindSpore's parallel tests count, and tabulates them."""
+
+from __future__ import annotations
+
+import fnmatch
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+Record = dict[str, Any]
+LABELS = Path(__file__).with_name("upstream_labels.txt")
+COUNTED = {
+    "checked": "executed sharded and unsharded, and equal",
+    "planned": "planned, but not executed",
+    "refused": "refused by the expected rule",
+    "rejected": "raised the expected error, which is not about a strategy",
+    "no job": "compiles nothing, and its assertions hold",
+}
+_KINDS = ("refused", "rejected", "no job", "hollow", "left")
+
+
+class Label(NamedTuple):
+    """A line of the table of labels: "pattern | kind | detail"."""
+
+    pattern: str
+    kind: str
+    detail: str
+
+
+class Judgement(NamedTuple):
+    """`group` is one of COUNTED, or the cause for which a test does not count."""
+
+    counts: bool
+    group: str
+
+
+def read_labels(path: Path = LABELS) -> list[Label]:
+    labels = []
+    for number, line in enumerate(path.read_text().splitlines(), 1):
+        if line.strip() and not line.startswith("#"):
+            pattern, kind, detail, *_ = [part.strip() for part in f"{line}||".split("|")]
+            if kind not in _KINDS:
+                raise ValueError(f"{path.name}:{number}: {kind!r} is not one of {_KINDS}.")
+            labels.append(Label(pattern, kind, detail))
+    return labels
+
+
+def judge(record: Record, labels: Iterable[Label]) -> Judgement:
+    """A pass counts by itself only if every job was checked or planned and nothing was raised."""
+    mine = [label for label in labels if fnmatch.fnmatchcase(record["id"], label.pattern)]
+    said = {label.kind: label.detail for label in reversed(mine)}
+    verdict = record.get("verdict", "none")
+    if verdict == "mismatch":
+        return Judgement(False, "MISMATCH")
+    if record["outcome"] != "passed":
+        return Judgement(False, said.get("left") or f"Unlabelled failure: {_cause(record)}")
+    if "hollow" in said:
+        return Judgement(False, said["hollow"])
+    raised = [*record.get("caught", ()), *record.get("errors", ())]
+    if verdict == "unsupported" or any(error.startswith("Unsupported") for error in raised):
+        return Judgement(False, said.get("left") or f"Swallows Unsupported: {_cause(record)}")
+    if verdict == "refused":
+        found = f"{record['operator']} {record['rule']}".strip()
+        if said.get("refused") != found:
+            return Judgement(False, said.get("left") or f"Unexpected refusal: {found}")
+        return Judgement(True, "refused")
+    if raised:
+        if not all(re.search(said.get("rejected", "(?!)"), error) for error in raised):
+            return Judgement(False, said.get("left") or f"Unexpected error: {_cause(record)}")
+        return Judgement(True, "rejected")
+    if "refused" in said or "rejected" in said:
+        return Judgement(False, "Should have raised")
+    if verdict in ("checked", "planned"):
+        return Judgement(True, verdict)
+    if "no job" in said and "message" not in record:
+        return Judgement(True, "no job")
+    return Judgement(False, said.get("left") or f"Shows nothing: {_cause(record)}")
+
+
+def _cause(record: Record) -> str:
+    """A message without the parts that differ between tests with one cause."""
+    texts = [record.get("error"), record.get("message"), *record.get("caught", ())]
+    text = next(filter(None, texts), "no job").partition("\n")[0]
+    if rule := re.search(r"^StrategyError: (\w+).*(\(rule [^)]*\))", text):
+        return f"{rule[1]} refused {rule[2]}"
+    return re.sub(r" at \S+:\d+|\d+", "", text)[:130]
+
+
+def tabulate(records: Mapping[str, Record], labels: list[Label], names: bool) -> Iterator[str]:
+    """The lines of a Markdown report. With `names` it lists the tests that do not count."""
+    groups: dict[Judgement, list[str]] = defaultdict(list)
+    for test, record in records.items():
+        groups[judge(record, labels)].append(test)
+    counted = [test for (counts, _), tests in groups.items() if counts for test in tests]
+    mismatches = len(groups.get(Judgement(False, "MISMATCH"), ()))
+    passed = sum(record["outcome"] == "passed" for record in records.values())
+    yield f"{len(records)} tests: {passed} pass, {len(counted)} count, {mismatches} mismatch.\n"
+    yield "| Counted as | Tests | Meaning |\n|---|---:|---|"
+    for group, meaning in COUNTED.items():
+        yield f"| {group} | {len(groups.get(Judgement(True, group), ()))} | {meaning} |"
+    yield "\n| Not counted | Tests |\n|---|---:|"
+    for (counts, cause), tests in sorted(groups.items(), key=lambda item: -len(item[1])):
+        if not counts:
+            yield f"| {cause} | {len(tests)} |" + (f" {_shorten(tests)}" if names else "")
+    checked = [records[test] for test in groups.get(Judgement(True, "checked"), ())]
+    hazards = Counter(kind for x in checked for kind in {h["kind"] for h in x["hazards"]})
+    yield "\n| Hazard | Checked tests |\n|---|---:|"
+    for kind, count in hazards.most_common():
+        yield f"| `{kind}` | {count} |"
+    if checked:
+        single = sum(record["devices"] == 1 for record in checked)
+        worst = max(record["worst_error"] for record in checked)
+        yield f"\n{single} checked tests run on one rank. The worst error is {worst:.1e}."
+    commits = Counter(record.get("commit") or "unknown" for record in records.values())
+    seconds = sum(record.get("seconds", 0) for record in records.values())
+    listed = ", ".join(f"{commit} ({count})" for commit, count in commits.most_common())
+    yield f"CPU time: {seconds:.0f} s. Commits: {listed}."
+
+
+def _shorten(tests: list[str]) -> str:
+    by_file = defaultdict(list)
+    for test in tests:
+        by_file[test.partition("::")[0]].append(test)
+    return " ".join(x[0] + (f"(+{len(x) - 1})" if x[1:] else "") for x in by_file.values())
