@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -81,6 +82,10 @@ class Collective(NamedTuple):
         )
 
 
+# Where set, it performs collectives in place of `Bus.carry`. This is how faults are injected.
+interceptor: ContextVar[Any] = ContextVar("interceptor", default=None)
+
+
 class Bus(ABC):
     """Carries collectives between `devices` ranks, of which this process hosts `hosted`."""
 
@@ -95,7 +100,10 @@ class Bus(ABC):
 
     def run(self, collective: Collective, shards: Shards, cause: Cause) -> Shards:
         """Perform a collective and record it. A slice, or an exchange with no pairs, is local."""
-        result, size = self.carry(collective, shards)
+        if other := interceptor.get():
+            result, size = other(self, collective, shards, cause)
+        else:
+            result, size = self.carry(collective, shards)
         if collective.kind != "slice" and collective.groups:
             event = Event(collective.kind, cause.phase, collective.groups, size, cause.operator)
             self.trace.append(event)
