@@ -15,6 +15,7 @@ from simparallel.graph.dtypes import DType
 from simparallel.graph.rule import MAX_NDIM, Rule, Shape
 
 Array = NDArray[Any]
+MAX_NODES = 500_000
 
 
 class Spec(NamedTuple):
@@ -221,6 +222,11 @@ class Graph:
         return name if count == 1 else f"{name}#{count}"
 
     def add(self, op: Any, inputs: tuple[Value, ...]) -> Node:
+        if len(self.nodes) >= MAX_NODES:
+            raise ValueError(
+                f"A step has at most {MAX_NODES:,} operators, backward ones included. "
+                f"{type(op).__name__}{show_site(self.site)} is one more: does a loop never end?"
+            )
         try:
             rule = op.rule(*inputs)
             shapes = rule.bind([value.shape for value in inputs])

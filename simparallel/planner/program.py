@@ -11,6 +11,9 @@ from simparallel.graph.dtypes import DType
 from simparallel.layout import Layout, Move, Shape, ways
 from simparallel.planner.placement import Placement
 
+# The bytes of an array object, which outweigh the data of tiny shards on many ranks.
+_PER_RANK = 128
+
 
 @dataclass(eq=False, slots=True)
 class Slot:
@@ -23,7 +26,9 @@ class Slot:
     @property
     def distinct_bytes(self) -> int:
         """What this process holds of it, given that replicas share memory."""
-        return math.prod(self.shape) * self.dtype.itemsize * ways(self.layout.partial)
+        layout = self.layout
+        data = math.prod(self.shape) * self.dtype.itemsize * ways(layout.partial)
+        return data + len(layout.ranks) * _PER_RANK
 
 
 @dataclass(eq=False, slots=True)
