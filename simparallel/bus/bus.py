@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from contextlib import AbstractContextManager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from simparallel.host.buffers import Buffers
+from simparallel.host.buffers import Array, Buffers
 from simparallel.layout import Move, Route, Shape, routes
 from simparallel.layout.layout import Groups
 from simparallel.layout.redistribute import EXCHANGES
@@ -89,6 +90,9 @@ interceptor: ContextVar[Any] = ContextVar("interceptor", default=None)
 class Bus(ABC):
     """Carries collectives between `devices` ranks, of which this process hosts `hosted`."""
 
+    # How many of the bus's processes share this machine's memory.
+    neighbours = 1
+
     def __init__(self, devices: int, hosted: range) -> None:
         self.devices = devices
         self.hosted = hosted
@@ -97,6 +101,22 @@ class Bus(ABC):
 
     def begin_step(self) -> None:
         self.trace = []
+
+    @property
+    def spread(self) -> bool:
+        """Whether other processes host some of the ranks."""
+        return len(self.hosted) < self.devices
+
+    def together(self) -> AbstractContextManager[None]:
+        """A block that raises in every process if it raises in any."""
+        return nullcontext()
+
+    def require_same(self, name: str, array: Array) -> None:  # noqa: B027
+        """Raise unless every process has loaded the same global array."""
+
+    def everywhere(self, shards: Shards) -> Shards:
+        """Every rank's shard, in every process. This is no part of a step, and is not recorded."""
+        return shards
 
     def run(self, collective: Collective, shards: Shards, cause: Cause) -> Shards:
         """Perform a collective and record it. A slice, or an exchange with no pairs, is local."""

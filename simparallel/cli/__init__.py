@@ -16,6 +16,7 @@ from collections.abc import Sequence
 from rich.console import Console
 
 from simparallel import __version__
+from simparallel.bus import processes
 from simparallel.errors import (
     CollectiveError,
     Inconclusive,
@@ -45,6 +46,13 @@ class _CompileNotice(logging.Handler):
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Exit status: 0 on success, 1 if a check fails, 2 for a user's mistake, 130 on Ctrl-C."""
+    status = _dispatch(_parse(list(sys.argv[1:] if argv is None else argv)))
+    processes.leave(failed=status != 0)
+    return status
+
+
+def _parse(words: list[str]) -> argparse.Namespace:
+    """A command with the default `passed_on` gets there the words that are not its own."""
     parser = argparse.ArgumentParser(
         prog="simparallel", description="Run sharded training on one machine, and check it."
     )
@@ -54,10 +62,20 @@ def main(argv: Sequence[str] | None = None) -> int:
         if not found.name.startswith("_"):
             module = importlib.import_module(f"{__name__}.{found.name}")
             summary = (module.__doc__ or "").splitlines()[0]
-            command = commands.add_parser(found.name, help=summary, description=module.__doc__)
+            command = commands.add_parser(
+                found.name, help=summary, description=module.__doc__, allow_abbrev=False
+            )
             module.configure(command)
             command.set_defaults(run=module.run)
-    arguments = parser.parse_args(argv)
+    end = words.index("--") if "--" in words else len(words)
+    arguments, unknown = parser.parse_known_args(words[:end])
+    if not hasattr(arguments, "passed_on"):
+        return parser.parse_args(words)
+    arguments.passed_on = unknown + words[end + 1 :]
+    return arguments
+
+
+def _dispatch(arguments: argparse.Namespace) -> int:
 
     console, errors = (
         Console(stderr=err, markup=False, highlight=False, emoji=False, soft_wrap=True)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from simparallel.errors import Unsupported, missing_name
@@ -76,6 +78,8 @@ _general: dict[str, Any] = {"mode": GRAPH_MODE, "device_target": "Ascend", "devi
 _parallel = dict(_DEFAULTS)
 # Set through `parallel.set_algo_parameters`, and kept when the parallel context is reset.
 _algorithm: dict[str, Any] = {}
+# Set from the command line, for a script that knows nothing of them.
+_imposed: dict[str, Any] = {}
 
 
 def set_context(**options: Any) -> None:
@@ -139,7 +143,19 @@ def reset_auto_parallel_context() -> None:
 def _settings(**overrides: Any) -> Settings:
     """The context as Settings."""
     found = {"devices": _parallel["device_num"], "mode": _parallel["parallel_mode"]}
-    return Settings(**found | {key: _parallel[key] for key in _SETTINGS} | _algorithm | overrides)
+    found |= {key: _parallel[key] for key in _SETTINGS}
+    return Settings(**found | _algorithm | _imposed | overrides)
+
+
+@contextmanager
+def _imposing(**options: Any) -> Iterator[None]:
+    """Within the block these Settings hold, whatever the context says."""
+    Settings(**options)
+    _imposed.update(options)
+    try:
+        yield
+    finally:
+        _imposed.clear()
 
 
 def __getattr__(name: str) -> Any:

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from simparallel.bus import Bus, SimulatedBus
+from simparallel.bus.mpi import MpiBus
 from simparallel.checking import Checker, Report
 from simparallel.frontend.job import Job, input_name, is_data, load
-from simparallel.frontend.parameter import Parameter
 from simparallel.frontend.tracer import Known
 from simparallel.graph import Graph
 from simparallel.host.buffers import Array
@@ -18,6 +19,8 @@ from simparallel.runtime import Outcome, Run, ShardedArray, Stepper
 
 
 def open_bus(job: Job) -> Bus:
+    if job.settings.bus == "mpi":
+        return MpiBus(job.settings.devices)
     return SimulatedBus(job.settings.devices)
 
 
@@ -50,8 +53,8 @@ class Driver:
     """Holds a job's state as shards. The Parameters themselves change only in `write_back`."""
 
     def __init__(self, job: Job) -> None:
-        self._bus = open_bus(job)
-        self._trace = _Trace(job, self._bus, {})
+        self.bus = open_bus(job)
+        self._trace = _Trace(job, self.bus, {})
         # State that only earlier traces used, and every parameter that any of them wrote.
         self._dormant: dict[tuple[str, str], Array] = {}
         self._written: dict[str, Any] = {}
@@ -75,7 +78,7 @@ class Driver:
             dormant = dormant | {("state", k): x.full() for k, x in trace.held("state").items()}
             last = {("input", name): x.full() for name, x in trace.held("input").items()}
             known = dormant | (fresh or last)
-            trace = _Trace(job, self._bus, known)
+            trace = _Trace(job, self.bus, known)
             outcome = trace.attempt(known)
         trace.stepper.commit(outcome)
         trace.job, self._trace, self._dormant = job, trace, dormant
@@ -98,13 +101,34 @@ class Driver:
             plan=self.plan,
         )
 
+    def state(self) -> dict[str, tuple[Any, Callable[[], Array]]]:
+        """Each variable, with a function that fetches its committed value."""
+        held = self._trace.held("state")
+        return {
+            name: (
+                variable,
+                held[name].full
+                if name in held
+                else partial(self._dormant.__getitem__, ("state", name))
+                if ("state", name) in self._dormant
+                else variable.load,
+            )
+            for name, variable in self._variables().items()
+        }
+
+    def _variables(self) -> dict[str, Any]:
+        return self._written | {name: x.variable for name, x in self._trace.graph.state.items()}
+
+    def assign(self, arrays: Mapping[str, Array]) -> None:
+        """Replace the committed values of these variables."""
+        self._trace.stepper.assign(arrays)
+        unused = arrays.keys() - self._trace.graph.state.keys()
+        self._dormant = self._dormant | {("state", name): arrays[name] for name in unused}
+
     def write_back(self) -> None:
         """Give the Parameters the values that the committed steps left."""
-        held = self._trace.held("state")
-        values: list[tuple[Parameter, Array]] = [
-            (parameter, held[name].full() if name in held else self._dormant["state", name])
-            for name, parameter in self._written.items()
-        ]
+        state = self.state()
+        values = [(parameter, state[name][1]()) for name, parameter in self._written.items()]
         for parameter, array in values:
             parameter.set_data(array)
 

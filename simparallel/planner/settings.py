@@ -1,4 +1,4 @@
-"""Everything beside the graph that decides a plan."""
+"""Everything beside the graph that decides a plan, and the bus on which it runs."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from simparallel.planner.strategy_file import named
 
 MODES = ("stand_alone", "data_parallel", "semi_auto_parallel", "auto_parallel")
 RULEBOOKS = ("mindspore", "any")
+BUSES = ("simulated", "mpi")
 DATASETS = ("data_parallel", "full_batch", "as_used")
 SEARCH_MODES = ("dynamic_programming", "recursive_programming", "sharding_propagation")
 DEFAULT_CLUSTER = Cluster()
@@ -42,6 +43,7 @@ class Settings:
     memory_limit: Any = None
     time_limit: float | None = 60.0
     strategies: Any = ()
+    bus: str = "simulated"
 
     def __post_init__(self) -> None:
         if isinstance(self.devices, bool) or not hasattr(self.devices, "__index__"):
@@ -49,6 +51,7 @@ class Settings:
         if not 1 <= self.devices <= MAX_DEVICES:
             raise ValueError(f"devices must be from 1 to {MAX_DEVICES}, not {self.devices}.")
         one_of("mode", self.mode, MODES)
+        one_of("bus", self.bus, BUSES)
         one_of("rules", self.rules, RULEBOOKS)
         split = self.split or ("even" if self.mindspore else "balanced")
         one_of("split", split, SPLITS)

@@ -15,6 +15,7 @@ from simparallel.planner.lower import lower
 from simparallel.planner.program import Slot
 from simparallel.planner.rulebook import Hazard
 from simparallel.runtime.executor import Executor, Observer
+from simparallel.runtime.hosted import GatheringObserver, HostedArray
 from simparallel.runtime.sharded import ShardedArray, scatter
 
 
@@ -63,24 +64,40 @@ class Stepper:
         """`spare` is the memory that the caller will need too, as a share of the simulation's."""
         self.plan, self.graph, self.bus = plan, plan._partition.graph, bus
         self.program = lower(plan._partition, float64=float64, observed=observed)
-        share = len(bus.hosted) / bus.devices
-        memory.require(int(self.program.peak_bytes() * (share + spare)), "This run")
+        share = (len(bus.hosted) / bus.devices + spare) * bus.neighbours
+        with bus.together():
+            memory.require(int(self.program.peak_bytes() * share), "This run")
         self._executor = Executor(self.program, bus)
         self._held: dict[Slot, Shards] = {}
 
     def attempt(self, given: Mapping[Value, Array], observer: Observer | None = None) -> Outcome:
         """Run a step on `given` leaves; the others keep their values, or are loaded."""
-        leaves = dict(self._held)
-        for leaf in self.graph.leaves:
-            slot = self.program.leaves[leaf.value]
-            if leaf.value in given or slot not in leaves:
-                array = given[leaf.value] if leaf.value in given else leaf.load()
-                leaves[slot] = scatter(
-                    array, slot.dtype, slot.layout, self.bus.devices, self.bus.hosted
-                )
-        shards = self._executor.run(leaves, observer)
+        bus, leaves = self.bus, dict(self._held)
+        with bus.together():
+            for leaf in self.graph.leaves:
+                slot = self.program.leaves[leaf.value]
+                if leaf.value in given or slot not in leaves:
+                    array = given[leaf.value] if leaf.value in given else leaf.load()
+                    leaves[slot] = self._scatter(leaf, array)
+            if observer and bus.spread:
+                shards = self._executor.run(leaves, GatheringObserver(observer, bus))
+                shards = list(map(bus.everywhere, shards))
+            else:
+                shards = self._executor.run(leaves, observer)
         results = list(map(self._wrap, self.program.results, shards))
-        return Outcome(results, tuple(self.bus.trace), leaves)
+        return Outcome(results, tuple(bus.trace), leaves)
+
+    def assign(self, arrays: Mapping[str, Array]) -> None:
+        """Replace the committed values of these variables, or none of them."""
+        leaves = [leaf for name, leaf in self.graph.state.items() if name in arrays]
+        with self.bus.together():
+            new = {self.program.leaves[x.value]: self._scatter(x, arrays[x.name]) for x in leaves}
+        self._held = self._held | new
+
+    def _scatter(self, leaf: Leaf, array: Array) -> Shards:
+        slot, bus = self.program.leaves[leaf.value], self.bus
+        bus.require_same(leaf.name, array)
+        return scatter(array, slot.dtype, slot.layout, bus.devices, bus.hosted)
 
     def commit(self, outcome: Outcome) -> None:
         held = dict(outcome.leaves)
@@ -95,4 +112,6 @@ class Stepper:
         return self._wrap(slot, self._held[slot]) if slot in self._held else None
 
     def _wrap(self, slot: Slot, shards: Shards) -> ShardedArray:
+        if self.bus.spread:
+            return HostedArray(slot.shape, slot.dtype, slot.layout, shards, self.bus)
         return ShardedArray(slot.shape, slot.dtype, slot.layout, shards)

@@ -1,0 +1,195 @@
+"""The bus of an MPI job. Each process hosts a block of ranks, and holds only their shards."""
+
+from __future__ import annotations
+
+import zlib
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+import numpy as np
+
+from simparallel.bus import collectives, processes
+from simparallel.bus.bus import Bus, Collective, Shards
+from simparallel.bus.simulated import SimulatedBus
+from simparallel.host.buffers import Array, frozen
+from simparallel.layout import Route, part
+
+Group = tuple[int, ...]
+_CHECKSUM_CHUNK = 1 << 20
+
+
+class MpiBus(Bus):
+    """Groups within one process go by the simulated bus, and the others by MPI's collectives."""
+
+    def __init__(self, devices: int) -> None:
+        self.world = world = processes.world()
+        if devices % world.count:
+            raise ValueError(
+                f"{world.count} MPI processes cannot host {devices} rank{'s' * (devices > 1)} in "
+                f"equal blocks. Start a number of processes that divides {devices}."
+            )
+        self.block = devices // world.count
+        super().__init__(devices, range(world.index * self.block, (world.index + 1) * self.block))
+        self.neighbours = world.on_this_machine
+        self._local = SimulatedBus(devices)
+        self._local.buffers = self.buffers
+
+    def together(self) -> AbstractContextManager[None]:
+        return self.world.together()
+
+    def require_same(self, name: str, array: Array) -> None:
+        checksum = zlib.crc32(repr((name, array.shape)).encode())
+        flags = ["external_loop", "buffered", "zerosize_ok"]
+        for chunk in np.nditer(array, flags, order="C", buffersize=_CHECKSUM_CHUNK):  # type: ignore[arg-type]
+            checksum = zlib.crc32(np.asarray(chunk).tobytes(), checksum)
+        if len(set(self.world.gather(checksum))) > 1:
+            raise ValueError(
+                f"The MPI processes hold different values of {name}. Each must build the same "
+                "global inputs and parameters: call sp.set_seed before making them."
+            )
+
+    def everywhere(self, shards: Shards) -> Shards:
+        self.world.roll_call("gathering a tensor")
+        held = [(rank, shards[rank]) for rank in self.hosted if shards[rank] is not None]
+        distinct = {id(shard): shard for _, shard in held}
+        places = {key: place for place, key in enumerate(distinct)}
+        owners = self.world.comm.allgather([(rank, places[id(shard)]) for rank, shard in held])
+        result: Shards = [None] * self.devices
+        for pairs, arrays in zip(
+            owners, processes.all_gather(self.world.comm, [*distinct.values()])
+        ):
+            for rank, place in pairs:
+                result[rank] = arrays[place]
+        return result
+
+    def carry(self, collective: Collective, shards: Shards) -> tuple[Shards, int]:
+        result: Shards = [None] * self.devices
+        if collective.kind == "slice":
+            for group in collective.groups:
+                for member, rank in enumerate(group):
+                    if rank in self.hosted:
+                        bounds = collective.bounds[member : member + 2]
+                        (view,) = collectives.cut(shards[rank], collective.divided, bounds)
+                        result[rank] = _packed(view)
+            return result, 0
+        self.world.roll_call(f"{collective.kind} over {collective.groups[:2]}")
+        if collective.routes:
+            size = self._exchange(collective.routes, shards, result)
+        else:
+            inside = tuple(group for group in collective.groups if self._hosts(group) == (self.me,))
+            result, size = self._local.carry(collective._replace(groups=inside), shards)
+            for group in collective.groups:
+                if len(hosts := self._hosts(group)) > 1 and self.me in hosts:
+                    size += self._across(collective, group, hosts, shards, result)
+        return result, self.world.comm.allreduce(size)
+
+    @property
+    def me(self) -> int:
+        return self.world.index
+
+    def _hosts(self, group: Group) -> tuple[int, ...]:
+        return tuple(sorted({rank // self.block for rank in group}))
+
+    def _across(
+        self,
+        collective: Collective,
+        group: Group,
+        hosts: tuple[int, ...],
+        shards: Shards,
+        result: Shards,
+    ) -> int:
+        """Fill in `result` for this process's members. Returns their share of the bytes."""
+        comm, kind, others = self.world.subset(hosts), collective.kind, len(group) - 1
+        # For each of the processes, the places in the group of the ranks that it hosts.
+        seats = [[m for m, rank in enumerate(group) if rank // self.block == p] for p in hosts]
+        mine = seats[comm.rank]
+        parts = [shards[group[member]] for member in mine]
+
+        def cut(array: Array) -> list[Array]:
+            return collectives.cut(array, collective.divided, collective.bounds)
+
+        def in_order(lists: Sequence[Sequence[Array]]) -> list[Array]:
+            found = {m: x for members, arrays in zip(seats, lists) for m, x in zip(members, arrays)}
+            return [found[member] for member in range(len(group))]
+
+        def join(pieces: list[Array]) -> Array:
+            return frozen(np.ascontiguousarray(np.concatenate(pieces, collective.joined)))
+
+        if kind == "all_to_all":
+            pieces = list(map(cut, parts))
+            sent = [[row[to] for to in members for row in pieces] for members in seats]
+            received = processes.all_to_all(comm, sent)
+            outputs = [
+                join(in_order([x[i * len(s) : (i + 1) * len(s)] for x, s in zip(received, seats)]))
+                for i in range(len(mine))
+            ]
+            size = sum(x.nbytes - row[member].nbytes for x, row, member in zip(parts, pieces, mine))
+        elif kind == "reduce_scatter":
+            pieces_of_sum = cut(collectives.reduce(parts, collective.reduction, self.buffers))
+            sent = [[pieces_of_sum[member] for member in members] for members in seats]
+            outputs = self._reduce_scatter(comm, sent, collective.reduction)
+            size = sum(output.nbytes for output in outputs) * others
+        else:
+            if kind == "all_reduce":
+                whole = self._all_reduce(comm, parts, collective.reduction)
+            elif kind == "all_gather":
+                whole = join(in_order(processes.all_gather(comm, parts)))
+            else:
+                root = hosts.index(group[0] // self.block)
+                whole = processes.broadcast(comm, parts[0] if root == comm.rank else None, root)
+            outputs = [whole] * len(mine)
+            size = whole.nbytes * (len(mine) - (0 in mine)) * (2 if kind == "all_reduce" else 1)
+        for member, output in zip(mine, outputs):
+            result[group[member]] = output
+        return size
+
+    def _all_reduce(self, comm: Any, parts: list[Array], reduction: str) -> Array:
+        local = collectives.reduce(parts, reduction, self.buffers)
+        if not _native(local.dtype, reduction):
+            terms = [arrays[0] for arrays in processes.all_gather(comm, [local])]
+            return collectives.reduce(terms, reduction, self.buffers)
+        total = self.buffers.empty(local.shape, local.dtype)
+        comm.Allreduce(local.reshape(-1), total.reshape(-1))
+        return frozen(total)
+
+    def _reduce_scatter(self, comm: Any, sent: list[list[Array]], reduction: str) -> list[Array]:
+        mine = sent[comm.rank]
+        if not _native(mine[0].dtype, reduction):
+            terms = zip(*processes.all_to_all(comm, sent))
+            return [collectives.reduce(column, reduction, self.buffers) for column in terms]
+        counts = [sum(piece.size for piece in pieces) for pieces in sent]
+        flat = np.concatenate([piece.reshape(-1) for pieces in sent for piece in pieces])
+        total = np.empty(counts[comm.rank], flat.dtype)
+        comm.Reduce_scatter(flat, total, counts)
+        outputs = np.split(frozen(total), np.cumsum([piece.size for piece in mine])[:-1])
+        return [output.reshape(piece.shape) for output, piece in zip(outputs, mine)]
+
+    def _exchange(self, routes: tuple[Route, ...], shards: Shards, result: Shards) -> int:
+        comm = self.world.comm
+        sent: list[list[Array]] = [[] for _ in range(comm.size)]
+        for route in routes:
+            for piece in route.pieces:
+                if piece.sender in self.hosted:
+                    view = part(shards[piece.sender], piece.source)
+                    sent[route.receiver // self.block].append(view)
+        held = [shards[rank].dtype for rank in self.hosted if shards[rank] is not None]
+        dtype = next(found[0] for found in comm.allgather(held[:1]) if found)
+        received, size = list(map(iter, processes.all_to_all(comm, sent))), 0
+        for route in routes:
+            if route.receiver in self.hosted:
+                output = self.buffers.empty(route.shape, dtype)
+                for piece in route.pieces:
+                    output[piece.target] = view = next(received[piece.sender // self.block])
+                    size += view.nbytes * (piece.sender != route.receiver)
+                result[route.receiver] = frozen(output)
+        return size
+
+
+def _native(dtype: np.dtype[Any], reduction: str) -> bool:
+    """MPI has no portable 16-bit floats, and its maximum may drop a NaN."""
+    return reduction == "sum" and dtype.kind in "fiu" and dtype.itemsize >= 4
+
+
+def _packed(view: Array) -> Array:
+    return view if view.flags.c_contiguous else frozen(view.copy())

@@ -1,0 +1,209 @@
+"""The processes of an MPI job, kept in step so that one's failure never leaves the others waiting.
+
+Every exchange begins with a roll call. A process that has failed, or is exiting, answers the next
+roll call with that news, and every process then raises.
+"""
+
+from __future__ import annotations
+
+import atexit
+import sys
+import threading
+import time
+import zlib
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from simparallel import errors
+from simparallel.errors import CollectiveError
+from simparallel.host.buffers import Array, frozen
+
+_FAILED, _EXITED = -1, -2
+# How long a process that dies of an exception waits for the others before it aborts the job.
+_GRACE_SECONDS = 5.0
+_PASSED_ON = (ValueError, TypeError, IndexError, errors.TooLarge, errors.Unsupported)
+
+
+@cache
+def world() -> Processes:
+    """This job's processes. The first call starts MPI."""
+    try:
+        from mpi4py import MPI
+    except (ImportError, RuntimeError) as error:
+        raise errors.Unsupported(
+            "bus='mpi' needs mpi4py and an MPI library, which the `mpi` extra installs "
+            f"(pip install mpi4py mpich). Importing mpi4py failed: {error}"
+        ) from None
+    return Processes(MPI)
+
+
+def leave(failed: bool) -> None:
+    """Leave the MPI job, if this process has joined one."""
+    if world.cache_info().currsize:
+        world().leave(failed)
+
+
+class Processes:
+    """`index` of `count` processes. Every method is collective, unless it says otherwise."""
+
+    def __init__(self, mpi: Any) -> None:
+        self.mpi, self.comm = mpi, mpi.COMM_WORLD
+        self.index: int = self.comm.rank
+        self.count: int = self.comm.size
+        self._subsets: dict[tuple[int, ...], Any] = {tuple(range(self.count)): self.comm}
+        self._ended = ""
+        # The error that every process has heard of already.
+        self._known: BaseException | None = None
+        self._thread = threading.get_ident()
+        atexit.register(self._leave)
+        names = self.gather(mpi.Get_processor_name())
+        self.on_this_machine = names.count(names[self.index])
+
+    def roll_call(self, purpose: str) -> None:
+        """Wait for every process. Raises unless all are well, and have come for this purpose."""
+        if threading.get_ident() != self._thread:
+            raise errors.Unsupported("bus='mpi' works only from the thread that first used it.")
+        self._settle(zlib.crc32(purpose.encode()), purpose)
+
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        """If the block raises on any process, it raises on all."""
+        try:
+            yield
+        except Exception as error:
+            if error is not self._known:
+                self._settle(_FAILED, error)
+            raise
+        self.roll_call("the end of a step")
+
+    def gather(self, item: Any) -> list[Any]:
+        """Every process's small Python object."""
+        self.roll_call("a gather")
+        return list(self.comm.allgather(item))
+
+    def subset(self, members: tuple[int, ...]) -> Any:
+        """The communicator of these processes, in ascending order. Only they call this."""
+        if members not in self._subsets:
+            self._subsets[members] = self.comm.Create_group(self.comm.group.Incl(members))
+        return self._subsets[members]
+
+    def _answers(self, code: int, patience: float = np.inf) -> list[int]:
+        """Polls, because a blocking call would spin on a shared core and be deaf to Ctrl-C."""
+        mine, codes = np.array([code], np.int64), np.empty(self.count, np.int64)
+        request, start = self.comm.Iallgather(mine, codes), time.monotonic()
+        self._pending = request, mine, codes
+        try:
+            while not request.Test():
+                if (waited := time.monotonic() - start) > patience:
+                    self._abort()
+                time.sleep(min(waited / 8, 0.02))
+        except KeyboardInterrupt:
+            print("Interrupted.", file=sys.stderr)
+            self._abort()
+        return list(codes.tolist())
+
+    def _settle(self, code: int, news: str | Exception) -> None:
+        if self._ended:
+            raise self._note(CollectiveError(self._ended))
+        codes = self._answers(code)
+        if _EXITED in codes:
+            self._ended = f"Process {codes.index(_EXITED)} has exited while the others go on."
+            if code != _FAILED:
+                raise self._note(CollectiveError(self._ended))
+        elif _FAILED in codes:
+            kind = next((kind for kind in _PASSED_ON if isinstance(news, kind)), CollectiveError)
+            told = self.comm.allgather((kind, f"{type(news).__name__}: {news}"))
+            if code != _FAILED:
+                first = codes.index(_FAILED)
+                raise self._note(told[first][0](f"Process {first} failed. {told[first][1]}"))
+        elif len(set(codes)) > 1:
+            places = [f"process {p} is at {x}" for p, x in enumerate(self.comm.allgather(news))]
+            raise self._note(
+                CollectiveError(f"Every process must make the same calls: {'; '.join(places)}.")
+            )
+        if isinstance(news, Exception):
+            self._note(news)
+
+    def _note(self, error: Exception) -> Exception:
+        self._known = error
+        return error
+
+    def _leave(self) -> None:
+        self.leave(failed=getattr(sys, "last_value", None) is not None)
+
+    def leave(self, failed: bool) -> None:
+        """Tell the others that this process is done. If it `failed`, it does not wait for long."""
+        if not (self._ended or self.mpi.Is_finalized()):
+            self._answers(_EXITED, _GRACE_SECONDS if failed else np.inf)
+            self._ended = f"Process {self.index} has left the MPI job."
+
+    def _abort(self) -> None:
+        print(f"simparallel: process {self.index} ends the MPI job.", file=sys.stderr, flush=True)
+        sys.stdout.flush()
+        self.comm.Abort(1)
+
+
+Form = tuple[tuple[int, ...], np.dtype[Any]]
+
+
+def all_to_all(comm: Any, outgoing: Sequence[Sequence[Array]]) -> list[list[Array]]:
+    """Send each process its list of arrays, and return the lists received."""
+    forms = comm.alltoall([_forms(arrays) for arrays in outgoing])
+    sizes, received = _room(forms)
+    sent = [sum(array.nbytes for array in arrays) for arrays in outgoing]
+    packed = _pack([array for arrays in outgoing for array in arrays])
+    comm.Alltoallv([packed, sent], [received, sizes])
+    return _unpack(received, forms)
+
+
+def all_gather(comm: Any, arrays: Sequence[Array]) -> list[list[Array]]:
+    """Every process's list of arrays."""
+    forms = comm.allgather(_forms(arrays))
+    sizes, received = _room(forms)
+    comm.Allgatherv(_pack(arrays), [received, sizes])
+    return _unpack(received, forms)
+
+
+def broadcast(comm: Any, array: Array | None, root: int) -> Array:
+    """The array of the process `root`."""
+    forms = comm.bcast(None if array is None else _forms([array]), root)
+    data = _room([forms])[1] if array is None else _pack([array])
+    comm.Bcast(data, root)
+    return _unpack(data, [forms])[0][0]
+
+
+def _forms(arrays: Sequence[Array]) -> list[Form]:
+    return [(array.shape, array.dtype) for array in arrays]
+
+
+def _bytes(form: Form) -> int:
+    return int(np.prod(form[0], dtype=np.int64)) * form[1].itemsize
+
+
+def _room(forms: list[list[Form]]) -> tuple[list[int], Array]:
+    sizes = [sum(map(_bytes, listed)) for listed in forms]
+    return sizes, np.empty(sum(sizes), np.uint8)
+
+
+def _pack(arrays: Sequence[Array]) -> Array:
+    data, start = np.empty(sum(array.nbytes for array in arrays), np.uint8), 0
+    for array in arrays:
+        data[start : start + array.nbytes].view(array.dtype).reshape(array.shape)[...] = array
+        start += array.nbytes
+    return data
+
+
+def _unpack(data: Array, forms: list[list[Form]]) -> list[list[Array]]:
+    lists, start = [], 0
+    for listed in forms:
+        arrays = []
+        for shape, dtype in listed:
+            stop = start + _bytes((shape, dtype))
+            arrays.append(frozen(data[start:stop].view(dtype).reshape(shape)))
+            start = stop
+        lists.append(arrays)
+    return lists

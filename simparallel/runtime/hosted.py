@@ -1,0 +1,45 @@
+"""What changes when the ranks are spread over several processes."""
+
+from __future__ import annotations
+
+from simparallel.bus import Bus, Shards
+from simparallel.graph.dtypes import DType
+from simparallel.host.buffers import Array
+from simparallel.layout import Layout, Shape
+from simparallel.planner.program import Finished, Moved
+from simparallel.runtime.executor import Observer
+from simparallel.runtime.sharded import ShardedArray
+
+
+class HostedArray(ShardedArray):
+    """A ShardedArray of which this process holds some shards. All processes must call `full`."""
+
+    __slots__ = ("_bus",)
+
+    def __init__(
+        self, shape: Shape, dtype: DType, layout: Layout, shards: Shards, bus: Bus
+    ) -> None:
+        super().__init__(shape, dtype, layout, shards)
+        self._bus = bus
+
+    def shard(self, rank: int) -> Array:
+        if rank in self.layout.ranks and rank not in self._bus.hosted:
+            raise IndexError(f"Another process hosts rank {rank}; this one has {self._bus.hosted}.")
+        return super().shard(rank)
+
+    def full(self) -> Array:
+        shards = self._bus.everywhere(self._shards)
+        return ShardedArray(self.shape, self.dtype, self.layout, shards).full()
+
+
+class GatheringObserver:
+    """Shows an observer every rank's shards, so that all processes reach the same verdict."""
+
+    def __init__(self, observer: Observer, bus: Bus) -> None:
+        self.observer, self.bus = observer, bus
+
+    def moved(self, mark: Moved, shards: list[Shards]) -> None:
+        self.observer.moved(mark, list(map(self.bus.everywhere, shards)))
+
+    def finished(self, mark: Finished, shards: list[Shards]) -> None:
+        self.observer.finished(mark, list(map(self.bus.everywhere, shards)))
