@@ -5,6 +5,7 @@ import sys as _sys
 from simparallel.api import Simulation, check, plan, simulate
 from simparallel.bus import Event
 from simparallel.checking import Report
+from simparallel.checkpoint import load, save
 from simparallel.errors import (
     CollectiveError,
     Inconclusive,
@@ -63,10 +64,12 @@ __all__ = [
     "initializers",
     "int32",
     "int64",
+    "load",
     "nn",
     "ops",
     "parallel",
     "plan",
+    "save",
     "set_seed",
     "shard",
     "simulate",

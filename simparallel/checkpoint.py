@@ -1,0 +1,103 @@
+"""save and load: state by name and in global shapes, so that any sharding can resume it."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterable
+from contextlib import nullcontext
+from typing import Any, NamedTuple
+
+from simparallel.api import Simulation
+from simparallel.frontend.cell import Cell
+from simparallel.frontend.parameter import Parameter
+from simparallel.graph.dtypes import is_float
+from simparallel.host import tensor_files
+from simparallel.host.buffers import Array
+from simparallel.host.tensor_files import Location, TensorFile
+
+
+class _Entry(NamedTuple):
+    parameter: Any
+    fetch: Callable[[], Array]
+
+
+def save(path: Location, *holders: Simulation | Cell) -> None:
+    """Write parameters, optimizer state and moving statistics to a safetensors file.
+
+    `holders` is one Simulation, or cells such as a network and its optimizer. The file is replaced
+    whole or not at all. With bus="mpi" every process calls this, and the first one writes.
+    """
+    entries, simulation = _state(path, holders)
+    bus = simulation._driver.bus if simulation else None
+    writes = bus is None or 0 in bus.hosted
+    with bus.together() if bus else nullcontext():
+        arrays = {}
+        for name, entry in entries.items():
+            array = entry.fetch()
+            if writes:
+                arrays[name] = array
+        if writes:
+            tensor_files.write(path, arrays)
+
+
+def load(path: Location, *holders: Simulation | Cell, strict: bool = True) -> list[str]:
+    """Read a checkpoint, or plain .npz or safetensors weights, by name. Returns the names set.
+
+    `holders` is as for `save`. Each of their tensors must be in the file, unless `strict` is
+    False; the file may hold others. If anything is wrong, nothing changes.
+    """
+    entries, simulation = _state(path, holders)
+    together = simulation._driver.bus.together() if simulation else nullcontext()
+    with together, tensor_files.opened(path) as file:
+        missing = [name for name in entries if name not in file.names]
+        if missing and (strict or len(missing) == len(entries)):
+            advice = " Pass strict=False to load the rest." * (len(missing) < len(entries))
+            raise ValueError(
+                f"{path} lacks {_some(missing)}. Its other tensors are: "
+                f"{_some(sorted(file.names - entries.keys())) or 'none'}.{advice}"
+            )
+        arrays = {
+            name: _fitting(path, file, name, entry.parameter)
+            for name, entry in entries.items()
+            if name in file.names
+        }
+    names = list(arrays)
+    if simulation:
+        simulation._driver.assign(arrays)
+    else:
+        for name in names:
+            entries[name].parameter.set_data(arrays.pop(name))
+    return names
+
+
+def _state(path: Any, holders: tuple[Any, ...]) -> tuple[dict[str, _Entry], Simulation | None]:
+    if not isinstance(path, str | os.PathLike):
+        raise TypeError(f"The first argument is the file's path, not a {type(path).__name__}.")
+    if len(holders) == 1 and isinstance(holders[0], Simulation):
+        found = holders[0]._driver.state()
+        return {name: _Entry(*pair) for name, pair in found.items()}, holders[0]
+    if not holders or not all(isinstance(holder, Cell) for holder in holders):
+        raise TypeError("After the path come one Simulation, or a network and its optimizer.")
+    parameters: dict[str, Parameter] = {}
+    for holder in holders:
+        for parameter in holder.get_parameters():
+            if parameters.setdefault(parameter.name, parameter) is not parameter:
+                raise ValueError(f"Two parameters are named {parameter.name!r}.")
+    return {name: _Entry(found, found.load) for name, found in parameters.items()}, None
+
+
+def _fitting(path: Location, file: TensorFile, name: str, parameter: Any) -> Array:
+    """Plain weights may be floats of another width. A checkpoint must restore the very bits."""
+    array = file.read(name)
+    convertible = not file.versioned and is_float(array.dtype) and is_float(parameter.dtype)
+    if array.shape != parameter.shape or not (convertible or array.dtype == parameter.dtype):
+        raise ValueError(
+            f"{name!r} is {array.dtype}{list(array.shape)} in {path}, but "
+            f"{parameter.dtype}{list(parameter.shape)} here."
+        )
+    return array.astype(parameter.dtype, copy=False)
+
+
+def _some(names: Iterable[str]) -> str:
+    listed = list(map(repr, names))
+    return ", ".join(listed[:5]) + (f" and {len(listed) - 5} more" if len(listed) > 5 else "")
