@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from simparallel.bus import collectives, processes
+from simparallel.bus import collectives, processes, transfers
 from simparallel.bus.bus import Bus, Collective, Shards
 from simparallel.bus.simulated import SimulatedBus
 from simparallel.host.buffers import Array, frozen
@@ -57,7 +57,7 @@ class MpiBus(Bus):
         owners = self.world.comm.allgather([(rank, places[id(shard)]) for rank, shard in held])
         result: Shards = [None] * self.devices
         for pairs, arrays in zip(
-            owners, processes.all_gather(self.world.comm, [*distinct.values()])
+            owners, transfers.all_gather(self.world.comm, [*distinct.values()])
         ):
             for rank, place in pairs:
                 result[rank] = arrays[place]
@@ -79,9 +79,10 @@ class MpiBus(Bus):
         else:
             inside = tuple(group for group in collective.groups if self._hosts(group) == (self.me,))
             result, size = self._local.carry(collective._replace(groups=inside), shards)
+            alike = len({self._seats(group) for group in collective.groups}) == 1
             for group in collective.groups:
-                if len(hosts := self._hosts(group)) > 1 and self.me in hosts:
-                    size += self._across(collective, group, hosts, shards, result)
+                if self.me in (hosts := self._hosts(group)) and len(hosts) > 1:
+                    size += self._across(collective, group, alike, shards, result)
         return result, self.world.comm.allreduce(size)
 
     @property
@@ -91,18 +92,28 @@ class MpiBus(Bus):
     def _hosts(self, group: Group) -> tuple[int, ...]:
         return tuple(sorted({rank // self.block for rank in group}))
 
+    def _seats(self, group: Group) -> tuple[Group, ...]:
+        """For each process with members, their places in the group."""
+        seats: dict[int, list[int]] = {host: [] for host in self._hosts(group)}
+        for member, rank in enumerate(group):
+            seats[rank // self.block].append(member)
+        return tuple(map(tuple, seats.values()))
+
     def _across(
         self,
         collective: Collective,
         group: Group,
-        hosts: tuple[int, ...],
+        alike: bool,
         shards: Shards,
         result: Shards,
     ) -> int:
-        """Fill in `result` for this process's members. Returns their share of the bytes."""
-        comm, kind, others = self.world.subset(hosts), collective.kind, len(group) - 1
-        # For each of the processes, the places in the group of the ranks that it hosts.
-        seats = [[m for m, rank in enumerate(group) if rank // self.block == p] for p in hosts]
+        """Fill in `result` for this process's members. Returns their share of the bytes.
+
+        MPI does the adding only if all groups are seated `alike`: otherwise replicas would add in
+        different orders. Its maximum may drop a NaN, so that is never left to it.
+        """
+        hosts, seats, kind = self._hosts(group), self._seats(group), collective.kind
+        comm = self.world.subset(hosts)
         mine = seats[comm.rank]
         parts = [shards[group[member]] for member in mine]
 
@@ -116,54 +127,40 @@ class MpiBus(Bus):
         def join(pieces: list[Array]) -> Array:
             return frozen(np.ascontiguousarray(np.concatenate(pieces, collective.joined)))
 
-        if kind == "all_to_all":
-            pieces = list(map(cut, parts))
-            sent = [[row[to] for to in members for row in pieces] for members in seats]
-            received = processes.all_to_all(comm, sent)
+        def fold(terms: list[Array]) -> Array:
+            return _packed(collectives.reduce(terms, collective.reduction, self.buffers))
+
+        native = alike and collective.reduction == "sum" and _has_mpi_type(parts[0].dtype)
+        combine = fold if "reduce" in kind else join
+        if kind == "reduce_scatter" and native:
+            pieces = cut(fold(parts))
+            outputs = transfers.sum_and_scatter(comm, [[pieces[m] for m in x] for x in seats])
+        elif kind in ("reduce_scatter", "all_to_all"):
+            rows = list(map(cut, parts))
+            received = transfers.all_to_all(
+                comm, [[row[to] for to in members for row in rows] for members in seats]
+            )
             outputs = [
-                join(in_order([x[i * len(s) : (i + 1) * len(s)] for x, s in zip(received, seats)]))
+                combine(
+                    in_order([x[i * len(s) : (i + 1) * len(s)] for x, s in zip(received, seats)])
+                )
                 for i in range(len(mine))
             ]
-            size = sum(x.nbytes - row[member].nbytes for x, row, member in zip(parts, pieces, mine))
-        elif kind == "reduce_scatter":
-            pieces_of_sum = cut(collectives.reduce(parts, collective.reduction, self.buffers))
-            sent = [[pieces_of_sum[member] for member in members] for members in seats]
-            outputs = self._reduce_scatter(comm, sent, collective.reduction)
-            size = sum(output.nbytes for output in outputs) * others
-        else:
-            if kind == "all_reduce":
-                whole = self._all_reduce(comm, parts, collective.reduction)
-            elif kind == "all_gather":
-                whole = join(in_order(processes.all_gather(comm, parts)))
-            else:
-                root = hosts.index(group[0] // self.block)
-                whole = processes.broadcast(comm, parts[0] if root == comm.rank else None, root)
+        elif kind == "all_reduce" and native:
+            outputs = [transfers.sum_everywhere(comm, fold(parts))] * len(mine)
+        elif kind == "broadcast":
+            root = hosts.index(group[0] // self.block)
+            whole = transfers.broadcast(comm, parts[0] if root == comm.rank else None, root)
             outputs = [whole] * len(mine)
-            size = whole.nbytes * (len(mine) - (0 in mine)) * (2 if kind == "all_reduce" else 1)
+        else:
+            outputs = [combine(in_order(transfers.all_gather(comm, parts)))] * len(mine)
         for member, output in zip(mine, outputs):
             result[group[member]] = output
-        return size
-
-    def _all_reduce(self, comm: Any, parts: list[Array], reduction: str) -> Array:
-        local = collectives.reduce(parts, reduction, self.buffers)
-        if not _native(local.dtype, reduction):
-            terms = [arrays[0] for arrays in processes.all_gather(comm, [local])]
-            return collectives.reduce(terms, reduction, self.buffers)
-        total = self.buffers.empty(local.shape, local.dtype)
-        comm.Allreduce(local.reshape(-1), total.reshape(-1))
-        return frozen(total)
-
-    def _reduce_scatter(self, comm: Any, sent: list[list[Array]], reduction: str) -> list[Array]:
-        mine = sent[comm.rank]
-        if not _native(mine[0].dtype, reduction):
-            terms = zip(*processes.all_to_all(comm, sent))
-            return [collectives.reduce(column, reduction, self.buffers) for column in terms]
-        counts = [sum(piece.size for piece in pieces) for pieces in sent]
-        flat = np.concatenate([piece.reshape(-1) for pieces in sent for piece in pieces])
-        total = np.empty(counts[comm.rank], flat.dtype)
-        comm.Reduce_scatter(flat, total, counts)
-        outputs = np.split(frozen(total), np.cumsum([piece.size for piece in mine])[:-1])
-        return [output.reshape(piece.shape) for output, piece in zip(outputs, mine)]
+        if kind == "all_to_all":
+            return sum(x.nbytes - cut(x)[member].nbytes for x, member in zip(parts, mine))
+        if kind == "reduce_scatter":
+            return sum(output.nbytes for output in outputs) * (len(group) - 1)
+        return outputs[0].nbytes * (len(mine) - (0 in mine)) * (2 if kind == "all_reduce" else 1)
 
     def _exchange(self, routes: tuple[Route, ...], shards: Shards, result: Shards) -> int:
         comm = self.world.comm
@@ -175,7 +172,7 @@ class MpiBus(Bus):
                     sent[route.receiver // self.block].append(view)
         held = [shards[rank].dtype for rank in self.hosted if shards[rank] is not None]
         dtype = next(found[0] for found in comm.allgather(held[:1]) if found)
-        received, size = list(map(iter, processes.all_to_all(comm, sent))), 0
+        received, size = list(map(iter, transfers.all_to_all(comm, sent))), 0
         for route in routes:
             if route.receiver in self.hosted:
                 output = self.buffers.empty(route.shape, dtype)
@@ -186,9 +183,8 @@ class MpiBus(Bus):
         return size
 
 
-def _native(dtype: np.dtype[Any], reduction: str) -> bool:
-    """MPI has no portable 16-bit floats, and its maximum may drop a NaN."""
-    return reduction == "sum" and dtype.kind in "fiu" and dtype.itemsize >= 4
+def _has_mpi_type(dtype: np.dtype[Any]) -> bool:
+    return dtype.kind in "fiu" and dtype.itemsize >= 4
 
 
 def _packed(view: Array) -> Array:

@@ -11,7 +11,7 @@ import sys
 import threading
 import time
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
 from typing import Any
@@ -20,7 +20,6 @@ import numpy as np
 
 from simparallel import errors
 from simparallel.errors import CollectiveError
-from simparallel.host.buffers import Array, frozen
 
 _FAILED, _EXITED = -1, -2
 # How long a process that dies of an exception waits for the others before it aborts the job.
@@ -102,7 +101,7 @@ class Processes:
                     self._abort()
                 time.sleep(min(waited / 8, 0.02))
         except KeyboardInterrupt:
-            print("Interrupted.", file=sys.stderr)
+            print("Interrupted, by Ctrl-C or because another process has died.", file=sys.stderr)
             self._abort()
         return list(codes.tolist())
 
@@ -145,65 +144,3 @@ class Processes:
         print(f"simparallel: process {self.index} ends the MPI job.", file=sys.stderr, flush=True)
         sys.stdout.flush()
         self.comm.Abort(1)
-
-
-Form = tuple[tuple[int, ...], np.dtype[Any]]
-
-
-def all_to_all(comm: Any, outgoing: Sequence[Sequence[Array]]) -> list[list[Array]]:
-    """Send each process its list of arrays, and return the lists received."""
-    forms = comm.alltoall([_forms(arrays) for arrays in outgoing])
-    sizes, received = _room(forms)
-    sent = [sum(array.nbytes for array in arrays) for arrays in outgoing]
-    packed = _pack([array for arrays in outgoing for array in arrays])
-    comm.Alltoallv([packed, sent], [received, sizes])
-    return _unpack(received, forms)
-
-
-def all_gather(comm: Any, arrays: Sequence[Array]) -> list[list[Array]]:
-    """Every process's list of arrays."""
-    forms = comm.allgather(_forms(arrays))
-    sizes, received = _room(forms)
-    comm.Allgatherv(_pack(arrays), [received, sizes])
-    return _unpack(received, forms)
-
-
-def broadcast(comm: Any, array: Array | None, root: int) -> Array:
-    """The array of the process `root`."""
-    forms = comm.bcast(None if array is None else _forms([array]), root)
-    data = _room([forms])[1] if array is None else _pack([array])
-    comm.Bcast(data, root)
-    return _unpack(data, [forms])[0][0]
-
-
-def _forms(arrays: Sequence[Array]) -> list[Form]:
-    return [(array.shape, array.dtype) for array in arrays]
-
-
-def _bytes(form: Form) -> int:
-    return int(np.prod(form[0], dtype=np.int64)) * form[1].itemsize
-
-
-def _room(forms: list[list[Form]]) -> tuple[list[int], Array]:
-    sizes = [sum(map(_bytes, listed)) for listed in forms]
-    return sizes, np.empty(sum(sizes), np.uint8)
-
-
-def _pack(arrays: Sequence[Array]) -> Array:
-    data, start = np.empty(sum(array.nbytes for array in arrays), np.uint8), 0
-    for array in arrays:
-        data[start : start + array.nbytes].view(array.dtype).reshape(array.shape)[...] = array
-        start += array.nbytes
-    return data
-
-
-def _unpack(data: Array, forms: list[list[Form]]) -> list[list[Array]]:
-    lists, start = [], 0
-    for listed in forms:
-        arrays = []
-        for shape, dtype in listed:
-            stop = start + _bytes((shape, dtype))
-            arrays.append(frozen(data[start:stop].view(dtype).reshape(shape)))
-            start = stop
-        lists.append(arrays)
-    return lists

@@ -1,0 +1,83 @@
+"""Runs programs on the MPI bus and on the simulated one, and compares them rank by rank.
+
+mpiexec -n 4 python -m tests.peers.mpi_programs.agreement 200
+"""
+
+import sys
+from collections import Counter
+
+import numpy as np
+
+import simparallel as sp
+from simparallel import nn
+from simparallel.bus import SimulatedBus, processes
+from simparallel.bus.bus import interceptor
+from simparallel.graph.dtypes import is_float, limits
+from simparallel.models import ResNet50
+from simparallel.testing.campaign import Campaign
+from tests.networks import normal
+
+compared = Counter()
+
+
+def on_both_buses(bus, collective, shards, cause):
+    """Movement must give the same bits, and a sum of n terms may round n - 1 times a side."""
+    result, size = bus.carry(collective, shards)
+    if not bus.spread:
+        return result, size
+    whole, simulated = bus.everywhere(shards), SimulatedBus(bus.devices)
+    expected, expected_size = simulated.carry(collective, whole)
+    assert size == expected_size, cause
+    dtype = next(x.dtype for x in whole if x is not None)
+    rounds = "reduce" in collective.kind and collective.reduction in ("sum", "prod")
+    if rounds := rounds and is_float(dtype):
+        terms, _ = simulated.carry(collective, [x if x is None else abs(x)[...] for x in whole])
+    for rank, (ours, theirs) in enumerate(zip(result, expected)):
+        if rank not in bus.hosted or theirs is None:
+            assert ours is None, cause
+            continue
+        assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype), cause
+        assert ours.flags.c_contiguous, cause
+        if ours.tobytes() != theirs.tobytes():
+            assert rounds, cause
+            allowed = 2 * len(collective.groups[0]) * limits(dtype)[0] * terms[rank].astype(float)
+            with np.errstate(invalid="ignore"):
+                assert not (abs(ours.astype(float) - theirs.astype(float)) > allowed).any(), cause
+    compared[collective.kind] += 1
+    return result, size
+
+
+def agree(simulate, check):
+    ours, theirs = simulate(bus="mpi"), simulate()
+    assert ours.trace == theirs.trace
+    if not any("reduce" in event.kind for event in ours.trace):
+        for name, array in theirs.params.items():
+            assert ours.params[name].full().tobytes() == array.full().tobytes()
+    assert check(bus="mpi").verdict == check().verdict
+
+
+def model(net, *inputs, **options):
+    options |= {"optimizer": nn.Momentum(net.trainable_params(), 0.01, 0.9), "steps": 2}
+    agree(
+        lambda **bus: sp.simulate(net, *inputs, **options, **bus),
+        lambda **bus: sp.check(net, *inputs, **options, **bus),
+    )
+
+
+def main(count):
+    interceptor.set(on_both_buses)
+    sp.set_seed(0)
+    for index in range(count):
+        rules, devices = [("any", 4), ("mindspore", 8), ("any", 12), ("any", 64)][index % 4]
+        dtype = "float16" if index % 5 == 4 else "float32"
+        options = {"rules": rules, "devices": devices}
+        case = Campaign(1, None, ("network",), dtype, options).case(index)
+        agree(case.simulate, lambda case=case, **bus: case.check(False, **bus))
+    net = ResNet50(10, ways=(2, 4), width=8, blocks=(2, 1))
+    model(net, normal(8, 3, 32, 32, dtype=np.float32), devices=8)
+    if processes.world().index == 0:
+        print("agreed on", dict(compared))
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]))
