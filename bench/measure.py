@@ -1,0 +1,121 @@
+"""Times one contestant on one workload, in a process of its own, and verifies its result.
+
+    python -m bench.measure WORKLOAD CONTESTANT EXPECTED.npz
+
+The contestant "reference" writes the expected state, from unsharded PyTorch in float64.
+"""
+
+from __future__ import annotations
+
+import importlib
+import itertools
+import json
+import resource
+import statistics
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from bench import problems
+from bench.problems import Problem, Trainer, distance
+
+CONTESTANTS = {
+    "simparallel": "bench.with_simparallel.Simulated",
+    "JAX": "bench.with_jax.Jitted",
+    "DTensor": "bench.with_torch.Distributed",
+    "PyTorch": "bench.with_torch.Unsharded",
+}
+# Timing goes on for at least the first of these, in seconds, and begins nothing after the second.
+_LEAST, _MOST = 1.0, 10.0
+_FRESH_CASES = 40
+
+
+class Measurement(NamedTuple):
+    """The median seconds, the process's peak memory, and the error against float64."""
+
+    seconds: float
+    peak_bytes: int
+    error: float
+    verified: bool
+
+
+def peak_bytes() -> int:
+    """This process's largest resident set."""
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return peak if sys.platform == "darwin" else peak * 1024
+
+
+def seconds(action: Callable[..., Any], *arguments: Any) -> float:
+    start = time.perf_counter()
+    action(*arguments)
+    return time.perf_counter() - start
+
+
+def _steady(make: Callable[[Problem], Trainer], problem: Problem, expected: str) -> Measurement:
+    trainer = make(problem)
+    trainer.step()
+    # The first state waits on disk, so that it does not count as the contestant's memory.
+    with tempfile.TemporaryFile() as first:
+        np.savez(first, **trainer.state())  # type: ignore[arg-type]
+        times: list[float] = []
+        while sum(times) < _LEAST or (len(times) < 3 and sum(times) < _MOST):
+            times.append(seconds(trainer.step))
+        peak = peak_bytes()
+        first.seek(0)
+        error = distance(np.load(first), np.load(expected))
+    return Measurement(statistics.median(times), peak, error, error < problem.allowed)
+
+
+def _fresh(make: Callable[[Problem], Trainer], contestant: str) -> Measurement:
+    """A peer's time includes the comparison with NumPy, as that of sp.check includes its own."""
+    errors, times = [], list[float]()
+
+    def compared(problem: Problem) -> None:
+        trainer = make(problem)
+        trainer.step()
+        errors.append(distance(trainer.state(), problems.fresh_by_hand(problem)))
+
+    cases = list(itertools.islice(problems.fresh(), 1 + _FRESH_CASES))
+    if contestant == "simparallel":
+        from bench.with_simparallel import check
+
+        verdicts = []
+        times = [seconds(lambda case: verdicts.append(bool(check(case))), case) for case in cases]
+        errors.append(0.0 if all(verdicts) else np.inf)
+        for case in cases:
+            compared(case)
+    else:
+        while len(times) < len(cases) and sum(times[1:]) < _MOST:
+            times.append(seconds(compared, cases[len(times)]))
+    median = statistics.median(times[1:])
+    return Measurement(median, peak_bytes(), max(errors), max(errors) < cases[0].allowed)
+
+
+def _write_reference(workload: str, path: str) -> None:
+    import torch
+
+    from bench.with_torch import Unsharded
+
+    trainer = Unsharded(problems.STEADY[workload](), torch.float64)
+    trainer.step()
+    np.savez(path, **trainer.state())  # type: ignore[arg-type]
+
+
+def main(workload: str, contestant: str, expected: str) -> None:
+    if contestant == "reference":
+        _write_reference(workload, expected)
+        return
+    module, _, name = CONTESTANTS[contestant].rpartition(".")
+    make = getattr(importlib.import_module(module), name)
+    if workload == "fresh":
+        print(json.dumps(_fresh(make, contestant)))
+    else:
+        print(json.dumps(_steady(make, problems.STEADY[workload](), expected)))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
