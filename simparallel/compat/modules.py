@@ -24,9 +24,9 @@ def _frontend(names: str) -> list[str]:
 
 _COMMON = _frontend("tensor parameter dtype initializer primitives.composite")
 _NN = ["frontend.nn", *(f"frontend.nn.{info.name}" for info in pkgutil.iter_modules(nn.__path__))]
-_TRAIN = [*_frontend("model amp"), *_NN]
+_TRAIN = [*_frontend("model amp callback"), *_NN]
 
-_group("", "", *_COMMON, *_frontend("context parallel"), *_TRAIN)
+_group("", "", *_COMMON, *_frontend("context parallel layouts callback"), *_TRAIN)
 _group("common", "", *_COMMON)
 _group("common.api", "", *_frontend("launch primitives.composite"))
 for _name in ("dtype", "initializer", "parameter", "tensor"):
@@ -35,7 +35,7 @@ _group("common.seed", "", "frontend.initializer")
 _group("communication", "_comm_helper management", *_frontend("communication"), "compat.internals")
 _group("context", "", "frontend.context")
 _group("dtype", "", "frontend.dtype")
-_group("nn", "cell learning_rate_schedule", *_NN)
+_group("nn", "cell learning_rate_schedule metrics", *_NN)
 _group("nn.layer", "activation basic container conv embedding normalization pooling", *_NN)
 _group("nn.loss", "loss", *_NN)
 _group("nn.optim", "adafactor adam ftrl lamb lars lazyadam momentum optimizer sgd", *_NN)
@@ -44,8 +44,9 @@ _group("ops", "composite functional primitive", "frontend.ops")
 _group("ops.operations", "_inner_ops array_ops comm_ops math_ops nn_ops", "frontend.ops")
 _group(
     "parallel",
-    "_auto_parallel_context _cost_model_context _tensor _utils algo_parameter_config",
+    "_auto_parallel_context _cost_model_context _tensor _utils algo_parameter_config shard",
     "frontend.parallel",
+    "frontend.layouts",
     "compat.internals",
 )
-_group("train", "amp loss_scale_manager model", *_TRAIN)
+_group("train", "amp callback loss_scale_manager model", *_TRAIN)

@@ -43,8 +43,12 @@ def parameter_layouts(plan: Plan | None, construct: Callable[..., Any]) -> dict[
     found = {}
     for kind, name, value, *_ in partition.graph.leaves:
         if kind in ("input", "state"):
-            layout, group = partition.home(value), ""
-            others = axes.get(value.like or value, ()) if kind == "state" else ()
+            home = partition.home(value)
+            owner = value.like if value.like and value.like.shape == value.shape else value
+            layout = partition.gathered.get(owner, home)
+            parts = layout.copies // home.copies
+            group = f"{parts}-optimizer" if parts > 1 else ""
+            others = axes.get(owner, ()) if kind == "state" else ()
             shape = [span.stop - span.start for span in layout.box(value.shape, layout.ranks[0])]
             found[names.get(name, name)] = (*device_matrix(layout, others), shape, 0, True, group)
     return found

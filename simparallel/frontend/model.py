@@ -1,34 +1,69 @@
-"""Model: MindSpore's training loop."""
+"""Model: MindSpore's loops for training, evaluation and prediction."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import itertools
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from types import SimpleNamespace
 from typing import Any
 
 from simparallel.errors import Unsupported
-from simparallel.frontend import launch
+from simparallel.frontend import context, launch, nn
+from simparallel.frontend.callback import Callback, RunContext
 from simparallel.frontend.cell import Cell
 from simparallel.frontend.driver import Driver
-from simparallel.frontend.nn import TrainOneStepCell, WithLossCell
-from simparallel.frontend.nn.layers import require_positive
+from simparallel.frontend.nn.metrics import Loss, get_metrics
+from simparallel.planner.settings import at_least, one_of
+
+Batch = tuple[Any, ...]
 
 
 class Model:
-    """Trains a network on a dataset. With an optimizer but no `loss_fn`, the output is the loss."""
+    """Trains and evaluates a network. With an optimizer but no `loss_fn`, the output is the loss.
+
+    Each item of a dataset is one rank's batch, and every rank is given the same. `amp_level` and
+    the `options` (`loss_scale_manager`, `keep_batchnorm_fp32`) are `build_train_network`'s.
+    """
 
     def __init__(
-        self, network: Cell, loss_fn: Any = None, optimizer: Any = None, **options: Any
+        self,
+        network: Cell,
+        loss_fn: Any = None,
+        optimizer: Any = None,
+        metrics: Any = None,
+        eval_network: Cell | None = None,
+        eval_indexes: list[int] | None = None,
+        amp_level: str = "O0",
+        boost_level: str = "O0",
+        **options: Any,
     ) -> None:
-        for name, value in options.items():
-            if value is not None and (name, value) != ("amp_level", "O0"):
-                raise Unsupported(f"Model's option {name} is not supported.")
-        self._loss_fn = loss_fn
-        step = network if loss_fn is None else WithLossCell(network, loss_fn)
-        self.train_network = step if optimizer is None else TrainOneStepCell(step, optimizer)
-
-    @property
-    def _train_network(self) -> Cell:
-        return self.train_network
+        one_of("amp_level", amp_level, ("O0", "O2", "O3", "auto"))
+        if boost_level != "O0":
+            raise Unsupported(f"boost_level={boost_level!r} is not supported.")
+        for name in options.keys() - {"loss_scale_manager", "keep_batchnorm_fp32"}:
+            raise ValueError(f"Model has no option {name!r}.")
+        self._loss_fn, self._optimizer, self._metrics = loss_fn, optimizer, get_metrics(metrics)
+        self.predict_network = self._predict_network = self._network = network
+        if optimizer is not None:
+            step = build_train_network(network, optimizer, loss_fn, level=amp_level, **options)
+        elif options.get("loss_scale_manager") is not None:
+            raise ValueError("A loss_scale_manager needs an optimizer.")
+        else:
+            step = network if loss_fn is None else nn.WithLossCell(network, loss_fn)
+        self.train_network = self._train_network = step
+        if eval_indexes is not None and len(eval_indexes) != 3:
+            raise ValueError("eval_indexes must be the positions of loss, prediction and label.")
+        if self._metrics and eval_network is None:
+            if loss_fn is None:
+                raise ValueError("Metrics need a loss_fn or an eval_network.")
+            eval_network = nn.WithEvalCell(network, loss_fn, amp_level != "O0")
+            eval_indexes = [0, 1, 2]
+        self.eval_network = self._eval_network = eval_network
+        self._eval_indexes = eval_indexes
+        if context._settings().partitions:
+            for cell in (step, step if eval_network is None else eval_network, network):
+                cell.set_auto_parallel()
 
     def train(
         self,
@@ -38,28 +73,83 @@ class Model:
         dataset_sink_mode: bool = True,
         sink_size: int = -1,
     ) -> None:
-        """Train for `epoch` passes. Each item is one rank's batch, and all ranks get the same.
+        """Train for `epoch` passes, or when sinking with a `sink_size`, for so many steps each.
 
         If a step fails or is interrupted, the parameters are those of the step before it.
         """
-        require_positive(epoch=epoch)
-        if callbacks or sink_size != -1:
-            raise Unsupported("Model.train's callbacks and sink_size are not supported.")
-        network = self.train_network.set_train().set_auto_parallel()
-        driver = None
-        try:
-            for batch in self._batches(train_dataset, epoch):
-                job = launch.job_for(network, batch, local=True)
-                if driver is None and not launch.announce(job):
-                    launch.plan_only(job)
-                    return
-                driver = driver or Driver(job)
-                network._plan = driver.step(job.inputs).plan
-        finally:
-            if driver:
-                driver.write_back()
+        at_least("epoch", epoch, 1)
+        if sink_size != -1:
+            at_least("sink_size", sink_size, 1)
+        steps = sink_size if dataset_sink_mode and sink_size != -1 else None
+        loop = _Loop(self, "train", self.train_network.set_train(), train_dataset, callbacks)
+        loop.run(epoch, steps, pairs=self._loss_fn is not None)
 
-    def _batches(self, dataset: Any, epochs: int) -> Iterator[tuple[Any, ...]]:
+    def eval(
+        self, valid_dataset: Any, callbacks: Any = None, dataset_sink_mode: bool = True
+    ) -> dict[str, Any]:
+        """Each metric's value over one pass. Metrics see the outputs of all ranks, joined."""
+        if not self._metrics or self.eval_network is None:
+            raise ValueError("Model.eval needs metrics; pass them to Model.")
+        for metric in self._metrics.values():
+            metric.clear()
+        loop = _Loop(self, "eval", self.eval_network.set_train(False), valid_dataset, callbacks)
+        found: dict[str, Any] = {}
+
+        def finish() -> None:
+            found.update({name: metric.eval() for name, metric in self._metrics.items()})
+            loop.state.metrics = found
+
+        loop.run(1, None, after_step=self._update_metrics, before_end=finish)
+        return found
+
+    def _update_metrics(self, outputs: Any) -> None:
+        outputs = outputs if isinstance(outputs, tuple | list) else (outputs,)
+        for metric in self._metrics.values():
+            if self._eval_indexes is None:
+                metric.update(*outputs)
+                continue
+            if len(outputs) <= max(self._eval_indexes):
+                raise ValueError(
+                    f"eval_indexes {self._eval_indexes} exceed {len(outputs)} outputs."
+                )
+            loss, *rest = [outputs[index] for index in self._eval_indexes]
+            metric.update(*([loss] if isinstance(metric, Loss) else rest))
+
+    def predict(self, *predict_data: Any) -> Any:
+        """The network's outputs, whole, in inference mode."""
+        return self._predictor()(*predict_data)
+
+    def infer_predict_layout(self, *predict_data: Any) -> dict[str, tuple[Any, ...]]:
+        """Plan `predict` on global tensors, and return the `parameter_layout_dict`."""
+        if not context._settings().partitions:
+            raise RuntimeError("infer_predict_layout needs semi_auto_parallel or auto_parallel.")
+        network = self._predictor()
+        network.compile(*predict_data)
+        return network.parameter_layout_dict
+
+    def _predictor(self) -> Cell:
+        settings = context._settings()
+        if settings.partitions and settings.dataset_strategy == "data_parallel":
+            raise RuntimeError(
+                f"In {settings.mode}, prediction needs full_batch=True or a tuple dataset_strategy."
+            )
+        return self.predict_network.set_train(False).set_auto_parallel()
+
+
+def build_train_network(network: Cell, optimizer: Any, loss_fn: Any, **options: Any) -> Cell:
+    for name, value in options.items():
+        if value is not None and (name, value) != ("level", "O0"):
+            raise Unsupported(f"Model's option {name} is not supported.")
+    step = network if loss_fn is None else nn.WithLossCell(network, loss_fn)
+    return nn.TrainOneStepCell(step, optimizer)
+
+
+class _Loop:
+    """One call of `train` or `eval`. The state stays sharded between steps."""
+
+    def __init__(
+        self, model: Model, mode: str, network: Cell, dataset: Any, callbacks: Any
+    ) -> None:
         if not hasattr(dataset, "create_tuple_iterator"):
             raise TypeError(
                 "The dataset needs create_tuple_iterator and get_dataset_size; "
@@ -67,18 +157,108 @@ class Model:
             )
         if dataset.get_dataset_size() == 0:
             raise ValueError("The dataset is empty.")
-        iterator = dataset.create_tuple_iterator(num_epochs=epochs, do_copy=True)
-        for number in range(1, epochs + 1):
-            count = 0
-            for item in iterator:
-                batch = tuple(item) if isinstance(item, tuple | list) else (item,)
-                if self._loss_fn is not None and len(batch) != 2:
-                    raise ValueError(
-                        f"With a loss_fn each item must be (data, label), not {len(batch)} tensors."
-                    )
-                count += 1
-                yield batch
-            if not count:
-                raise ValueError(f"The dataset gave no batch in epoch {number}.")
-            if hasattr(dataset, "reset"):
-                dataset.reset()
+        listed = callbacks if isinstance(callbacks, list | tuple) else [callbacks]
+        self.callbacks = [] if callbacks is None else listed
+        for callback in self.callbacks:
+            if not isinstance(callback, Callback):
+                raise TypeError(f"A callback must be a Callback, not {callback!r}.")
+        self.network, self.dataset = network.set_auto_parallel(), dataset
+        self.driver: Driver | None = None
+        self.announced = False
+        self.state = SimpleNamespace(
+            mode=mode,
+            network=model.predict_network,
+            loss_fn=model._loss_fn,
+            optimizer=model._optimizer,
+            parallel_mode=context.get_auto_parallel_context("parallel_mode"),
+            device_number=context.get_auto_parallel_context("device_num"),
+            cur_epoch_num=0,
+            cur_step_num=0,
+            **{
+                f"{mode}_network": network,
+                f"{'train' if mode == 'train' else 'valid'}_dataset": dataset,
+            },
+        )
+        self.context = RunContext(self.state)
+
+    def run(
+        self,
+        epochs: int,
+        steps: int | None,
+        *,
+        pairs: bool = False,
+        after_step: Callable[[Any], None] | None = None,
+        before_end: Callable[[], None] | None = None,
+    ) -> None:
+        """`steps` is the length of an epoch, if that is not one pass over the dataset."""
+        state = self.state
+        state.epoch_num, state.batch_num = epochs, steps or self.dataset.get_dataset_size()
+        passes = self._passes(-1 if steps else epochs, pairs)
+        stream = itertools.chain.from_iterable(passes)
+        with ExitStack() as stack:
+            for callback in self.callbacks:
+                stack.enter_context(callback)
+            stack.callback(self._write_back)
+            self._tell("begin")
+            for state.cur_epoch_num in range(1, epochs + 1):
+                self._tell("epoch_begin")
+                for batch in itertools.islice(stream, steps) if steps else next(passes):
+                    state.cur_step_num += 1
+                    self._tell("step_begin")
+                    if not self._step(batch, after_step):
+                        return
+                    self._tell("step_end")
+                    if self.context.get_stop_requested():
+                        break
+                self._tell("epoch_end")
+                if self.context.get_stop_requested():
+                    break
+            if before_end:
+                before_end()
+            self._tell("end")
+
+    def _step(self, batch: Batch, after_step: Callable[[Any], None] | None) -> bool:
+        """False if a watcher wants the job only planned."""
+        job = launch.job_for(self.network, batch, local=True)
+        if not self.announced and not launch.announce(job):
+            launch.plan_only(job)
+            return False
+        self.announced, self.driver = True, self.driver or Driver(job)
+        run = self.driver.step(job.inputs)
+        launch.keep_plan(job, run.plan)
+        if self.callbacks or after_step:
+            self.state.net_outputs = launch.as_tensors(run.output)
+        if after_step:
+            after_step(self.state.net_outputs)
+        if self.callbacks:
+            # A callback may read or change any parameter or cell, so the next step starts afresh.
+            self._write_back()
+        return True
+
+    def _write_back(self) -> None:
+        if self.driver:
+            self.driver.write_back()
+            self.driver = None
+
+    def _tell(self, event: str) -> None:
+        for callback in self.callbacks:
+            getattr(callback, event)(self.context)
+
+    def _passes(self, count: int, pairs: bool) -> Iterator[Iterator[Batch]]:
+        iterator = self.dataset.create_tuple_iterator(num_epochs=count, do_copy=True)
+        return (self._batches(iterator, number, pairs) for number in itertools.count(1))
+
+    def _batches(self, iterator: Any, number: int, pairs: bool) -> Iterator[Batch]:
+        empty = True
+        for item in iterator:
+            batch = tuple(item) if isinstance(item, tuple | list) else (item,)
+            if pairs and len(batch) != 2:
+                raise ValueError(
+                    f"With a loss_fn each item must be (data, label), not {len(batch)} tensors."
+                )
+            empty = False
+            yield batch
+        if empty:
+            raise ValueError(f"The dataset gave no batch in epoch {number}.")
+        if hasattr(self.dataset, "reset"):
+            self.dataset.reset()

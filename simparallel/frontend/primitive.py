@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import dataclasses
 import inspect
+from collections.abc import Mapping
 from functools import cache
+from types import MappingProxyType
 from typing import Any, ClassVar, TypeVar
 
 import numpy as np
@@ -18,7 +20,7 @@ from simparallel.graph import Value
 from simparallel.graph.ir import show_site, user_site
 from simparallel.operators import Operator
 from simparallel.operators.pointwise import promoted
-from simparallel.planner.settings import require_strategy
+from simparallel.planner import given_layouts
 
 P = TypeVar("P", bound="Primitive")
 
@@ -38,6 +40,7 @@ class Primitive:
 
     _operator: ClassVar[type[Operator]]
     _label = ""
+    _layouts: Mapping[str, Any] = MappingProxyType({})
     in_strategy: Any = None
     out_strategy: Any = None
 
@@ -56,13 +59,17 @@ class Primitive:
         return attributes
 
     def shard(self: P, in_strategy: Any = None, out_strategy: Any = None) -> P:
-        """Say how many ways to split each dimension of each input. It is checked when planned."""
-        for name, strategy in (("in_strategy", in_strategy), ("out_strategy", out_strategy)):
-            if strategy is not None:
-                require_strategy(strategy, name)
+        """Say how many ways to split each dimension of each input. It is checked when planned.
+
+        In place of tuples of counts it takes layouts, from a `parallel.Layout` or a `Mesh`.
+        """
         if in_strategy is None and out_strategy is not None:
             raise ValueError(f"{self.name} was given an out_strategy, which needs an in_strategy.")
-        self.in_strategy, self.out_strategy = in_strategy, out_strategy
+        counts, inputs = given_layouts.as_counts(in_strategy, "in_strategy")
+        self.out_strategy, outputs = given_layouts.as_counts(out_strategy, "out_strategy")
+        self.in_strategy = counts
+        layouts = {given_layouts.INPUTS: inputs, given_layouts.OUTPUTS: outputs}
+        self._layouts = {key: value for key, value in layouts.items() if value}
         return self
 
     def set_strategy(self: P, strategy: Any) -> P:
@@ -123,7 +130,7 @@ class Primitive:
         graph = tracer.graph
         graph.site, first = user_site(), len(graph.nodes)
         inputs = [self._operand(tracer, op, index, item) for index, item in enumerate(args)]
-        graph.label, graph.attributes = self._label, self.attrs
+        graph.label, graph.attributes = self._label, {**self.attrs, **self._layouts}
         try:
             found = op(*inputs)
         finally:

@@ -84,6 +84,20 @@ class Conv2d(Cell):
         return self.bias_add(y, self.bias) if self.has_bias else y
 
 
+class ResizeBilinear(Cell):
+    """Resizes NCHW images to a `size`, or by an integer `scale_factor`, given at the call."""
+
+    def construct(
+        self, x: Tensor, size: Any = None, scale_factor: Any = None, align_corners: bool = False
+    ) -> Any:
+        if (size is None) == (scale_factor is None):
+            raise ValueError("ResizeBilinear needs either size or scale_factor.")
+        if size is None:
+            require_positive(scale_factor=scale_factor)
+            size = [extent * scale_factor for extent in x.shape[2:]]
+        return ops.ResizeBilinear(tuple(size), align_corners)(x)
+
+
 class MaxPool2d(Cell):
     """Max pooling. Its primitive is `.max_pool`."""
 
