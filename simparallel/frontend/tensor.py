@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -11,16 +11,33 @@ import numpy as np
 from simparallel.errors import Unsupported, missing_name
 from simparallel.frontend.tracer import Tracer, active
 from simparallel.graph import Value
-from simparallel.graph.dtypes import FLOAT32, FLOAT64, DType, checked
+from simparallel.graph.dtypes import BOOL, FLOAT32, FLOAT64, INT32, DType, checked
 from simparallel.host.buffers import Array, frozen
-from simparallel.operators.base import int_tuple
+from simparallel.operators.base import dimension, int_tuple
 
 
-def _operator(name: str, reflected: bool = False) -> Callable[..., Any]:
+def _operator(name: str, on_booleans: str = "", reflected: bool = False) -> Callable[..., Any]:
     def method(*operands: Any) -> Any:
-        return _primitive(name)(*(operands[::-1] if reflected else operands))
+        if not all(isinstance(x, Tensor | np.ndarray | np.generic | int | float) for x in operands):
+            return NotImplemented
+        logical = on_booleans and all(getattr(x, "dtype", type(x)) == BOOL for x in operands)
+        primitive = _primitive(on_booleans if logical else name)
+        return primitive(*(operands[::-1] if reflected else operands))
 
     return method
+
+
+def _both_ways(name: str, on_booleans: str = "") -> tuple[Callable[..., Any], Callable[..., Any]]:
+    return _operator(name, on_booleans), _operator(name, on_booleans, reflected=True)
+
+
+def _product(a: Any, b: Any) -> Any:
+    return _primitive("BatchMatMul" if np.ndim(a) > 2 else "MatMul")(a, b)
+
+
+def _listed(arguments: tuple[Any, ...]) -> Any:
+    """Sizes or axes that were given one by one, or as one sequence."""
+    return arguments[0] if len(arguments) == 1 else arguments
 
 
 def _primitive(name: str, *attributes: Any) -> Any:
@@ -149,12 +166,49 @@ class Tensor:
     def __getattr__(self, name: str) -> Any:
         raise AttributeError(name) if name.startswith("_") else missing_name("Tensor", name)
 
-    __neg__ = _operator("Neg")
-    __add__, __radd__ = _operator("Add"), _operator("Add", True)
-    __sub__, __rsub__ = _operator("Sub"), _operator("Sub", True)
-    __mul__, __rmul__ = _operator("Mul"), _operator("Mul", True)
-    __truediv__, __rtruediv__ = _operator("RealDiv"), _operator("RealDiv", True)
-    __matmul__, __rmatmul__ = _operator("MatMul"), _operator("MatMul", True)
+    def __index__(self) -> int:
+        if self._shape or self._dtype.kind not in "iu":
+            raise TypeError(f"Only a 0-d tensor of integers is an index, not {self!r}.")
+        return int(self)
+
+    def __getitem__(self, key: Any) -> Any:
+        from simparallel.frontend.subscript import subscript  # which needs this module first
+
+        return subscript(self, key)
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        raise Unsupported(
+            "Assigning to part of a tensor is not supported; use ops.TensorScatterUpdate or "
+            "ops.Select for a new tensor, or ops.ScatterUpdate for a Parameter."
+        )
+
+    def __iter__(self) -> Iterator[Any]:
+        return map(self.__getitem__, range(len(self)))
+
+    def __pos__(self) -> Tensor:
+        return self
+
+    __neg__, __abs__, __invert__ = _operator("Neg"), _operator("Abs"), _operator("LogicalNot")
+    __add__, __radd__ = _both_ways("Add")
+    __sub__, __rsub__ = _both_ways("Sub")
+    __mul__, __rmul__ = _both_ways("Mul")
+    __truediv__, __rtruediv__ = _both_ways("RealDiv")
+    __floordiv__, __rfloordiv__ = _both_ways("FloorDiv")
+    __mod__, __rmod__ = _both_ways("FloorMod")
+    __pow__, __rpow__ = _both_ways("Pow")
+    __and__, __rand__ = _both_ways("BitwiseAnd", "LogicalAnd")
+    __or__, __ror__ = _both_ways("BitwiseOr", "LogicalOr")
+    __xor__, __rxor__ = _both_ways("BitwiseXor", "NotEqual")
+    __eq__, __ne__ = _operator("Equal"), _operator("NotEqual")
+    __lt__, __le__ = _operator("Less"), _operator("LessEqual")
+    __gt__, __ge__ = _operator("Greater"), _operator("GreaterEqual")
+    __hash__ = object.__hash__
+
+    def __matmul__(self, other: Any) -> Any:
+        return _product(self, other)
+
+    def __rmatmul__(self, other: Any) -> Any:
+        return _product(other, self)
 
     def astype(self, dtype: Any) -> Any:
         """This tensor in another dtype."""
@@ -162,14 +216,107 @@ class Tensor:
 
     def reshape(self, *shape: Any) -> Any:
         """This tensor in another shape."""
-        return _primitive("Reshape")(self, shape[0] if len(shape) == 1 else shape)
+        return _primitive("Reshape")(self, _listed(shape))
 
     view = reshape
 
-    def sum(self, axis: Any = None, keepdims: bool = False) -> Any:
-        """The sum over `axis`, or over everything."""
-        return _primitive("ReduceSum", keepdims)(self, () if axis is None else axis)
+    def flatten(self) -> Any:
+        """This tensor in one dimension."""
+        return self.reshape(-1)
+
+    ravel = flatten
+
+    def squeeze(self, axis: Any = None) -> Any:
+        """This tensor without the dimensions `axis`, or without all of size 1."""
+        return _primitive("Squeeze", () if axis is None else axis)(self)
+
+    def expand_dims(self, axis: int) -> Any:
+        """This tensor with a new dimension of size 1."""
+        return _primitive("ExpandDims")(self, axis)
+
+    def expand_as(self, x: Tensor) -> Any:
+        """This tensor, broadcast to the shape of x."""
+        return _primitive("BroadcastTo", x.shape)(self)
+
+    def transpose(self, *axes: Any) -> Any:
+        """This tensor with its dimensions in the order `axes`, or reversed."""
+        order = _listed(axes) if axes else None
+        return _primitive("Transpose")(self, [*range(self.ndim)][::-1] if order is None else order)
+
+    @property
+    def T(self) -> Any:
+        """This tensor with its dimensions reversed."""
+        return self.transpose()
+
+    def swapaxes(self, axis1: int, axis2: int) -> Any:
+        """This tensor with two dimensions exchanged."""
+        order = list(range(self.ndim))
+        first, second = dimension(axis1, self.ndim), dimension(axis2, self.ndim)
+        order[first], order[second] = second, first
+        return self.transpose(order)
+
+    def abs(self) -> Any:
+        """The absolute values."""
+        return self.__abs__()
+
+    def clip(self, xmin: Any, xmax: Any) -> Any:
+        """The values limited to an interval, either end of which can be None."""
+        raised = self if xmin is None else _primitive("Maximum")(self, xmin)
+        return raised if xmax is None else _primitive("Minimum")(raised, xmax)
+
+    def _reduced(self, name: str, axis: Any, keep: bool) -> Any:
+        return _primitive(name, keep)(self, () if axis is None else axis)
+
+    def sum(self, axis: Any = None, dtype: Any = None, keepdims: bool = False) -> Any:
+        """The sum over `axis`, or over everything, in `dtype`. Booleans are counted in int32."""
+        if dtype is None:
+            dtype = INT32 if self._dtype == BOOL else self._dtype
+        summed = self if dtype == self._dtype else self.astype(dtype)
+        return summed._reduced("ReduceSum", axis, keepdims)
 
     def mean(self, axis: Any = (), keep_dims: bool = False) -> Any:
         """The mean over `axis`, or over everything."""
-        return _primitive("ReduceMean", keep_dims)(self, () if axis is None else axis)
+        return self._reduced("ReduceMean", axis, keep_dims)
+
+    def var(self, axis: Any = None, ddof: int = 0, keepdims: bool = False) -> Any:
+        """The sum of squared deviations over `axis`, divided by their number less `ddof`."""
+        centred = self - self.mean(axis, True)
+        total = (centred * centred).sum(axis, None, keepdims)
+        return total / (self.size // total.size - ddof)
+
+    def std(self, axis: Any = None, ddof: int = 0, keepdims: bool = False) -> Any:
+        """The square root of `var`."""
+        return _primitive("Sqrt")(self.var(axis, ddof, keepdims))
+
+    def max(self, axis: Any = None, keepdims: bool = False) -> Any:
+        """The maximum over `axis`, or over everything."""
+        return self._reduced("ReduceMax", axis, keepdims)
+
+    def min(self, axis: Any = None, keepdims: bool = False) -> Any:
+        """The minimum over `axis`, or over everything."""
+        return self._reduced("ReduceMin", axis, keepdims)
+
+    def all(self, axis: Any = (), keep_dims: bool = False) -> Any:
+        """Whether all booleans over `axis`, or all there are, are true."""
+        return self._reduced("ReduceAll", axis, keep_dims)
+
+    def any(self, axis: Any = (), keep_dims: bool = False) -> Any:
+        """Whether any boolean over `axis`, or any at all, is true."""
+        return self._reduced("ReduceAny", axis, keep_dims)
+
+    def _along(self, axis: int | None) -> tuple[Any, int]:
+        return (self.flatten(), 0) if axis is None else (self, axis)
+
+    def argmax(self, axis: int | None = None) -> Any:
+        """The index of the first maximum along `axis`, or in the flattened tensor."""
+        x, axis = self._along(axis)
+        return _primitive("Argmax", axis)(x)
+
+    def argmin(self, axis: int | None = None) -> Any:
+        """The index of the first minimum along `axis`, or in the flattened tensor."""
+        x, axis = self._along(axis)
+        return _primitive("Argmin", axis)(x)
+
+    def cumsum(self, axis: int | None = None) -> Any:
+        """The running sums along `axis`, or of the flattened tensor."""
+        return _primitive("CumSum")(*self._along(axis))

@@ -11,11 +11,18 @@ from typing import NamedTuple
 Shape = tuple[int, ...]
 MAX_NDIM = 16
 _ALPHABETS = (string.ascii_lowercase, string.ascii_uppercase, "αβγδεζηθικλμνξοπ")
+_IDEOGRAPHS = 0x4E00  # the start of some 20,000 consecutive letters
 
 
 def letters(count: int, alphabet: int = 0) -> str:
     """Names for `count` dimensions. The alphabets share no letter, and none uses x, y or z."""
     return _ALPHABETS[alphabet][:count]
+
+
+def nth_letter(index: int) -> str:
+    """A name for one of any number of dimensions. It is never in alphabet 0, nor x, y or z."""
+    named = _ALPHABETS[1] + _ALPHABETS[2]
+    return named[index] if index < len(named) else chr(_IDEOGRAPHS + index)
 
 
 class Blocks(NamedTuple):

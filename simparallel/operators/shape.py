@@ -11,12 +11,26 @@ import numpy as np
 from simparallel import kernels
 from simparallel.graph import Blocks, Rule, Value, letters
 from simparallel.graph.dtypes import FLOAT32, FLOAT64, DType, checked, is_float
-from simparallel.operators.base import Array, Draw, Operator, Sample, Shape, int_tuple
+from simparallel.operators.base import Array, Draw, Operator, Sample, Shape, dimension, int_tuple
 
 
 def unchanged(x: Any) -> Any:
     """The scalar function of kernels that only copy or convert."""
     return x
+
+
+def one_int(value: Any, what: str) -> int:
+    if not isinstance(value, int | np.integer) or isinstance(value, bool):
+        raise TypeError(f"{what} must be an int, not {value!r}.")
+    return int(value)
+
+
+def dimensions(axes: Shape, ndim: int) -> Shape:
+    """Distinct and possibly negative axes as indices from the left."""
+    found = tuple([dimension(axis, ndim) for axis in axes])
+    if len(set(found)) < len(found):
+        raise ValueError(f"{axes} names a dimension twice")
+    return found
 
 
 def same_shape(x: Value, inputs: int = 1, outputs: int = 1) -> Rule:
