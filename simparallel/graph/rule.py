@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import string
 from collections.abc import Mapping, Sequence
@@ -29,6 +30,17 @@ class Blocks(NamedTuple):
     """A dimension made of one equal block per index of `factor`, which must split evenly."""
 
     factor: str
+
+
+class Parts(NamedTuple):
+    """A dimension made of one part per index of `factor`, from each of `edges` to the next."""
+
+    factor: str
+    edges: tuple[int, ...]
+
+    def ranges(self, count: int) -> tuple[tuple[int, int], ...]:
+        """The interval of each block when the factor is split `count` ways, evenly."""
+        return tuple(itertools.pairwise(self.edges[:: (len(self.edges) - 1) // count]))
 
 
 class Window(NamedTuple):
@@ -90,7 +102,7 @@ class Rule:
         prod: str = "",
         whole: str = "",
         coupled: str = "",
-        tied: Mapping[str, Blocks | Window] | None = None,
+        tied: Mapping[str, Blocks | Parts | Window] | None = None,
         sizes: Mapping[str, int] | None = None,
         device_order: str = "",
         strategy: str | None = None,
@@ -135,11 +147,13 @@ class Rule:
         if self.sizes[factor] % count:
             return False
         return all(
-            self.sizes[d] % count == 0 for d, tie in self.tied.items() if tie.factor == factor
+            self.sizes[d] % count == 0
+            for d, tie in self.tied.items()
+            if tie.factor == factor and type(tie) is not Parts
         )
 
     def needs_even(self, factor: str) -> bool:
-        return any(type(tie) is Blocks and tie.factor == factor for tie in self.tied.values())
+        return any(type(tie) is not Window and tie.factor == factor for tie in self.tied.values())
 
     @property
     def terms(self) -> int:

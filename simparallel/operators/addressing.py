@@ -81,7 +81,7 @@ class Address(NamedTuple):
     def locate(
         self, shard: Array, indices: Array, picked: Array, table: Shape, offset: Shape
     ) -> tuple[Array, Array, Array]:
-        """A table's shard, the places in it and what they pick, in the kernels' three dimensions."""
+        """A table's shard, the places in it and what they pick, as the kernels take them."""
         span = self.span(shard.ndim, indices.shape)
         bounds = _bounds(self.origin, table[span], offset[span], shard.shape[span])
         points = np.array(indices, np.int64).reshape(-1, bounds.shape[1])

@@ -38,6 +38,8 @@ class Merge(NamedTuple):
     scalar: Callable[[Any, Any], Any]
 
 
+# The attributes with which the primitives apply a FieldLookup instead.
+MANUAL_SPLITS = ("manual_split", "manual_split_with_offset")
 MERGES = {
     "sum": Merge(np.add, plus),
     "prod": Merge(np.multiply, lambda a, b: a * b),
@@ -107,6 +109,7 @@ class Gather(_Taking):
     axis: int = 0
 
     arguments = ("axis",)
+    attributes = MANUAL_SPLITS
 
     def __post_init__(self) -> None:
         self.normalise(axis=one_int(self.axis, f"{type(self).__name__}'s axis"))
@@ -133,6 +136,7 @@ class EmbeddingLookup(_Taking):
     offset: int = 0
 
     arguments = ("offset",)
+    attributes = MANUAL_SPLITS
     ndims = range(1, 3)
 
     def __post_init__(self) -> None:

@@ -145,6 +145,7 @@ class Reshape(Operator):
     shape: Shape = ()
 
     arguments = ("shape",)
+    attributes = ("skip_redistribution",)
     follows = exact = True
 
     def __post_init__(self) -> None:

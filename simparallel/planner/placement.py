@@ -2,22 +2,29 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from collections.abc import Iterable, Mapping
 
 from simparallel.graph import Rule, Window
+from simparallel.graph.rule import Parts
 from simparallel.layout import Axes, Axis, Layout, ways
+from simparallel.layout.layout import Ranges
 
 Dims = tuple[Axes, ...]
 
 
 class Placement:
-    """The layouts in which an operator takes its inputs and leaves its outputs."""
+    """The layouts in which an operator takes its inputs and leaves its outputs.
 
-    __slots__ = ("axes", "inputs", "outputs", "ranks", "rule", "split")
+    `scattered` says that the pending sum of the first output is to be scattered on dimension 0.
+    """
+
+    __slots__ = ("axes", "inputs", "outputs", "ranks", "rule", "scattered", "split")
 
     def __init__(self, rule: Rule, axes: Mapping[str, Axes], ranks: range, split: str) -> None:
         self.rule, self.axes, self.ranks, self.split = rule, axes, ranks, split
+        self.scattered = False
         self.inputs = [Layout(ranks, self.dims(dims), (), "sum", split) for dims in rule.inputs]
         self.outputs = []
         reduced = [factor for factor in axes if factor in rule.reduced]
@@ -25,6 +32,36 @@ class Placement:
             partial = sum([axes[factor] for factor in reduced if factor not in dims], ())
             reduction = rule.reduction if partial else "sum"
             self.outputs.append(Layout(ranks, self.dims(dims), partial, reduction, split))
+        for letter, tie in rule.tied.items():
+            if type(tie) is Parts and tie.factor in axes:
+                self._cut_at(letter, tie.ranges(self.ways(tie.factor)))
+
+    def _cut_at(self, letter: str, ranges: Ranges) -> None:
+        """Give a dimension these blocks in every operand, unless they are even anyway."""
+        if len({stop - start for start, stop in ranges}) == 1:
+            return
+        for layouts, operands in (self.inputs, self.rule.inputs), (self.outputs, self.rule.outputs):
+            for index, dims in enumerate(operands):
+                if letter in dims:
+                    before = layouts[index].ranges or [None] * len(dims)
+                    after = tuple([ranges if d == letter else old for d, old in zip(dims, before)])
+                    layouts[index] = dataclasses.replace(layouts[index], ranges=after)
+
+    def keep_blocks(self, operand: int, layout: Layout) -> None:
+        """Work on the uneven blocks in which an input lies, if that is all that differs."""
+        if layout.ranges and layout.dims == self.inputs[operand].dims and not self.rule.tied:
+            for letter, ranges in zip(self.rule.inputs[operand], layout.ranges):
+                if ranges:
+                    self._cut_at(letter, ranges)
+
+    def settled(self, output: int) -> Layout:
+        """An output's layout once its pending reduction is done."""
+        layout = self.outputs[output]
+        if not layout.partial:
+            return layout
+        if self.scattered and not output:
+            return layout.with_dims((layout.dims[0] + layout.partial, *layout.dims[1:]))
+        return layout.with_dims(layout.dims)
 
     def dims(self, letters: str) -> Dims:
         find = self.axes.get

@@ -70,6 +70,8 @@ class Entry(NamedTuple):
     batch: the factor that the default strategy splits, if not the first input's first.
     searched: the factors that auto_parallel may split, if not all.
     repeat_left: whether repeated calculation takes the first axis of the device matrix.
+    device_order: the factors that lead the device matrix, where that depends on the strategy.
+    scatters: whether, given no out_strategy, it scatters a pending sum on dimension 0.
     out_strategy: whether it accepts one. hazards: what would go wrong with a placement.
     """
 
@@ -81,6 +83,8 @@ class Entry(NamedTuple):
     repeat_left: Callable[[Node, Strategy], bool] | None = None
     out_strategy: bool = False
     hazards: Callable[[Node, Placement], Iterable[Hazard]] | None = None
+    device_order: Callable[[Node, Strategy], str] | None = None
+    scatters: Callable[[Node, Strategy], bool] | None = None
 
 
 ENTRIES: dict[str, Entry] = {}
