@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from simparallel.operators.accumulate import MicroBatch
+from simparallel.operators.adaptive import SquareSum
 from simparallel.operators.state import MeanOverCopies
 from simparallel.planner.partition import Partition
 from simparallel.planner.rulebook import Hazard, entry_for
@@ -16,6 +17,14 @@ def hazards(partition: Partition) -> Iterator[Hazard]:
     for node in partition.graph.nodes:
         if node.phase == "forward" and (found := entry_for(node).hazards):
             yield from found(node, partition.placements[node])
+        layer_wise = isinstance(node.op, SquareSum) and node.op.per_tensor
+        if layer_wise and partition.settings.partitions and partition.placements[node].workers > 1:
+            yield Hazard(
+                "slice_norm",
+                node.name,
+                "MindSpore's optimizer would take this norm over each rank's slice, so the slices "
+                "would get different steps. Here it is the whole tensor's.",
+            )
         if isinstance(node.op, MeanOverCopies) and node.op.copies > 1:
             yield Hazard(
                 "gradients_mean",

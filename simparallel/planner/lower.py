@@ -92,14 +92,17 @@ class _Lowering:
                 self.node(part, in_place(part, layout), [layout], cause)
             return result
 
-        groups: dict[Layout, list[Value]] = {}
-        for value in node.inputs:
-            groups.setdefault(self.homes[value].layout, []).append(value)
+        groups: dict[Layout | int, list[Value]] = {}
+        for index, value in enumerate(node.inputs):
+            layout = self.homes[value].layout
+            # A term that other nodes may read is moved by itself, so that they share the move.
+            grouped = value in self.partition._deferrable or layout == placement.outputs[0]
+            groups.setdefault(layout if grouped else index, []).append(value)
         if list(groups) == placement.outputs:
             return self.node(node, placement, homes, cause)
         sums = []
-        for layout, terms in groups.items():
-            sums.append(add(terms, layout))
+        for terms in groups.values():
+            sums.append(add(terms, self.homes[terms[0]].layout))
             if len(terms) == 1 and (maker := terms[0].node):  # it answers for its own move
                 self.fetch(
                     self.homes[terms[0]], placement.outputs[0], Cause(maker.owner, cause.phase)

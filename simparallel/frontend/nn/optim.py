@@ -1,92 +1,310 @@
-"""Optimizers. Their state lies on the ranks as its parameter does."""
+"""The base of optimizers, and gradient descent. State lies on the ranks as its parameter does."""
 
 from __future__ import annotations
 
-import numbers
-from collections.abc import Iterable, Sequence
-from typing import Any
+import functools
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, ClassVar, NamedTuple
 
-from simparallel.errors import Unsupported
-from simparallel.frontend import ops
+from simparallel.errors import StrategyError
+from simparallel.frontend import context
 from simparallel.frontend.cell import Cell
+from simparallel.frontend.nn.schedules import Listed, number
 from simparallel.frontend.parameter import Parameter, ParameterTuple
 from simparallel.frontend.tensor import Tensor
 from simparallel.frontend.tracer import Tracer
-from simparallel.graph.dtypes import FLOAT64
+from simparallel.frontend.values import scalar, tensor_of, tracing, updating, value_of, wide, write
+from simparallel.graph import Value
+from simparallel.graph.dtypes import BOOL, FLOAT64, INT32
+from simparallel.operators.reduce import ReduceMean
+from simparallel.operators.shape import Cast
+from simparallel.operators.state import ApplyMomentum, Choose
+
+_GROUP_KEYS = ("params", "lr", "weight_decay", "grad_centralization")
+
+
+class Group(NamedTuple):
+    """One parameter's hyperparameters. A cell gives its number from the step."""
+
+    rate: Parameter | Cell
+    decay: float | Cell
+    centralised: bool = False
+
+
+class Update(NamedTuple):
+    """One parameter's operands, in at least float32. `decay` is None if it has none."""
+
+    parameter: Parameter
+    weight: Value
+    gradient: Value
+    rate: Value
+    decay: Value | None
+
+    def descend(self, direction: Value) -> None:
+        write(self.parameter, self.weight - self.rate * direction)
 
 
 class Optimizer(Cell):
-    """The base of optimizers. Call one with the gradients, in the order of `parameters`."""
+    """The base of optimizers. Call one with the gradients, in the order of `parameters`.
+
+    `parameters` is a list of Parameters, or of groups: dicts with "params" and any of "lr",
+    "weight_decay" and "grad_centralization". A learning rate is a number, a list with one number
+    per update, or a schedule; a weight decay is a number or a cell of the step.
+    """
+
+    # Whether, without groups, names with "beta" or "gamma" are decayed too.
+    _decays_all: ClassVar[bool] = False
+    # Whether MindSpore shards it in data_parallel mode.
+    _support_parallel_optimizer: ClassVar[bool] = False
 
     def __init__(
         self,
         learning_rate: Any,
-        parameters: Iterable[Parameter],
-        weight_decay: float = 0.0,
+        parameters: Iterable[Any],
+        weight_decay: Any = 0.0,
         loss_scale: float = 1.0,
     ) -> None:
         super().__init__(auto_prefix=False)
         listed = list(parameters)
-        if not listed:
+        self.loss_scale = number("loss_scale", loss_scale, positive=True)
+        self.learning_rate = _rate(learning_rate, "learning_rate")
+        self.weight_decay = _decay(weight_decay)
+        self.is_group = bool(listed) and all(isinstance(item, dict) for item in listed)
+        self.is_group_lr = self.is_group and any("lr" in item for item in listed)
+        pairs = self._grouped(listed) if self.is_group else [(p, self._default(p)) for p in listed]
+        if not pairs:
             raise ValueError(f"{type(self).__name__} was given no parameters to optimize.")
-        if isinstance(listed[0], dict):
-            raise Unsupported("Parameter groups are not supported.")
-        if isinstance(learning_rate, Tensor) and learning_rate.ndim == 0:
-            learning_rate = float(learning_rate)
-        if not isinstance(learning_rate, numbers.Real):
-            raise Unsupported("A learning rate that changes from step to step is not supported.")
-        if not (float(learning_rate) >= 0 and weight_decay >= 0 and loss_scale > 0):
-            raise ValueError(
-                "learning_rate and weight_decay must be at least 0, and loss_scale above 0."
-            )
-        self.parameters = ParameterTuple(listed)
-        self.learning_rate = Parameter(Tensor(learning_rate, FLOAT64), "learning_rate", False)
-        self.weight_decay, self.loss_scale = weight_decay, loss_scale
+        self.parameters = ParameterTuple([parameter for parameter, _ in pairs])
+        self._groups = [group for _, group in pairs]
+        if len(set(map(id, self.parameters))) < len(pairs):
+            ids = list(map(id, self.parameters))
+            twice = next(p for p in self.parameters if ids.count(id(p)) > 1)
+            raise ValueError(f"{type(self).__name__} was given {twice.name!r} more than once.")
+        self.dynamic_lr = any(isinstance(group.rate, Cell) for group in self._groups)
+        self.global_step = Parameter(Tensor([0], INT32), "global_step", False)
+        self._require_shardable()
 
-    def decay_of(self, parameter: Parameter) -> float:
-        """A parameter's weight decay. As in MindSpore, names with "beta" or "gamma" get none."""
-        return 0.0 if "beta" in parameter.name or "gamma" in parameter.name else self.weight_decay
+    def _default(self, parameter: Any) -> Group:
+        name = getattr(parameter, "name", "")
+        exempt = not self._decays_all and ("beta" in name or "gamma" in name)
+        return Group(self.learning_rate, 0.0 if exempt else self.weight_decay)
+
+    def _grouped(self, groups: list[dict[str, Any]]) -> list[tuple[Any, Group]]:
+        pairs, order = [], None
+        for index, given in enumerate(groups):
+            if list(given) == ["order_params"]:
+                order = {id(p): place for place, p in enumerate(given["order_params"])}
+                continue
+            if "params" not in given or given.keys() - _GROUP_KEYS:
+                raise KeyError(
+                    f"A parameter group has 'params' and any of {_GROUP_KEYS[1:]}, or else only "
+                    f"'order_params'. Group {index} has {list(given)}."
+                )
+            rate, name = self.learning_rate, f"learning_rate_group_{index}"
+            if "lr" in given:
+                setattr(self, name, rate := _rate(given["lr"], name))
+            decay = _decay(given.get("weight_decay", self.weight_decay))
+            group = Group(rate, decay, bool(given.get("grad_centralization")))
+            pairs += [(parameter, group) for parameter in given["params"]]
+        if order is None:
+            return pairs
+        if order.keys() != {id(parameter) for parameter, _ in pairs}:
+            raise ValueError("order_params must list exactly the parameters of the groups.")
+        return sorted(pairs, key=lambda pair: order[id(pair[0])])
+
+    def _require_shardable(self) -> None:
+        """MindSpore's limits on a context with enable_parallel_optimizer."""
+        option, reason = context.get_auto_parallel_context, ""
+        if not option("enable_parallel_optimizer"):
+            return
+        if option("parallel_mode") == "stand_alone":
+            reason = "in stand_alone mode"
+        elif option("parallel_mode") != "data_parallel":
+            return
+        elif context.get_context("device_target") != "Ascend":
+            reason = "in data_parallel mode on any device but Ascend"
+        elif not self._support_parallel_optimizer:
+            reason = "in data_parallel mode, where it shards AdamWeightDecay, Lamb and AdaFactor"
+        elif (devices := option("device_num")) > len(self.parameters):
+            reason = f"over {devices} data_parallel ranks with {len(self.parameters)} parameters"
+        if reason:
+            name, rule = type(self).__name__, "parallel-optimizer"
+            message = f"MindSpore cannot shard {name} {reason} (rule {rule})."
+            raise StrategyError(message, rule=rule, operator=name)
 
     def _trace(self, tracer: Tracer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        graph = tracer.graph
         if args and len(args[0]) != len(self.parameters):
             raise ValueError(f"{len(self.parameters)} gradients are needed, not {len(args[0])}.")
-        phase, graph.phase = graph.phase, "update"
-        try:
+        with updating():
             return super()._trace(tracer, args, kwargs)
-        finally:
-            graph.phase = phase
+
+    def get_lr_parameter(self, param: Parameter | list[Parameter]) -> Any:
+        """The Parameter or the schedule that holds a parameter's learning rate."""
+        if isinstance(param, list):
+            return [self.get_lr_parameter(item) for item in param]
+        for parameter, group in zip(self.parameters, self._groups):
+            if parameter is param:
+                return group.rate
+        raise ValueError(f"{param!r} is not one of this optimizer's parameters.")
+
+    def get_lr(self) -> Any:
+        """This update's learning rate, or each parameter's if groups have their own.
+
+        It counts the update in `global_step`, so a subclass calls it once.
+        """
+        rates = self._now([group.rate for group in self._groups])
+        self._count()
+        return tuple(rates) if self.is_group_lr else rates[0]
+
+    def decay_weight(self, gradients: Sequence[Tensor]) -> tuple[Tensor, ...]:
+        """Gradients that are still scaled, with the weight decay added. For subclasses."""
+        decays = self._now([group.decay for group in self._groups])
+        return tuple(
+            g + p * tensor_of(scalar(decay, p.dtype) * self.loss_scale) if _decays(decay) else g
+            for g, p, decay in zip(gradients, self.parameters, decays)
+        )
+
+    def scale_grad(self, gradients: Sequence[Tensor]) -> tuple[Tensor, ...]:
+        """The gradients divided by `loss_scale`. For subclasses."""
+        return tuple(g if self.loss_scale == 1 else g / self.loss_scale for g in gradients)
+
+    def _now(self, sources: Sequence[Any]) -> list[Any]:
+        """Each number as it is, and each cell's number for this step."""
+        cells = {id(source): source for source in sources if isinstance(source, Cell)}
+        found = {key: cell(self.global_step) for key, cell in cells.items()}
+        return [found.get(id(source), source) for source in sources]
+
+    def _count(self) -> None:
+        write(self.global_step, value_of(self.global_step) + 1)
+
+    def _update_number(self) -> Value:
+        """The number of the update that is about to be made, from 1."""
+        return scalar(self.global_step, FLOAT64) + 1
+
+    def _updates(self, gradients: Sequence[Tensor], l2: bool = False) -> Iterator[Update]:
+        """Each parameter's operands, and then the count. With `l2` the decay joins the gradient."""
+        graph, as_scalar = tracing().graph, functools.cache(scalar)
+        rates = map(value_of, self._now([group.rate for group in self._groups]))
+        decays = self._now([group.decay for group in self._groups])
+        for parameter, given, group, rate, decay in zip(
+            self.parameters, gradients, self._groups, rates, decays
+        ):
+            graph.label = f"{type(self).__name__}({parameter.name})"
+            weight = wide(parameter)
+            dtype, gradient = weight.dtype, Cast(weight.dtype)(value_of(given))
+            decay = value_of(decay) if isinstance(decay, Tensor) else decay
+            decay = as_scalar(decay, dtype) if _decays(decay) else None
+            if self.loss_scale != 1:
+                gradient = gradient / self.loss_scale
+            if l2 and decay:
+                gradient, decay = gradient + decay * weight, None
+            # As in MindSpore, only where dimension 1 is a multiple of 16.
+            if group.centralised and gradient.ndim > 1 and gradient.shape[1] % 16 == 0:
+                gradient -= ReduceMean(True, tuple(range(1, gradient.ndim)))(gradient)
+            yield Update(parameter, weight, gradient, as_scalar(rate, dtype), decay)
+        graph.label = ""
+        self._count()
+
+
+def _rate(given: Any, name: str) -> Any:
+    if isinstance(given, Cell):
+        return given
+    if hasattr(given, "__array__"):
+        given = given.__array__().tolist()
+    if isinstance(given, Iterable) and not isinstance(given, str):
+        return Listed(given)
+    return Parameter(Tensor(number("learning_rate", given), FLOAT64), name, False)
+
+
+def _decay(given: Any) -> float | Cell:
+    return given if isinstance(given, Cell) else number("weight_decay", given)
+
+
+def _decays(decay: Any) -> bool:
+    return not isinstance(decay, float) or decay > 0
 
 
 class Momentum(Optimizer):
     """`v = momentum * v + g` and `w -= learning_rate * v`.
 
-    Here `g = grad / loss_scale + weight_decay * w`.
+    There `g = grad / loss_scale + weight_decay * w`.
     """
 
     def __init__(
         self,
-        params: Iterable[Parameter],
+        params: Iterable[Any],
         learning_rate: Any,
         momentum: float,
-        weight_decay: float = 0.0,
+        weight_decay: Any = 0.0,
         loss_scale: float = 1.0,
         use_nesterov: bool = False,
     ) -> None:
         super().__init__(learning_rate, params, weight_decay, loss_scale)
         if not isinstance(momentum, float):
             raise TypeError(f"momentum must be a float, not {momentum!r}.")
-        if not momentum >= 0:
-            raise ValueError(f"momentum must be at least 0, not {momentum}.")
-        self.momentum = Parameter(Tensor(momentum, FLOAT64), "momentum", False)
+        self.momentum = Parameter(Tensor(number("momentum", momentum), FLOAT64), "momentum", False)
         self.moments = self.parameters.clone("moments", "zeros")
         self.use_nesterov = use_nesterov
 
     def construct(self, gradients: Sequence[Tensor]) -> bool:
-        for weight, moment, gradient in zip(self.parameters, self.moments, gradients):
-            apply = ops.ApplyMomentum(
-                self.use_nesterov, False, 1 / self.loss_scale, self.decay_of(weight)
-            )
-            apply._label = f"ApplyMomentum({weight.name})"
-            apply(weight, moment, self.learning_rate, gradient, self.momentum)
+        if self.dynamic_lr or any(g.centralised or isinstance(g.decay, Cell) for g in self._groups):
+            op = ApplyMomentum(self.use_nesterov)
+            for index, update in enumerate(self._updates(gradients, l2=True)):
+                self._apply(op, index, update.rate, update.gradient)
+            return True
+        # Nothing depends on the step, so one kernel does it all and no step is counted.
+        graph = tracing().graph
+        for index, (gradient, (rate, decay, _)) in enumerate(zip(gradients, self._groups)):
+            assert isinstance(rate, Parameter)
+            assert isinstance(decay, float)
+            graph.label = f"ApplyMomentum({self.parameters[index].name})"
+            op = ApplyMomentum(self.use_nesterov, False, 1 / self.loss_scale, decay)
+            self._apply(op, index, value_of(rate), value_of(gradient))
+        graph.label = ""
+        return True
+
+    def _apply(self, op: ApplyMomentum, index: int, rate: Value, gradient: Value) -> None:
+        graph, weight, moment = tracing().graph, self.parameters[index], self.moments[index]
+        new = op(graph.read(weight), graph.read(moment), rate, gradient, graph.read(self.momentum))
+        graph.write(weight, new[0])
+        graph.write(moment, new[1])
+
+
+class SGD(Optimizer):
+    """`v = momentum * v + (1 - dampening) * g` and `w -= learning_rate * v`; at first `v = g`.
+
+    There `g = grad / loss_scale + weight_decay * w`. Without momentum it keeps no state.
+    """
+
+    _decays_all = True
+
+    def __init__(
+        self,
+        params: Iterable[Any],
+        learning_rate: Any = 0.1,
+        momentum: float = 0.0,
+        dampening: float = 0.0,
+        weight_decay: Any = 0.0,
+        nesterov: bool = False,
+        loss_scale: float = 1.0,
+    ) -> None:
+        super().__init__(learning_rate, params, weight_decay, loss_scale)
+        self.momentum, self.dampening = number("momentum", momentum), number("dampening", dampening)
+        if nesterov and (not momentum or dampening):
+            raise ValueError("nesterov needs a momentum above 0 and no dampening.")
+        self.nesterov = nesterov
+        self.accum = self.parameters.clone("accum", "zeros") if momentum else ParameterTuple(())
+
+    def construct(self, gradients: Sequence[Tensor]) -> bool:
+        begun = scalar(self.global_step, BOOL)
+        for index, update in enumerate(self._updates(gradients, l2=True)):
+            direction = gradient = update.gradient
+            if self.momentum:
+                fresh = gradient
+                if self.dampening:
+                    fresh = Choose()(gradient * (1 - self.dampening), gradient, begun)
+                velocity = wide(self.accum[index]) * self.momentum + fresh
+                write(self.accum[index], velocity)
+                direction = gradient + velocity * self.momentum if self.nesterov else velocity
+            update.descend(direction)
         return True

@@ -2,5 +2,6 @@
 
 FORMS = {
     "Accumulate": lambda op, *terms: sum(terms),
+    "SquareSum": lambda op, x: x.square().sum(),
     "MicroBatch": lambda op, x: x.chunk(op.count)[op.index],
 }
