@@ -12,7 +12,7 @@ from simparallel.graph import Adjoint, Graph, Node, Value
 from simparallel.layout import Layout
 from simparallel.operators.accumulate import Accumulate, MicroBatch
 from simparallel.operators.state import MeanOverCopies
-from simparallel.planner import dataset, optimizer_shards, pending, stages
+from simparallel.planner import dataset, optimizer_shards, pending, reshaped, stages
 from simparallel.planner import strategy as strategies
 from simparallel.planner.placement import Placement
 from simparallel.planner.propagate import inherit
@@ -88,6 +88,7 @@ class Partition:
         self._deferrable = pending.deferrable(graph, settings)
         self._constants = {leaf.value for leaf in graph.leaves if leaf.kind == "constant"}
         self._names = {leaf.value: name for name, leaf in graph.state.items()}
+        self._only_reshaped = reshaped.only_reshaped(graph, settings)
         self._live = set(graph.nodes)
         for node in chosen:
             self._step(self._place_chosen, node)
@@ -145,7 +146,9 @@ class Partition:
             sizes = zip(layout.dims, value.shape, value.like.shape)
             return layout.with_dims(tuple([axes if a == b else () for axes, a, b in sizes]))
         layout = dataset.whole(value, self.ranks_of(value), self.settings.split)
-        if value in self._wanted and value not in self._constants:
+        if value in self._only_reshaped:
+            layout = dataset.batch_split(value, layout.ranks, layout.split)
+        elif value in self._wanted and value not in self._constants:
             layout = layout.with_dims(self._wanted[value].dims)
         if value in self._shardable and (
             parts := optimizer_shards.sharded(value, layout, self.settings)
@@ -204,6 +207,8 @@ class Partition:
             elif isinstance(node.op, MicroBatch):
                 known[value] = known[node.inputs[0]]
         (self.placements[node],) = inherit([node], known, self.ranks_of(node), self.settings.split)
+        for operand, value in enumerate(operands):
+            self.placements[node].keep_blocks(operand, held(value))
         if isinstance(node.op, MeanOverCopies):
             node.op = MeanOverCopies(self.as_used(node.outputs[0].like or node.inputs[0]).copies)
 
@@ -248,7 +253,7 @@ class Partition:
         layout = (
             self.home(value.like)
             if value.like
-            else self.placements[node].outputs[node.outputs.index(value)]
+            else self.placements[node].settled(node.outputs.index(value))
         )
         self.homes[value] = layout.with_dims(layout.dims) if layout.partial else layout
         if node.out_strategy is None or value is not node.outputs[0] or node not in self.chosen:
