@@ -7,17 +7,15 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from simparallel import reference
-from simparallel.bus import Bus
+from simparallel.bus import Bus, Shards
 from simparallel.checking import diagnosis
-from simparallel.checking.compare import compare
+from simparallel.checking.compare import compare, within
 from simparallel.checking.data import Revealer, is_constant, replaceable
-from simparallel.checking.diagnosis import Subject
 from simparallel.checking.local import LocalCheck
-from simparallel.checking.tolerance import EXACT, largest_finite, magnitudes
+from simparallel.checking.tolerance import EXACT, Tolerance, magnitudes
 from simparallel.checking.verdict import Report
 from simparallel.errors import Inconclusive
 from simparallel.graph import Node, Result, Value
-from simparallel.graph.dtypes import is_float
 from simparallel.host.buffers import Array
 from simparallel.host.threads import single_threaded_blas
 from simparallel.planner import Plan
@@ -25,9 +23,10 @@ from simparallel.runtime import Outcome, Stepper
 
 # The reference and the comparisons need about this much memory again as the simulation.
 _SPARE_MEMORY = 1.0
-# An ill-conditioned step is probed up to this many times. One probe's effect on an element is
-# about normal, so the chance that all of them fall under 1/_MARGIN of a typical one is 1e-8.
-_PROBES, _MARGIN = 8, 8
+# A result that is further off than rounding explains is probed up to this many times. Where
+# rounding tips a ReLU or a maximum, a probe tips it the same way about one time in three.
+_PROBES, _MARGIN = 48, 8
+_ANY = Tolerance(0.0, np.inf)
 
 
 class Checker:
@@ -37,11 +36,14 @@ class Checker:
         self.stepper = Stepper(plan, bus, float64=float64, observed=True, spare=_SPARE_MEMORY)
         self.graph, self.float64 = self.stepper.graph, float64
         self.rng = np.random.default_rng(seed)
-        self.local = LocalCheck()
+        self.local = LocalCheck(bus.buffers)
         self.randomized: list[str] = []
         self.initial: dict[Value, Array] = {}
         # The reference's own leaves for the next step. It never sees a sharded value.
         self.leaves: dict[Value, Array] = {}
+        # The shards that the last step wrote to each variable, from which the next must start.
+        self._written: dict[Value, Shards] = {}
+        self._unproven: dict[str, None] = {}
         self._silent: dict[str, bool] = {}
         self._steps = 0
 
@@ -60,14 +62,20 @@ class Checker:
                         array = drawn
                         self.randomized.append(leaf.name)
             array = leaf.load() if array is None else array
-            self.initial[leaf.value] = (
-                array if self.float64 else array.astype(leaf.value.dtype, copy=False)
-            )
-        self.leaves = dict(self.initial)
+            self._start(leaf.value, array)
+
+    def _start(self, value: Value, array: Array) -> None:
+        dtype = self.stepper.program.leaves[value].dtype
+        self.initial[value] = self.leaves[value] = np.asarray(array, dtype)
 
     def attempt(self) -> Outcome:
-        """Run the next step, checking every operator and every move."""
-        self.local.begin_step()
+        """Run the next step, checking every leaf, every operator and every move."""
+        slots = self.stepper.program.leaves
+        due = {
+            slots[x.value]: (x.name, self._written.get(x.value, self.initial[x.value]))
+            for x in self.graph.leaves
+        }
+        self.local.begin_step(due)
         with np.errstate(all="ignore"):
             return self.stepper.attempt(self.initial if self._steps == 0 else {}, self.local)
 
@@ -78,6 +86,7 @@ class Checker:
         with np.errstate(all="ignore"), single_threaded_blas:
             expected = self._advance(self.leaves, None if self.float64 else reference.rounded)
             self._compare(outcome, expected)
+        self.local.forget()
         self.stepper.commit(outcome)
         self._trace = outcome.trace
 
@@ -88,8 +97,9 @@ class Checker:
         if silent or not self._silent:
             what = " and ".join(silent) or "result"
             reason = f"Every {what} is zero, infinite or NaN on both sides, so nothing was shown."
-        elif node := self.local.too_coarse:
-            reason = f"In 16 bits, rounding could hide a missing term of {node}."
+        elif self.local.too_coarse:
+            node, dtype = self.local.too_coarse
+            reason = f"In {dtype}, rounding could hide a missing term of {node}."
         report = Report(
             "inconclusive" if reason else "checked",
             reason,
@@ -99,6 +109,8 @@ class Checker:
             tuple(self.randomized),
             self._trace,
             self.stepper.plan,
+            self.stepper.plan.devices,
+            tuple(self._unproven),
         )
         if silent or not self._silent:
             raise Inconclusive(reason, report=report)
@@ -115,37 +127,36 @@ class Checker:
 
     def _compare(self, outcome: Outcome, expected: list[Array]) -> None:
         """Allow the sum of all tolerances so far, and then what the step's conditioning adds."""
-        local = self.local
+        local, slots = self.local, self.stepper.program.results
         spread, probes = [0.0] * len(expected), 0
         carried: dict[Value, float] = {}
-        for index, (result, slot) in enumerate(
-            zip(self.graph.results, self.stepper.program.results)
-        ):
-            subject = _subject(result, local.step)
-            actual = reference.wide(local.whole(slot, outcome.results[index]._shards, *subject[:3]))
-            size = largest_finite(np.abs(expected[index]))
+        for index, (result, slot) in enumerate(zip(self.graph.results, slots)):
+            where, shards = _where(result), outcome.results[index]._shards
+            actual = reference.wide(local.whole(slot, shards, where))
+            error, size = _distance(actual, expected[index])
             scale = max(size, local.scales.get(result.value, 0.0))
-            while True:
-                allowed = local.budget * scale + _MARGIN * spread[index]
-                error, difference = compare(actual, expected[index], allowed)
-                if difference is None:
-                    break
+            rounding = local.budget * scale + local.floor if actual.dtype.kind == "f" else 0.0
+            while not error <= rounding + _MARGIN * spread[index]:
                 if probes == _PROBES:
-                    raise diagnosis.of_values(subject, difference, slot.layout)
+                    difference = compare(
+                        actual, expected[index], rounding + _MARGIN * spread[index]
+                    )[1]
+                    assert difference is not None
+                    raise diagnosis.of_values(local.subject(where), difference, slot.layout)
                 spread, probes = list(map(max, spread, self._probe(expected))), probes + 1
-            local.record(error, scale)
+            swamped = error > rounding and _MARGIN * spread[index] >= size
+            local.record(0.0 if swamped else error, scale)
             if result.role == "state":
-                carried[self.graph.state[result.key].value] = scale
-            elif result.role != "guard":
-                self._note_silence(result, expected[index], size)
+                leaf = self.graph.state[result.key].value
+                carried[leaf], self._written[leaf] = scale, shards
+            node = result.value.node
+            if result.role not in ("guard", "print") and (node is None or node.inputs):
+                if swamped or size == 0:
+                    self._unproven[f"t{where[0][1:]}"] = None
+                if result.role != "state":
+                    role = "output" if result.role == "output" else "gradient"
+                    self._silent[role] = self._silent.get(role, True) and size == 0
         local.scales.update(carried)
-
-    def _note_silence(self, result: Result, expected: Array, size: float) -> None:
-        """Outputs must show something, and so must gradients, unless zero by definition."""
-        node = result.value.node
-        if node is None or node.inputs:
-            role = "output" if result.role == "output" else "gradient"
-            self._silent[role] = self._silent.get(role, True) and size == 0
 
     def _probe(self, expected: list[Array]) -> list[float]:
         """How far each result moves when every operator errs at random within its tolerance."""
@@ -156,21 +167,19 @@ class Checker:
             tolerances = [self.local.tolerances[value] for value in node.outputs]
             if all(allowed is EXACT for allowed in tolerances):
                 return outputs
-            return [
-                x
-                if allowed is EXACT
-                else x
-                + np.nan_to_num(allowed.of(size), posinf=0) * self.rng.uniform(-1, 1, x.shape)
-                for x, allowed, size in zip(outputs, tolerances, magnitudes(node, inputs, outputs))
-            ]
+            found = []
+            for x, allowed, size in zip(outputs, tolerances, magnitudes(node, inputs, outputs)):
+                if allowed is not EXACT:
+                    # A sum of no terms is exactly 0 in any order.
+                    bound = np.nan_to_num(allowed.of(np.abs(size)), posinf=0) * (size != 0)
+                    x = np.asarray(x + bound * self.rng.uniform(-1, 1, x.shape))
+                found.append(x)
+            return found if self.float64 else reference.rounded(node, inputs, found)
 
         leaves = dict(self.initial)
         for _ in range(self._steps):
             found = self._advance(leaves, disturb)
-        return [
-            largest_finite(np.abs(a - b)) if is_float(a.dtype) else 0.0
-            for a, b in zip(found, expected)
-        ]
+        return [_distance(a, b)[0] for a, b in zip(found, expected)]
 
     def verified(self) -> dict[tuple[str, str], Array]:
         """The inputs and the state as the last committed step left them, by (kind, name)."""
@@ -182,18 +191,27 @@ class Checker:
     def resume(self, other: Checker, known: Mapping[tuple[str, str], Array]) -> None:
         """Take over from another trace of the same network, whose last attempt is dropped."""
         for leaf in self.graph.leaves:
-            self.initial[leaf.value] = known.get(leaf[:2], self.initial[leaf.value])
-        self.leaves = dict(self.initial)
+            self._start(leaf.value, known.get(leaf[:2], self.initial[leaf.value]))
         self.randomized, self._silent = other.randomized, other._silent
+        self._unproven, self.local.too_coarse = other._unproven, other.local.too_coarse
         self.local.step = other.local.step - 1
         self.local.worst, self.local.compared = other.local.worst, other.local.compared
 
 
-def _subject(result: Result, step: int) -> Subject:
+def _distance(actual: Array, expected: Array) -> tuple[float, float]:
+    """The largest error, infinite where NaN or infinity is not matched, and the largest value."""
+    if expected.dtype.kind != "f":
+        error = np.abs(actual.astype(float) - expected).max()
+        return max(float(error), float((actual != expected).any())), float(expected.any())
+    error, size, difference = within(actual, expected, expected, _ANY)
+    return np.inf if difference else error, size
+
+
+def _where(result: Result) -> tuple[str, str, str]:
     node = result.value.node
     what = {
         "grad": f"The gradient of {result.key}",
         "input_grad": f"The gradient of input {result.key}",
         "state": f"The new value of {result.key}",
     }.get(result.role, f"The {result.role} {result.key}")
-    return Subject(what, node.owner if node else "", node.phase if node else "forward", step)
+    return what, node.owner if node else "", node.phase if node else "forward"

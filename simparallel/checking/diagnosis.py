@@ -1,15 +1,16 @@
-"""Turns a difference into a Mismatch that says where it is."""
+"""Turns a difference into a Mismatch that says where it is, and what it looks like."""
 
 from __future__ import annotations
 
 import itertools
 from collections.abc import Iterable
-from typing import NamedTuple, SupportsInt
+from typing import Any, NamedTuple, SupportsInt
 
 import numpy as np
 
 from simparallel.bus import Shards
-from simparallel.checking.compare import Difference, Dissent
+from simparallel.checking import patterns
+from simparallel.checking.compare import Difference, Dissent, compare, identical
 from simparallel.errors import Mismatch
 from simparallel.host.buffers import Array
 from simparallel.layout import Layout, part
@@ -25,43 +26,94 @@ class Subject(NamedTuple):
     step: int
 
 
-def of_values(subject: Subject, difference: Difference, layout: Layout) -> Mismatch:
+def of_values(
+    subject: Subject, difference: Difference, layout: Layout, cause: str = ""
+) -> Mismatch:
+    """Without a `cause`, one is looked for."""
     actual, expected, allowed, wrong = difference
     boxes = layout.boxes(wrong.shape)
     ranks = [rank for rank, block in zip(layout.ranks, layout.blocks) if wrong[boxes[block]].any()]
-    error = np.nan_to_num(np.abs(actual.astype(float) - expected), nan=np.inf)
-    index = np.unravel_index(np.argmax(np.where(wrong, error, -1)), wrong.shape)
+    index = worst_index(difference)
     limit = float(np.broadcast_to(allowed, wrong.shape)[index])
     detail = f"{actual[index]}, expected {expected[index]} (allowed {limit:.1g})"
-    return _mismatch(subject, ranks, "", index, detail)
+    cause = cause or patterns.cause(actual, expected, allowed, layout)
+    return _mismatch(subject, ranks, cause, index, detail)
+
+
+def worst_index(difference: Difference) -> tuple[int, ...]:
+    actual, expected, _, wrong = difference
+    with np.errstate(all="ignore"):
+        error = np.nan_to_num(np.abs(actual.astype(float) - expected), nan=np.inf)
+    return tuple(map(int, np.unravel_index(np.argmax(np.where(wrong, error, -1)), wrong.shape)))
+
+
+def of_form(subject: Subject, problem: str) -> Mismatch:
+    """A shard has the wrong shape or dtype."""
+    what, operator, phase, step = subject
+    message = f"{what} is malformed in the {phase} pass of step {step}: {problem}."
+    return Mismatch(message, operator=operator, phase=phase, step=step, cause=problem)
 
 
 def of_replicas(
-    subject: Subject, whole: Array, layout: Layout, shards: Shards, pair: Dissent
+    subject: Subject,
+    whole: Array,
+    layout: Layout,
+    shards: Shards,
+    pair: Dissent,
+    truth: tuple[Array, Any] | None = None,
 ) -> Mismatch:
-    index, detail = _first_difference(whole, layout, shards, pair.second)
+    """`truth` is the expected array and its allowed error. It tells which ranks are to blame."""
     cause = f"replicas differ: ranks {pair.first} and {pair.second} should hold the same bits"
-    return _mismatch(subject, pair, cause, index, detail)
+    ranks, shown, limit = list(pair), pair.second, 0.0
+    if truth and all(shards[rank].shape == shards[pair.first].shape for rank in pair):
+        expected, allowed = truth[0], np.broadcast_to(truth[1], whole.shape)
+        box, blocks = layout.box(whole.shape, pair.first), dict(zip(layout.ranks, layout.blocks))
+        right = part(expected, box), part(allowed, box)
+        holders = [rank for rank, block in blocks.items() if block == blocks[pair.first]]
+        copies = [wide(shards[rank]) for rank in holders]
+        if all(copy.shape == right[0].shape for copy in copies):
+            wrong = [rank for rank, copy in zip(holders, copies) if compare(copy, *right)[1]]
+            if wrong:
+                ranks, shown, whole, limit = wrong, wrong[0], expected, float(right[1].max())
+                why = patterns.cause_among_replicas(copies, *right)
+                why = why or patterns.cause(wide(shards[shown]), *right)
+                cause += f", and {why}" * bool(why)
+    index, detail = _shard_difference(whole, layout, shards, shown, limit)
+    return _mismatch(subject, ranks, cause, index, detail)
 
 
 def of_movement(
     subject: Subject, whole: Array, layout: Layout, shards: Shards, ranks: list[int]
 ) -> Mismatch:
-    index, detail = _first_difference(whole, layout, shards, ranks[0])
-    return _mismatch(subject, ranks, "it changed on the way between ranks", index, detail)
+    """These ranks do not hold their boxes of `whole`, which was only to be moved."""
+    index, detail = _shard_difference(whole, layout, shards, ranks[0])
+    actual, boxes = np.array(wide(whole)), [layout.box(whole.shape, rank) for rank in ranks]
+    for rank, box in reversed(list(zip(ranks, boxes))):
+        if part(actual, box).shape == shards[rank].shape:
+            actual[box] = wide(shards[rank])
+    plain = layout.with_dims(layout.dims)
+    why = patterns.cause(actual, wide(whole), 0, plain)
+    blocks = dict(zip(layout.ranks, layout.blocks))
+    peers = [shards[rank] for rank, block in blocks.items() if block == blocks[ranks[0]]]
+    differ = not all(identical(peer, peers[0]) for peer in peers)
+    cause = "it changed on the way between ranks" + ", so that replicas differ" * differ
+    return _mismatch(subject, ranks, cause + f", and {why}" * bool(why), index, detail)
 
 
-def _first_difference(
-    whole: Array, layout: Layout, shards: Shards, rank: int
+def _shard_difference(
+    whole: Array, layout: Layout, shards: Shards, rank: int, allowed: float = 0
 ) -> tuple[tuple[int, ...], str]:
     box = layout.box(whole.shape, rank)
     actual, expected = wide(shards[rank]), wide(part(whole, box))
     if actual.shape != expected.shape:
         return (), f"a shard of shape {actual.shape}, expected {expected.shape}"
-    same = (actual == expected) | ((actual != actual) & (expected != expected))
-    local = np.unravel_index(np.argmin(same), same.shape)
+    _, difference = compare(actual, expected, 0)
+    if difference is None:  # the dtypes differ, or the signs of a zero
+        return (), f"{shards[rank].dtype} with other bits on rank {rank}, but equal values"
+    local = worst_index(difference)
     index = tuple(int(span.start + i) for span, i in zip(box, local))
-    return index, f"{actual[local]} on rank {rank}, expected {expected[local]} (allowed 0)"
+    found = f"{actual[local]} on rank {rank}"
+    return index, f"{found}, expected {expected[local]} (allowed {allowed:.1g})"
 
 
 def _mismatch(

@@ -1,127 +1,165 @@
-"""Checks each move bit for bit, and each operator on the inputs that it actually had."""
+"""Checks each operator on the inputs that it actually had, so that tolerances never add up."""
 
 from __future__ import annotations
+
+import math
+from collections.abc import Sequence
 
 import numpy as np
 
 from simparallel import reference
 from simparallel.bus import Shards
 from simparallel.checking import diagnosis
-from simparallel.checking.compare import assemble, compare, misplaced
-from simparallel.checking.diagnosis import Subject
+from simparallel.checking.compare import compare, identical, within
+from simparallel.checking.shards import ShardCheck, Where
 from simparallel.checking.tolerance import (
     EXACT,
     Tolerance,
     could_hide_a_term,
-    largest_finite,
     magnitudes,
     tolerance,
 )
 from simparallel.graph import Node, Value
-from simparallel.host.buffers import Array
+from simparallel.graph.dtypes import DType
+from simparallel.host.buffers import Array, Buffers
 from simparallel.layout import ways
-from simparallel.planner.program import Finished, Moved, Slot
+from simparallel.planner.program import Finished, Slot
 
-# Assembled arrays up to this many elements are kept for the step; larger ones are rebuilt.
-_KEPT = 1 << 14
+# A large result is judged in bands of about this many elements, whose temporaries stay in cache.
+_BAND = 1 << 14
+
+# For each output, the largest error and the largest sum of terms.
+Errors = list[tuple[float, float]]
 
 
-class LocalCheck:
+class LocalCheck(ShardCheck):
     """The observer of a run. It also gathers what the end-to-end comparison needs."""
 
-    def __init__(self) -> None:
-        self.step = 0
+    def __init__(self, buffers: Buffers) -> None:
+        super().__init__(buffers)
         self.worst = 0.0
         self.compared = 0
-        # The sum of every relative tolerance so far.
-        self.budget = 0.0
+        # The sums of every relative tolerance and of every floor so far.
+        self.budget = self.floor = 0.0
         self.tolerances: dict[Value, Tolerance] = {}
         # The size of the largest sum of terms behind each value.
         self.scales: dict[Value, float] = {}
-        self.too_coarse: Node | None = None
-        self._whole: dict[Slot, Array] = {}
-
-    def begin_step(self) -> None:
-        self.step += 1
-        self._whole.clear()
-
-    def whole(
-        self, slot: Slot, shards: Shards, what: str | Node, operator: str, phase: str
-    ) -> Array:
-        """A slot's global array, whose replicas all agree."""
-        array = self._whole.get(slot)
-        if array is None and slot.layout.partial:
-            return np.asarray(sum(self.terms(slot, shards, what, operator, phase)))
-        if array is None:
-            array, dissent = assemble(slot.shape, slot.dtype, slot.layout, shards)
-            if dissent:
-                subject = Subject(_describe(what), operator, phase, self.step)
-                raise diagnosis.of_replicas(subject, array, slot.layout, shards, dissent)
-            if array.size <= _KEPT:
-                self._whole[slot] = array
-        return array
-
-    def terms(
-        self, slot: Slot, shards: Shards, what: str | Node, operator: str, phase: str
-    ) -> Array:
-        """The terms of a slot's pending sum, stacked. There is one if no sum is pending."""
-        layout = slot.layout
-        stacked = layout.with_dims((layout.partial, *layout.dims))
-        stack = Slot((stacked.splits[0], *slot.shape), slot.dtype, stacked)
-        shards = [None if shard is None else shard[None] for shard in shards]
-        return reference.wide(self.whole(stack, shards, what, operator, phase))
-
-    def moved(self, mark: Moved, shards: list[Shards]) -> None:
-        (source, target), what = mark.reads, f"A tensor moved for '{mark.cause.operator}'"
-        whole = self.whole(source, shards[0], what, *mark.cause)
-        if ranks := misplaced(whole, target.layout, shards[1]):
-            subject = Subject(what, *mark.cause, self.step)
-            raise diagnosis.of_movement(subject, whole, target.layout, shards[1], ranks)
-        if whole.size <= _KEPT:
-            self._whole[target] = whole
+        # The first node in which rounding could hide a term, and the dtype that it rounds to.
+        self.too_coarse: tuple[Node, DType] | None = None
 
     def finished(self, mark: Finished, shards: list[Shards]) -> None:
-        node, count = mark.node, len(mark.node.inputs)
-        owner, dtypes = node.owner, [slot.dtype for slot in mark.reads]
-        arrays = [
-            reference.wide(self.whole(*held, node, owner, node.phase))
-            for held in zip(mark.reads, shards)
-        ]
-        inputs = arrays[:count]
-        outputs = reference.evaluate(node, inputs)
-        sizes = None if node.op.exact else magnitudes(node, inputs, outputs)
+        node, slots = mark.node, mark.reads
+        op, count, where = node.op, len(node.inputs), (node, node.owner, node.phase)
+        inputs = [reference.wide(self.whole(*x, where)) for x in zip(slots[:count], shards)]
         # A linear operator that works on pending sums rounds every rank's term.
-        pending = max([ways(slot.layout.partial) for slot in mark.reads[:count]], default=1)
-        if pending > 1 and sizes is not None:
-            terms = [
-                self.terms(*x, node, owner, node.phase) for x in zip(mark.reads[:count], shards)
-            ]
+        pending = max([ways(slot.layout.partial) for slot in slots[:count]], default=1)
+        allowed = [EXACT] * len(node.outputs) if op.exact else self._tolerances(mark, pending)
+        sizes = None
+        if pending > 1 and not op.exact:
+            terms = [self.terms(*x, where) for x in zip(slots[:count], shards)]
             sizes = reference.evaluate(node, [np.abs(stack).sum(0) for stack in terms])
+        held = list(zip(slots[count:], shards[count:]))
+        errors = None
+        if sizes is None and (rows := _band_rows(node)):
+            errors = self._in_bands(node, inputs, held, allowed, rows, where)
+        errors = errors or self._at_once(node, inputs, held, allowed, sizes, where)
         inherited = 0.0
-        if node.op.exact or node.op.additive or node.phase == "update":
+        if op.exact or op.additive or node.phase == "update":
             inherited = max([self.scales.get(value, 0.0) for value in node.inputs], default=0.0)
-        for index, (value, slot) in enumerate(zip(node.outputs, mark.reads[count:])):
-            allowed = tolerance(node, slot.dtype, dtypes, mark.placement.workers)
-            if pending > 1 and allowed is not EXACT:
-                allowed = Tolerance(allowed.relative * pending, allowed.floor * pending)
-            self.tolerances[value] = allowed
-            size = 0.0 if sizes is None or allowed is EXACT else sizes[index]
-            error, difference = compare(arrays[count + index], outputs[index], allowed.of(size))
-            if difference:
-                subject = Subject(_describe(node), owner, node.phase, self.step)
-                raise diagnosis.of_values(subject, difference, slot.layout)
-            scale = 0.0 if allowed is EXACT else largest_finite(size)
-            self.scales[value] = max(scale, inherited)
+        for value, bound, (error, scale) in zip(node.outputs, allowed, errors):
+            self.tolerances[value], self.scales[value] = bound, max(scale, inherited)
+            self.budget, self.floor = self.budget + bound.relative, self.floor + bound.floor
             self.record(error, scale)
-            self.budget += allowed.relative
-            if could_hide_a_term(node, slot.dtype, allowed):
-                self.too_coarse = self.too_coarse or node
 
     def record(self, error: float, scale: float) -> None:
         self.compared += 1
         if scale:
             self.worst = max(self.worst, error / scale)
 
+    def _tolerances(self, mark: Finished, pending: int) -> list[Tolerance]:
+        node, rule = mark.node, mark.node.rule
+        terms, dtypes = rule.terms, tuple([slot.dtype for slot in mark.reads])
+        summed = rule.reduced + rule.coupled
+        workers = math.prod([ways(x) for f, x in mark.placement.axes.items() if f in summed])
+        found = []
+        for dtype in dtypes[len(node.inputs) :]:
+            bound = tolerance(terms, node.op.roundings, dtype, dtypes, workers)
+            if pending > 1 and bound is not EXACT:
+                bound = Tolerance(bound.relative * pending, bound.floor * pending)
+            if not self.too_coarse and could_hide_a_term(terms, bound):
+                self.too_coarse = node, dtype
+            found.append(bound)
+        return found
 
-def _describe(what: str | Node) -> str:
-    return what if isinstance(what, str) else f"The result of {what}"
+    def _at_once(
+        self,
+        node: Node,
+        inputs: list[Array],
+        held: list[tuple[Slot, Shards]],
+        allowed: list[Tolerance],
+        sizes: Sequence[Array] | None,
+        where: Where,
+    ) -> Errors:
+        outputs, errors = reference.evaluate(node, inputs), []
+        for index, ((slot, shards), expected, bound) in enumerate(zip(held, outputs, allowed)):
+            stored, dissent = self.gather(slot, shards, where)
+            actual, error, scale, difference = reference.wide(stored), 0.0, 0.0, None
+            if bound is not EXACT:
+                sizes = sizes or magnitudes(node, inputs, outputs)
+                error, scale, difference = within(actual, expected, sizes[index], bound, slot.dtype)
+            elif not identical(actual, expected):
+                error, difference = compare(actual, expected, 0)
+            if dissent:
+                truth = expected, bound.of(np.abs(sizes[index])) if sizes else 0
+                subject = self.subject(where)
+                raise diagnosis.of_replicas(subject, stored, slot.layout, shards, dissent, truth)
+            if difference:
+                raise diagnosis.of_values(self.subject(where), difference, slot.layout)
+            errors.append((error, scale))
+        return errors
+
+    def _in_bands(
+        self,
+        node: Node,
+        inputs: list[Array],
+        held: list[tuple[Slot, Shards]],
+        allowed: list[Tolerance],
+        rows: int,
+        where: Where,
+    ) -> Errors | None:
+        """`_at_once` without large temporaries. None leaves anything amiss to be found there."""
+        actuals, dissents = zip(*[self.gather(*pair, where) for pair in held])
+        if any(dissents) or any(bound is EXACT for bound in allowed):
+            return None
+        lead, errors = node.rule.outputs[0][0], [(0.0, 0.0)] * len(held)
+        cut = [dims[:1] == lead for dims in node.rule.inputs]
+        for start in range(0, len(actuals[0]), rows):
+            band = slice(start, start + rows)
+            given = [x[band] if leads else x for x, leads in zip(inputs, cut)]
+            found = node.op.reference(*given)
+            outputs = [
+                np.asarray(x, float) for x in (found if isinstance(found, tuple) else [found])
+            ]
+            if [x.shape for x in outputs] != [x[band].shape for x in actuals]:
+                return None
+            for index, size in enumerate(magnitudes(node, given, outputs)):
+                actual, dtype = reference.wide(actuals[index][band]), held[index][0].dtype
+                error, scale, wrong = within(actual, outputs[index], size, allowed[index], dtype)
+                if wrong:
+                    return None
+                errors[index] = max(errors[index][0], error), max(errors[index][1], scale)
+        return errors
+
+
+def _band_rows(node: Node) -> int:
+    """How many rows of a large result make a band; 0 unless each row depends on its own alone."""
+    shape, op, rule = node.outputs[0].shape, node.op, node.rule
+    if math.prod(shape) < 8 * _BAND or op.exact or op.linear or op.positional or rule.tied:
+        return 0
+    lead = rule.outputs[0][0]
+    free = lead not in "1" + rule.reduced + rule.coupled + rule.whole
+    leads = all(dims[:1] == lead for dims in rule.outputs)
+    if not (free and leads) or any(lead in dims[1:] for dims in rule.inputs):
+        return 0
+    fed = any(dims[:1] == lead for dims in rule.inputs)
+    return fed and max(1, _BAND // math.prod(shape[1:]))

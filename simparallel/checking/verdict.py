@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
 
 from simparallel.bus import Event
-from simparallel.planner import Plan
 from simparallel.planner.rulebook import Hazard
 
 
@@ -15,7 +15,10 @@ class Report:
 
     `verdict` is "checked", or "inconclusive" with a `reason`. `worst_error` is the largest
     difference, as a fraction of the terms summed into its tensor. `compared` counts tensors,
-    `randomized` names those whose values were replaced, and `trace` is the last step's.
+    `randomized` names those whose values were replaced, and `trace` is the last step's. `unproven`
+    names the results whose end-to-end comparison showed nothing in some step: they were all zero,
+    infinite or NaN, or rounding alone can move them by their own size. A check of per-rank code
+    has no `plan`.
     """
 
     verdict: str
@@ -25,12 +28,14 @@ class Report:
     compared: int
     randomized: tuple[str, ...]
     trace: tuple[Event, ...]
-    plan: Plan
+    plan: Any = None
+    devices: int = 1
+    unproven: tuple[str, ...] = ()
 
     @property
     def hazards(self) -> tuple[Hazard, ...]:
         """The plan's hazards."""
-        return self.plan.hazards
+        return self.plan.hazards if self.plan else ()
 
     def __bool__(self) -> bool:
         return self.verdict == "checked"
@@ -38,8 +43,11 @@ class Report:
     def __str__(self) -> str:
         head = (
             f"{self.verdict}: {self.compared} tensors over {self.steps} "
-            f"step{'s' * (self.steps != 1)} on {self.plan.devices} ranks, "
+            f"step{'s' * (self.steps != 1)} on {self.devices} ranks, "
             f"worst error {self.worst_error:.1e}"
         )
         notes = [self.reason] * bool(self.reason) + [f"hazard: {h}" for h in self.hazards]
+        if self.unproven:
+            more = f", and {len(self.unproven) - 3} more" * (len(self.unproven) > 3)
+            notes.append(f"nothing shown end to end by {', '.join(self.unproven[:3])}{more}")
         return "\n".join([head, *notes])

@@ -1,0 +1,30 @@
+"""The checker's first look at a result: one pass, and no temporary array."""
+
+from __future__ import annotations
+
+import numba
+
+from simparallel.kernels.jit import Array, kernel
+
+
+@kernel
+def scan(
+    actual: Array, expected: Array, sizes: Array, relative: float, floor: float
+) -> tuple[float, float, int]:
+    """The largest error and size, and how many errors are not plainly within their bounds.
+
+    An infinite or NaN error or size counts as such a doubt, and is left to the caller.
+    """
+    worst, peak, doubts = 0.0, 0.0, 0
+    for i in range(actual.size):
+        error, size = abs(actual[i] - expected[i]), abs(sizes[i])
+        doubts += not ((error <= relative * size + floor) & (error + size < 1e308))
+        worst, peak = max(worst, error), max(peak, size)
+    return worst, peak, doubts
+
+
+if not numba.config.DISABLE_JIT:
+    # Writable arrays convert to read-only ones, so one signature serves for every mixture.
+    _FLAT = numba.types.Array(numba.float64, 1, "C", readonly=True)
+    scan.compile((_FLAT, _FLAT, _FLAT, numba.float64, numba.float64))
+    scan.disable_compile()
