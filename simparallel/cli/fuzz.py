@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import argparse
 import dataclasses
+import itertools
 import json
 import multiprocessing
 import signal
@@ -23,11 +24,12 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 from rich.table import Table
 
+from simparallel.bus import processes
 from simparallel.bus.bus import KINDS as COLLECTIVES
 from simparallel.errors import Unsupported
 from simparallel.frontend.nn.layers import require_positive
 from simparallel.host.files import write_atomically
-from simparallel.planner.settings import RULEBOOKS
+from simparallel.planner.settings import BUSES, RULEBOOKS
 from simparallel.testing.campaign import KINDS, SPLIT_KINDS, Campaign, Failure, Tally
 from simparallel.testing.cases import catalogue, splits
 from simparallel.testing.cases.draws import Replayed
@@ -50,6 +52,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help="run in this precision (default: float64)",
     )
     add("--jobs", type=int, default=1, metavar="J", help="processes (default: 1)")
+    add("--bus", choices=BUSES, default="simulated", help="mpi: deal the cases to MPI's processes")
     add("--keep-going", action="store_true", help="run all cases, and show each kind of failure")
     add("--json", type=Path, metavar="FILE", help="write the counts and the failures to FILE")
 
@@ -59,6 +62,10 @@ def run(arguments: argparse.Namespace, console: Console) -> int:
     if arguments.json and (arguments.json.is_dir() or not arguments.json.parent.is_dir()):
         raise ValueError(f"--json cannot write a file at {arguments.json}.")
     campaign, tally = _campaign(arguments), Tally()
+    if arguments.bus == "mpi":
+        if arguments.jobs > 1:
+            raise ValueError("With --bus mpi, mpiexec -n sets the processes: leave out --jobs.")
+        console.quiet = processes.world().index > 0
     columns = (*Progress.get_default_columns(), MofNCompleteColumn())
     bar = Progress(*columns, console=console, transient=True, disable=not console.is_terminal)
     with bar, closing(_chunks(campaign, arguments)) as chunks:
@@ -70,6 +77,8 @@ def run(arguments: argparse.Namespace, console: Console) -> int:
                 console.print(f"{tally.cases} of {arguments.cases} cases")
             if tally.failures and not arguments.keep_going:
                 break
+    if console.quiet:  # the first process reports for all
+        return 0
     _show_coverage(campaign, tally, console)
     if arguments.json:
         _save(arguments.json, campaign, tally)
@@ -111,6 +120,12 @@ def _chunks(campaign: Campaign, arguments: argparse.Namespace) -> Any:
     cases = range(arguments.cases)
     chunks: Iterator[range] = (cases[start : start + _CHUNK] for start in cases[::_CHUNK])
     work = partial(campaign.run, stop_early=not arguments.keep_going)
+    if arguments.bus == "mpi":
+        world = processes.world()
+        while dealt := list(itertools.islice(chunks, world.count)):
+            mine = work(dealt[world.index]) if world.index < len(dealt) else None
+            yield from world.gather(mine)[: len(dealt)]
+        return
     if arguments.jobs == 1:
         yield from map(work, chunks)
         return
