@@ -59,6 +59,7 @@ _WITHOUT_EFFECT: dict[str, Any] = {
     "comm_fusion": {},
     "communi_parallel_mode": "all_group_parallel",
 }
+_GROUP_MODES = ("all_group_parallel", "same_server_group_parallel", "no_group_parallel")
 # Options that are supported only at their defaults.
 _FIXED: dict[str, Any] = {
     "grad_accumulation_step": 1,
@@ -76,6 +77,8 @@ _DEFAULTS = {
 
 _general: dict[str, Any] = {"mode": GRAPH_MODE, "device_target": "Ascend", "device_id": 0}
 _parallel = dict(_DEFAULTS)
+# The options that have been set since the last reset.
+_given: set[str] = set()
 # Set through `parallel.set_algo_parameters`, and kept when the parallel context is reset.
 _algorithm: dict[str, Any] = {}
 # Set from the command line, for a script that knows nothing of them.
@@ -114,6 +117,7 @@ def set_auto_parallel_context(**options: Any) -> None:
             raise Unsupported(f"{key}={value!r} is not supported.")
     merged = _parallel | options
     one_of("parallel_mode", merged["parallel_mode"], MODES)
+    one_of("communi_parallel_mode", merged["communi_parallel_mode"], _GROUP_MODES)
     for key, low, high in (("device_num", 1, 4096), ("global_rank", 0, 4095)):
         if type(merged[key]) is not int:
             raise TypeError(f"{key} must be an int, not {merged[key]!r}.")
@@ -121,6 +125,7 @@ def set_auto_parallel_context(**options: Any) -> None:
             raise ValueError(f"{key} must be from {low} to {high}, not {merged[key]}.")
     Settings(**{key: merged[key] for key in _SETTINGS})
     _parallel.update(options)
+    _given.update(options)
 
 
 def get_auto_parallel_context(attr_key: str) -> Any:
@@ -138,6 +143,7 @@ def get_auto_parallel_context(attr_key: str) -> Any:
 def reset_auto_parallel_context() -> None:
     """Restore every parallel option. The algorithm parameters stay."""
     _parallel.update(_DEFAULTS)
+    _given.clear()
 
 
 def _settings(**overrides: Any) -> Settings:

@@ -91,6 +91,8 @@ class Driver:
             roles.setdefault(result.role, {})[result.key] = array
         for name in roles.get("state", ()):
             self._written[name] = trace.graph.state[name].variable
+        for (_, text), array in roles.get("print", {}).items():
+            print(array.full() if text is None else text)
         by_position = roles.get("input_grad", {})
         return Run(
             output=trace.traced.rebuild(list(roles.get("output", {}).values())),

@@ -10,6 +10,7 @@ from functools import lru_cache
 from simparallel.errors import StrategyError
 from simparallel.graph import Node
 from simparallel.layout import Layout, ways
+from simparallel.planner import given_layouts
 from simparallel.planner.placement import Placement, device_matrix
 from simparallel.planner.rulebook import Refusal, Strategy, entry_for
 from simparallel.planner.settings import Settings
@@ -144,7 +145,10 @@ def _cannot_split(node: Node, operand: int, dim: int, count: int, reason: str) -
 def late_refusals(
     node: Node, strategy: Strategy, settings: Settings, devices: int
 ) -> list[Refusal]:
-    return [*entry_for(node).late(node, strategy, devices)] if settings.mindspore else []
+    late = [*entry_for(node).late(node, strategy, devices)] if settings.mindspore else []
+    if given_layouts.INPUTS in node.attributes and strategy == given(node):
+        late += given_layouts.refusals(node, settings, devices)
+    return late
 
 
 def is_legal(node: Node, strategy: Strategy, settings: Settings, devices: int) -> bool:
@@ -215,6 +219,8 @@ def error(
 
 def place(node: Node, strategy: Strategy, settings: Settings, ranks: range) -> Placement:
     """The placement that MindSpore gives a legal strategy."""
+    if given_layouts.INPUTS in node.attributes:
+        return Placement(node.rule, given_layouts.factor_axes(node), ranks, settings.split)
     repeat_left = entry_for(node).repeat_left
     left = bool(repeat_left and repeat_left(node, strategy))
     axes = device_matrix(to_counts(node, strategy).items(), len(ranks), left)
@@ -232,8 +238,9 @@ def scattered_output(node: Node, placement: Placement, settings: Settings) -> La
         if layout.partial and (settings.split != "even" or size % ways(axes) == 0):
             options.append(layout.with_dims((*layout.dims[:dim], axes, *layout.dims[dim + 1 :])))
     for option in options:
-        if wanted == (option.splits,):
+        if wanted == (option.splits,) and given_layouts.fits_output(node, option):
             return option
-    choices = " or ".join(str((option.splits,)) for option in options)
+    named = given_layouts.OUTPUTS in node.attributes
+    choices = " or ".join(str(option if named else (option.splits,)) for option in options)
     reason = f"cannot have out_strategy {wanted} for its output {node.outputs[0].shape}"
     raise error(node, Refusal("out_strategy", reason), f" Legal: {choices}.")
