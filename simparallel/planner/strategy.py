@@ -221,10 +221,15 @@ def place(node: Node, strategy: Strategy, settings: Settings, ranks: range) -> P
     """The placement that MindSpore gives a legal strategy."""
     if given_layouts.INPUTS in node.attributes:
         return Placement(node.rule, given_layouts.factor_axes(node), ranks, settings.split)
-    repeat_left = entry_for(node).repeat_left
-    left = bool(repeat_left and repeat_left(node, strategy))
-    axes = device_matrix(to_counts(node, strategy).items(), len(ranks), left)
-    return Placement(node.rule, axes, ranks, settings.split)
+    entry, counts = entry_for(node), to_counts(node, strategy)
+    if entry.device_order:
+        counts = dict.fromkeys(entry.device_order(node, strategy), 1) | counts
+    left = bool(entry.repeat_left and entry.repeat_left(node, strategy))
+    axes = device_matrix(counts.items(), len(ranks), left)
+    placement = Placement(node.rule, axes, ranks, settings.split)
+    if settings.mindspore and entry.scatters:
+        placement.scattered = entry.scatters(node, strategy)
+    return placement
 
 
 def scattered_output(node: Node, placement: Placement, settings: Settings) -> Layout:
