@@ -14,7 +14,7 @@ from simparallel.errors import (
     TooLarge,
     Unsupported,
 )
-from simparallel.frontend import context, dtype, nn, ops, parallel
+from simparallel.frontend import callback, context, dtype, nn, ops, parallel
 from simparallel.frontend import initializer as initializers
 from simparallel.frontend.dtype import bool_, float16, float32, float64, int32, int64
 from simparallel.frontend.initializer import initializer, set_seed
@@ -54,6 +54,7 @@ __all__ = [
     "TooLarge",
     "Unsupported",
     "bool_",
+    "callback",
     "check",
     "context",
     "dtype",
@@ -76,5 +77,5 @@ __all__ = [
 ]
 
 # So that `from simparallel.nn import Dense` works too.
-for _name in ("context", "dtype", "initializers", "nn", "ops", "parallel"):
+for _name in ("callback", "context", "dtype", "initializers", "nn", "ops", "parallel"):
     _sys.modules[f"{__name__}.{_name}"] = globals()[_name]

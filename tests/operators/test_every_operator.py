@@ -79,5 +79,6 @@ def checks(name, seed, dtype, count, **options):
 )
 def test_legal_strategies_match_the_reference(name, dtype, options):
     reports = [report for seed in range(4) for report in checks(name, seed, dtype, 3, **options)]
-    assert reports
+    # On finite inputs these give only zeros; test_special_values.py has their other cases.
+    assert bool(reports) != (name in ("IsInf", "IsNan", "ZerosLike"))
     assert all(reports)

@@ -4,35 +4,147 @@ from typing import Any
 
 from simparallel.errors import missing_name
 from simparallel.frontend.cell import Cell
+from simparallel.frontend.nn.activations import (
+    ELU,
+    GELU,
+    FastGelu,
+    HSigmoid,
+    HSwish,
+    LeakyReLU,
+    LogSoftmax,
+    PReLU,
+    ReLU,
+    ReLU6,
+    Sigmoid,
+    Softmax,
+    Tanh,
+    get_activation,
+)
+from simparallel.frontend.nn.adaptive import FTRL, AdaFactor, Adam, AdamWeightDecay, Lamb, LazyAdam
 from simparallel.frontend.nn.containers import CellList, SequentialCell
-from simparallel.frontend.nn.layers import AvgPool2d, Conv2d, Dense, Flatten, MaxPool2d, PReLU, ReLU
+from simparallel.frontend.nn.dropout import Dropout
+from simparallel.frontend.nn.embedding import Embedding, EmbeddingLookup, MultiFieldEmbeddingLookup
+from simparallel.frontend.nn.layers import (
+    AvgPool2d,
+    Conv2d,
+    Dense,
+    Flatten,
+    MaxPool2d,
+    ResizeBilinear,
+)
+from simparallel.frontend.nn.loss_scale import (
+    DynamicLossScaleManager,
+    DynamicLossScaleUpdateCell,
+    FixedLossScaleManager,
+    FixedLossScaleUpdateCell,
+    LossScaleManager,
+    TrainOneStepWithLossScaleCell,
+)
 from simparallel.frontend.nn.losses import LossBase, MSELoss, SoftmaxCrossEntropyWithLogits
+from simparallel.frontend.nn.metrics import MAE, MSE, Accuracy, Loss, Metric
 from simparallel.frontend.nn.normalization import BatchNorm1d, BatchNorm2d, LayerNorm
-from simparallel.frontend.nn.optim import Momentum, Optimizer
-from simparallel.frontend.nn.wrap import TrainOneStepCell, WithLossCell, _VirtualDatasetCell
+from simparallel.frontend.nn.optim import SGD, Momentum, Optimizer
+from simparallel.frontend.nn.optim_wrap import (
+    LARS,
+    AccumulatingOptimizer,
+    ClipByNorm,
+    ClippedOptimizer,
+)
+from simparallel.frontend.nn.schedules import (
+    CosineDecayLR,
+    ExponentialDecayLR,
+    InverseDecayLR,
+    LearningRateSchedule,
+    NaturalExpDecayLR,
+    PolynomialDecayLR,
+    WarmUpLR,
+)
+from simparallel.frontend.nn.wrap import (
+    ForwardValueAndGrad,
+    GradAccumulationCell,
+    MicroBatchInterleaved,
+    PipelineCell,
+    TrainOneStepCell,
+    VirtualDatasetCellTriple,
+    WithEvalCell,
+    WithGradCell,
+    WithLossCell,
+)
 
 __all__ = [
+    "ELU",
+    "FTRL",
+    "GELU",
+    "LARS",
+    "MAE",
+    "MSE",
+    "SGD",
+    "AccumulatingOptimizer",
+    "Accuracy",
+    "AdaFactor",
+    "Adam",
+    "AdamWeightDecay",
     "AvgPool2d",
     "BatchNorm1d",
     "BatchNorm2d",
     "Cell",
     "CellList",
+    "ClipByNorm",
+    "ClippedOptimizer",
     "Conv2d",
+    "CosineDecayLR",
     "Dense",
+    "Dropout",
+    "DynamicLossScaleManager",
+    "DynamicLossScaleUpdateCell",
+    "Embedding",
+    "EmbeddingLookup",
+    "ExponentialDecayLR",
+    "FastGelu",
+    "FixedLossScaleManager",
+    "FixedLossScaleUpdateCell",
     "Flatten",
+    "ForwardValueAndGrad",
+    "GradAccumulationCell",
+    "HSigmoid",
+    "HSwish",
+    "InverseDecayLR",
+    "Lamb",
     "LayerNorm",
+    "LazyAdam",
+    "LeakyReLU",
+    "LearningRateSchedule",
+    "LogSoftmax",
+    "Loss",
     "LossBase",
+    "LossScaleManager",
     "MSELoss",
     "MaxPool2d",
+    "Metric",
+    "MicroBatchInterleaved",
     "Momentum",
+    "MultiFieldEmbeddingLookup",
+    "NaturalExpDecayLR",
     "Optimizer",
     "PReLU",
+    "PipelineCell",
+    "PolynomialDecayLR",
     "ReLU",
+    "ReLU6",
+    "ResizeBilinear",
     "SequentialCell",
+    "Sigmoid",
+    "Softmax",
     "SoftmaxCrossEntropyWithLogits",
+    "Tanh",
     "TrainOneStepCell",
+    "TrainOneStepWithLossScaleCell",
+    "VirtualDatasetCellTriple",
+    "WarmUpLR",
+    "WithEvalCell",
+    "WithGradCell",
     "WithLossCell",
-    "_VirtualDatasetCell",
+    "get_activation",
 ]
 
 
