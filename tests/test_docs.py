@@ -1,0 +1,46 @@
+"""The manual's examples run, and its links lead somewhere."""
+
+import re
+import runpy
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PEERS = re.compile(r"^\s*(import|from) (torch|jax)\b", re.MULTILINE)
+CALL_THE_TESTS = """
+for _name, _item in list(globals().items()):
+    if _name.startswith("test_"):
+        _item()
+"""
+
+
+def code_of(page):
+    return "\n".join(
+        re.findall(r"^```python\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
+    )
+
+
+def pages_with_code(peers):
+    pages = [page for page in PAGES if code_of(page) and bool(PEERS.search(code_of(page))) == peers]
+    return pytest.mark.parametrize("page", pages, ids=[page.name for page in pages])
+
+
+def run_examples(page, folder):
+    script = folder / f"{page.stem.replace('-', '_')}_examples.py"
+    script.write_text(code_of(page) + CALL_THE_TESTS)
+    runpy.run_path(str(script))
+
+
+@pages_with_code(peers=False)
+def test_the_examples_run(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    run_examples(page, tmp_path)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=[page.name for page in PAGES])
+def test_links_lead_to_files(page):
+    prose = re.sub(r"```.*?```|`[^`]*`", "", page.read_text(), flags=re.DOTALL)
+    targets = re.findall(r"\]\((?!http)([^)#]+)", prose)
+    assert [target for target in targets if not (page.parent / target).exists()] == []
