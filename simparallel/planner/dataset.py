@@ -18,6 +18,8 @@ def input_layouts(inputs: list[Leaf], settings: Settings, ranks: range) -> dict[
         return {}
     if isinstance(strategy, str) or not settings.partitions:
         return {leaf.value: _by_batch(leaf, settings, ranks) for leaf in inputs}
+    # Where the data comes through GetNext, the strategy describes that and not the arguments.
+    inputs = [leaf for leaf in inputs if leaf.name.startswith("GetNext")] or inputs
     if len(strategy) != len(inputs):
         raise ValueError(
             f"dataset_strategy {strategy} has {len(strategy)} tuples for {len(inputs)} inputs."

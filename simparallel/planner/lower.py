@@ -137,6 +137,6 @@ class _Lowering:
                 collective = Collective.of(move, slot.shape)
                 self.instructions.append(Transfer(move, collective, cause, [source], [result]))
             self.copies[slot, layout] = result
-            if self.observed and result is not slot and not slot.layout.partial:
+            if self.observed and result is not slot:
                 self.instructions.append(Moved(cause, [slot, result]))
         return result
