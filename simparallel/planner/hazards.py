@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from simparallel.graph.dtypes import is_float
 from simparallel.operators.accumulate import MicroBatch
 from simparallel.operators.adaptive import SquareSum
 from simparallel.operators.state import MeanOverCopies
@@ -14,9 +15,13 @@ from simparallel.planner.rulebook import Hazard, entry_for
 def hazards(partition: Partition) -> Iterator[Hazard]:
     if partition.settings.devices == 1:
         return
+    reached = {node.adjoint.forward for node in partition.graph.nodes if node.adjoint}
     for node in partition.graph.nodes:
         if node.phase == "forward" and (found := entry_for(node).hazards):
-            yield from found(node, partition.placements[node])
+            # Ties change a gradient only, so they are harmless behind a StopGradient.
+            stopped = bool(partition.graph.losses) and node not in reached
+            listed = found(node, partition.placements[node])
+            yield from (hazard for hazard in listed if not (stopped and hazard.kind == "ties"))
         layer_wise = isinstance(node.op, SquareSum) and node.op.per_tensor
         if layer_wise and partition.settings.partitions and partition.placements[node].workers > 1:
             yield Hazard(
@@ -82,7 +87,8 @@ def _of_gradients(partition: Partition) -> Iterator[Hazard]:
                 f"all, giving {copies} times these gradients.",
             )
     for result in partition.graph.results:
-        if result.role == "input_grad" and result.like and partition.home(result.like).copies > 1:
+        given = result.like if result.role == "input_grad" else None
+        if given and is_float(given.dtype) and partition.home(given).copies > 1:
             yield Hazard(
                 "input_gradient_shares",
                 f"input {result.key}",

@@ -101,6 +101,10 @@ def _beside_operands(node: Node, stages: Stages) -> int | None:
 
     if node.adjoint:
         return stages.get(node.adjoint.forward)
+    if node.kind == "Accumulate":  # terms that one stage made cross to another as one sum
+        stage, *others = {stages.get(value.node or value) for value in node.inputs}
+        if stage is not None and not others:
+            return stage
     anchors = [x.like for x in node.outputs if x.like] + [node.inputs[i] for i in node.op.writes]
     held = [value for value in anchors or node.inputs if stage_of(value) is not None]
     largest = max(held, key=lambda value: math.prod(value.shape), default=None)
