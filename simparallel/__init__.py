@@ -14,7 +14,7 @@ from simparallel.errors import (
     TooLarge,
     Unsupported,
 )
-from simparallel.frontend import callback, context, dtype, nn, ops, parallel
+from simparallel.frontend import amp, callback, context, dtype, nn, ops, parallel
 from simparallel.frontend import initializer as initializers
 from simparallel.frontend.dtype import bool_, float16, float32, float64, int32, int64
 from simparallel.frontend.initializer import initializer, set_seed
@@ -53,6 +53,7 @@ __all__ = [
     "Tensor",
     "TooLarge",
     "Unsupported",
+    "amp",
     "bool_",
     "callback",
     "check",
@@ -77,5 +78,5 @@ __all__ = [
 ]
 
 # So that `from simparallel.nn import Dense` works too.
-for _name in ("callback", "context", "dtype", "initializers", "nn", "ops", "parallel"):
+for _name in ("amp", "callback", "context", "dtype", "initializers", "nn", "ops", "parallel"):
     _sys.modules[f"{__name__}.{_name}"] = globals()[_name]

@@ -1,6 +1,7 @@
 """Ready networks."""
 
 from simparallel.models.convnet import ConvNet
+from simparallel.models.gpt import GPT
 from simparallel.models.resnet import ResNet50
 
-__all__ = ["ConvNet", "ResNet50"]
+__all__ = ["GPT", "ConvNet", "ResNet50"]
