@@ -76,7 +76,7 @@ class OneHot(Operator):
         return cls(axis, draw.size()), [Spec(shape, INT32), (), ()]
 
 
-def _require_labels(labels: Array, classes: int) -> None:
+def require_labels(labels: Array, classes: int) -> None:
     wrong = labels[(labels < 0) | (labels >= classes)]
     if wrong.size:
         raise ValueError(f"The label {wrong[0]} is outside the {classes} classes of the logits.")
@@ -88,7 +88,7 @@ class LabelHot(OneHot):
     public = False
 
     def kernel(self, indices: Array, on: Array, off: Array, out: Array, at: Site) -> None:
-        _require_labels(indices, self.depth)
+        require_labels(indices, self.depth)
         super().kernel(indices, on, off, out, at)
 
     @classmethod
@@ -176,7 +176,7 @@ class SparseSoftmaxCrossEntropyWithLogits(Operator):
         return floats(logits)
 
     def reference(self, logits: Array, labels: Array) -> tuple[Array, Array]:
-        _require_labels(labels, logits.shape[1])
+        require_labels(labels, logits.shape[1])
         logs = _log_softmax(logits)
         hot = labels[:, None] == np.arange(logits.shape[1])
         return -(hot * logs).sum(1).mean(), np.exp(logs) - hot

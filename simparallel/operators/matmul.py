@@ -16,6 +16,8 @@ class MatMul(Operator):
     transpose_b: bool = False
 
     linear = True
+    # MindSpore 1.7 no longer reads it: out_strategy took its place.
+    attributes = ("forward_reduce_scatter",)
     ndims = range(2, 3)
 
     def __post_init__(self) -> None:

@@ -71,6 +71,8 @@ class _Pointwise(Operator):
             return None
         shapes = [shape, *[broadcastable(draw, shape) for _ in range(cls.arity - 1)]]
         dtype = {"integer": INT32, "logical": BOOL}.get(cls.result)
+        if cls.result == "bool" and cls.arity == 2:
+            dtype = draw.choice([INT32, INT32, None])  # random floats are never equal
         return cls(), [shape if dtype is None else Spec(shape, dtype) for shape in shapes]
 
 

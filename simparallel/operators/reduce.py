@@ -43,6 +43,8 @@ class _Reduction(Operator):
     axis: Any = ()
 
     arguments = ("axis",)
+    # It asks MindSpore for rank-local results, which the rulebook reports as a hazard.
+    attributes = ("cross_batch",)
     reduction: ClassVar[str] = "sum"
 
     def __post_init__(self) -> None:
@@ -152,6 +154,8 @@ class ReduceMin(_Extreme):
 
 
 class _Quantifier(_Extreme):
+    ndims = range(1, 5)
+
     def dtypes(self, x: Value) -> DType:
         if x.dtype != BOOL:
             raise TypeError("it needs booleans")
@@ -159,7 +163,10 @@ class _Quantifier(_Extreme):
 
     @classmethod
     def sample(cls, draw: Draw, shape: Shape) -> Sample:
-        return super().sample(draw, shape)[0], [Spec(shape, BOOL)]
+        # Over many random booleans the answer would always be the same.
+        axis = draw.integer(0, len(shape) - 1)
+        short = (*shape[:axis], draw.choice([2, 3, 4]), *shape[axis + 1 :])
+        return cls(draw.choice([False, True]), axis), [Spec(short, BOOL)]
 
 
 class ReduceAny(_Quantifier):

@@ -1,4 +1,4 @@
-"""MindSpore's treatment of matrix products, normalisation, reductions and losses."""
+"""MindSpore's treatment of matrix products, normalisation and cross-entropy."""
 
 from __future__ import annotations
 
@@ -61,19 +61,10 @@ def _local_mean(node: Node, placement: Placement) -> Iterator[Hazard]:
         )
 
 
-def ties(node: Node, placement: Placement) -> Iterator[Hazard]:
-    if placement.outputs[0].partial:
-        yield Hazard(
-            "ties",
-            node.name,
-            "If ranks tie, MindSpore gives each of them the whole gradient. Here ties share it.",
-        )
-
-
 ENTRIES["MatMul"] = Entry(out_strategy=True, hazards=_transposed)
+ENTRIES["BatchMatMul"] = Entry(hazards=_transposed)
 ENTRIES["BatchNorm"] = Entry(_batch_norm, searched=lambda node: "a", hazards=_local_statistics)
 ENTRIES["OneHot"] = Entry(
     _one_hot, repeat_left=lambda node, strategy: strategy[0][node.op.axis] > 1
 )
 ENTRIES["SparseSoftmaxCrossEntropyWithLogits"] = Entry(batch_only, hazards=_local_mean)
-ENTRIES["ReduceMax"] = Entry(hazards=ties)
