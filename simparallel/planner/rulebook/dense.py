@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 
 from simparallel.graph import Node
@@ -29,10 +30,24 @@ def _transposed(node: Node, placement: Placement) -> Iterator[Hazard]:
 def _batch_norm(node: Node, strategy: Strategy, devices: int) -> Iterator[Refusal]:
     if len(strategy[0]) not in (2, 4):
         yield Refusal("batchnorm-ndim", f"needs 2 or 4 dimensions, not {len(strategy[0])}")
+    if (size := node.attributes.get("group_size")) is not None:
+        if size < 1 or size.bit_count() != 1 or devices % size:
+            reason = f"has group_size {size}, which must be a power of 2 that divides {devices}"
+            yield Refusal("batchnorm-group-size", reason)
+        if strategy[0][0] != devices:
+            reason = f"has a group_size, so its batch must be split {devices} ways"
+            yield Refusal("batchnorm-group-batch", reason)
 
 
 def _local_statistics(node: Node, placement: Placement) -> Iterator[Hazard]:
-    if any(factor in placement.axes for factor in node.rule.coupled):
+    if (size := node.attributes.get("group_size", math.inf)) < len(placement.ranks):
+        yield Hazard(
+            "batchnorm_group_size",
+            node.name,
+            f"MindSpore shares statistics only within groups of {size} ranks. Here they are those "
+            "of the whole batch, as in the unsharded run.",
+        )
+    elif any(factor in placement.axes for factor in node.rule.coupled):
         yield Hazard(
             "batchnorm_statistics",
             node.name,
