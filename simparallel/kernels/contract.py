@@ -35,10 +35,11 @@ def contract(text: str, a: Array, b: Array, out: Array) -> None:
     target = (
         out.reshape(result.shape) if result.order is None else np.empty(result.shape, out.dtype)
     )
+    multiply = _products if out.dtype.kind == "f" else integer_products
     if result.transposed:
-        _products(right.of(b), left.of(a), target, not right.transposed, not left.transposed)
+        multiply(right.of(b), left.of(a), target, not right.transposed, not left.transposed)
     else:
-        _products(left.of(a), right.of(b), target, left.transposed, right.transposed)
+        multiply(left.of(a), right.of(b), target, left.transposed, right.transposed)
     if result.order is not None:
         view = out.transpose(result.order)
         view[...] = target.reshape(view.shape)
@@ -72,3 +73,16 @@ def _products(a: Array, b: Array, out: Array, ta: bool, tb: bool) -> None:
     k, lda, ldb = a.shape[1] if ta else a.shape[2], a.shape[2], b.shape[2]
     for i in range(count):
         gemm(ta, tb, m, n, k, a[i].ravel(), lda, b[i].ravel(), ldb, 0.0, out[i].ravel(), n)
+
+
+@kernel
+def integer_products(a: Array, b: Array, out: Array, ta: bool, tb: bool) -> None:
+    """A stack of matrix products of integers, which BLAS does not have."""
+    for i in range(out.shape[0]):
+        for m in range(out.shape[1]):
+            for n in range(out.shape[2]):
+                out[i, m, n] = 0
+            for k in range(a.shape[1] if ta else a.shape[2]):
+                left = a[i, k, m] if ta else a[i, m, k]
+                for n in range(out.shape[2]):
+                    out[i, m, n] += left * (b[i, n, k] if tb else b[i, k, n])

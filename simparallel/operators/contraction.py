@@ -24,7 +24,7 @@ from simparallel.operators.base import (
 )
 from simparallel.operators.division import DivNoNan, Pow
 from simparallel.operators.logic import Greater, where
-from simparallel.operators.matmul import MatMul
+from simparallel.operators.matmul import MatMul, product_dtype
 from simparallel.operators.pointwise import broadcastable, broadcasting, real, widest
 from simparallel.operators.reduce import ReduceMax, ReduceSum, Spread
 from simparallel.operators.shape import Cast
@@ -43,7 +43,7 @@ class Contract(Operator):
         return Rule(self.text, sum="".join([d for d in left if d not in out and d != "1"]))
 
     def dtypes(self, a: Value, b: Value) -> DType:
-        return floats(a, b, same=True)
+        return product_dtype(a, b)
 
     def reference(self, a: Array, b: Array) -> Array:
         left, right, out = _operands(self.text)
@@ -88,9 +88,6 @@ class BatchMatMul(MatMul):
             raise ValueError("its inputs must have at least 3 and 2 dimensions")
         order = letters(max(a.ndim, b.ndim) - 2, 1) + "mkn"
         return Rule(self.text(a.shape, b.shape), sum="k", device_order=order)
-
-    def dtypes(self, a: Value, b: Value) -> DType:
-        return floats(a, b, same=True)
 
     def reference(self, a: Array, b: Array) -> Array:
         return (a.swapaxes(-1, -2) if self.transpose_a else a) @ (
@@ -146,7 +143,7 @@ class TensorDot(Operator):
         return self.contraction(a, b).rule(a, b)
 
     def dtypes(self, a: Value, b: Value) -> DType:
-        return floats(a, b, same=True)
+        return product_dtype(a, b)
 
     def reference(self, a: Array, b: Array) -> Array:
         return np.tensordot(a, b, self.axes)

@@ -12,6 +12,7 @@ from simparallel.operators.arithmetic import LIBRARY, Log, RealDiv
 from simparallel.operators.base import POSITIVE, Array
 from simparallel.operators.logic import Equal, Greater, NotEqual, where
 from simparallel.operators.pointwise import _Pointwise, flat, pointwise
+from simparallel.operators.reduce import truncated
 
 _STEP: dict[str, Any] = {"gradient": flat, "result": "float", "exact": True}
 _DIVIDES: dict[str, Any] = {"result": "number", "domain": (None, POSITIVE)}
@@ -53,7 +54,7 @@ FloorDiv = pointwise(
 TruncateDiv = pointwise(
     "TruncateDiv",
     _truncated,
-    lambda a, b: -(abs(a) // abs(b)) if (a < 0) != (b < 0) else abs(a) // abs(b),
+    truncated,
     flat,
     doc="The quotient, rounded towards 0.",
     **_DIVIDES,
@@ -165,3 +166,5 @@ Xlogy = pointwise(
     doc="a * log(b), or 0 where a is 0.",
     **_GUARDED,
 )
+
+Value.arithmetic["TruncateDiv"] = TruncateDiv()

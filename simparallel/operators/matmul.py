@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 from simparallel import kernels
-from simparallel.errors import Unsupported
 from simparallel.graph import Rule, Value
 from simparallel.graph.dtypes import DType
 from simparallel.operators.base import Array, Draw, Operator, Sample, Shape, floats
+
+
+def product_dtype(a: Value, b: Value) -> DType:
+    """Both factors hold integers or both floats, of one dtype."""
+    return a.dtype if a.dtype == b.dtype and a.dtype.kind in "iu" else floats(a, b, same=True)
 
 
 class MatMul(Operator):
@@ -30,15 +34,18 @@ class MatMul(Operator):
         return Rule(f"{left},{right}->mn", sum="k", device_order="mkn")
 
     def dtypes(self, a: Value, b: Value) -> DType:
-        if a.dtype == b.dtype and a.dtype.kind in "iu":
-            raise Unsupported(f"{type(self).__name__} of integers is not supported.")
-        return floats(a, b, same=True)
+        return product_dtype(a, b)
 
     def reference(self, a: Array, b: Array) -> Array:
         return (a.T if self.transpose_a else a) @ (b.T if self.transpose_b else b)
 
     def kernel(self, a: Array, b: Array, out: Array) -> None:
-        kernels.blas.matmul(a, b, out, self.transpose_a, self.transpose_b)
+        if out.dtype.kind == "f":
+            kernels.blas.matmul(a, b, out, self.transpose_a, self.transpose_b)
+        else:
+            kernels.contract.integer_products(
+                a[None], b[None], out[None], self.transpose_a, self.transpose_b
+            )
 
     def gradient(self, a: Value, b: Value, out: Value, dout: Value) -> tuple[Value, Value]:
         product, ta, tb = type(self), self.transpose_a, self.transpose_b

@@ -9,7 +9,7 @@ import numpy as np
 
 from simparallel import kernels
 from simparallel.graph import Rule, Spec, Value, letters
-from simparallel.graph.dtypes import BOOL, DType
+from simparallel.graph.dtypes import BOOL, INT64, DType
 from simparallel.operators.base import (
     Array,
     Draw,
@@ -21,7 +21,7 @@ from simparallel.operators.base import (
     floats,
     int_tuple,
 )
-from simparallel.operators.shape import Reshape, unchanged
+from simparallel.operators.shape import Cast, Reshape, unchanged
 
 
 def plus(a: Any, b: Any) -> Any:
@@ -34,6 +34,10 @@ def larger(a: Any, b: Any) -> Any:
 
 def smaller(a: Any, b: Any) -> Any:
     return a if a <= b or a != a else b
+
+
+def truncated(a: Any, b: Any) -> Any:
+    return -(abs(a) // abs(b)) if (a < 0) != (b < 0) else abs(a) // abs(b)
 
 
 class _Reduction(Operator):
@@ -104,18 +108,35 @@ class ReduceSum(_Reduction):
 
 
 class ReduceMean(_Reduction):
-    """Mean. Each rank divides its sum by the global count, so uneven shards weigh correctly."""
+    """Mean. Each rank divides its sum by the global count, so uneven shards weigh correctly.
+
+    A mean of integers is rounded towards 0, once the ranks' sums are added.
+    """
 
     linear = positional = True
 
-    def dtypes(self, x: Value) -> DType:
-        return floats(x)
+    def rule(self, x: Value) -> Rule:
+        rule = super().rule(x)
+        return Rule(rule.text, coupled=rule.reduced) if x.dtype.kind in "iu" else rule
 
     def reference(self, x: Array) -> Array:
-        return x.mean(self.axes(x.ndim), keepdims=self.keep_dims)
+        if x.dtype.kind == "f":
+            return x.mean(self.axes(x.ndim), keepdims=self.keep_dims)
+        total = x.sum(self.axes(x.ndim), INT64, keepdims=self.keep_dims)
+        return np.sign(total) * (np.abs(total) // self.count(x.shape))
 
     def kernel(self, x: Array, out: Array, at: Site) -> None:
-        kernels.loops.reduce(plus, x, out, self.kept(x.shape), 0, 1 / self.count(at.shape(0)))
+        count, kept = self.count(at.shape(0)), self.kept(x.shape)
+        if x.dtype.kind == "f":
+            kernels.loops.reduce(plus, x, out, kept, 0, 1 / count)
+        else:
+            total = np.empty(out.shape, INT64)
+            kernels.loops.reduce(plus, x.astype(INT64), total, kept, 0)
+            kernels.loops.apply(truncated, total, np.array(count), out)
+
+    def expand(self, x: Value) -> Value:
+        total = ReduceSum(self.keep_dims, self.axis)(Cast(INT64)(x))
+        return Cast(x.dtype)(Value.arithmetic["TruncateDiv"](total, self.count(x.shape)))
 
     def gradient(self, x: Value, out: Value, dout: Value) -> Value:
         return self.spread(dout / self.count(x.shape), x)

@@ -41,6 +41,17 @@ def _ties(node: Node, placement: Placement) -> Iterator[Hazard]:
         )
 
 
+def _rounded_means(node: Node, placement: Placement) -> Iterator[Hazard]:
+    yield from _cross_batch(node, placement)
+    if any(factor in placement.axes for factor in node.rule.coupled):
+        yield Hazard(
+            "integer_mean",
+            node.name,
+            "MindSpore rounds each rank's mean of integers before it averages them. Here only "
+            "the result is rounded.",
+        )
+
+
 def _local_index(node: Node, placement: Placement) -> Iterator[Hazard]:
     if (ways := placement.ways(node.rule.coupled)) > 1:
         yield Hazard(
@@ -88,7 +99,8 @@ def _enter(names: str, entry: Entry) -> None:
     ENTRIES.update(dict.fromkeys(names.split(), entry))
 
 
-_enter("ReduceSum ReduceMean ReduceProd ReduceAny ReduceAll", Entry(hazards=_cross_batch))
+_enter("ReduceSum ReduceProd ReduceAny ReduceAll", Entry(hazards=_cross_batch))
+_enter("ReduceMean", Entry(no_limits, hazards=_rounded_means))
 _enter("ReduceMax ReduceMin", Entry(hazards=_ties))
 _enter("Argmax Argmin ArgMaxWithValue ArgMinWithValue", Entry(no_limits, hazards=_local_index))
 _enter("CumSum CumProd", Entry(batch=_scan_batch))
