@@ -76,6 +76,15 @@ def _local_mean(node: Node, placement: Placement) -> Iterator[Hazard]:
         )
 
 
+def ties(node: Node, placement: Placement) -> Iterator[Hazard]:
+    if placement.outputs[0].partial:
+        yield Hazard(
+            "ties",
+            node.name,
+            "If ranks tie, MindSpore gives each of them the whole gradient. Here ties share it.",
+        )
+
+
 ENTRIES["MatMul"] = Entry(out_strategy=True, hazards=_transposed)
 ENTRIES["BatchMatMul"] = Entry(hazards=_transposed)
 ENTRIES["BatchNorm"] = Entry(_batch_norm, searched=lambda node: "a", hazards=_local_statistics)

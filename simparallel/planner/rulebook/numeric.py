@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from simparallel.graph import Node
 from simparallel.planner.placement import Placement
+from simparallel.planner.rulebook.dense import ties
 from simparallel.planner.rulebook.entries import (
     ENTRIES,
     Entry,
@@ -33,12 +34,7 @@ def _cross_batch(node: Node, placement: Placement) -> Iterator[Hazard]:
 
 def _ties(node: Node, placement: Placement) -> Iterator[Hazard]:
     yield from _cross_batch(node, placement)
-    if placement.outputs[0].partial:
-        yield Hazard(
-            "ties",
-            node.name,
-            "If ranks tie, MindSpore gives each of them the whole gradient. Here ties share it.",
-        )
+    yield from ties(node, placement)
 
 
 def _rounded_means(node: Node, placement: Placement) -> Iterator[Hazard]:
