@@ -61,7 +61,15 @@ class Revealer:
                 continue
             found = list(zip(node.inputs, node.op.domains(*node.inputs)))
             if node.inputs and (node.op.exact or node.kind == "Cast") and not found:
-                found = [(node.inputs[0], self.domains.get(node.outputs[0]))]
+                # Bounds that differ by column do not survive a change of shape.
+                wanted = self.domains.get(node.outputs[0])
+                found = [
+                    (x, wanted)
+                    for x in node.inputs
+                    if wanted
+                    and (x is node.inputs[0] or node.kind in ("Concat", "Stack"))
+                    and (np.ndim(wanted.low) == 0 or x.shape == node.outputs[0].shape)
+                ]
                 if node.outputs[0] in self.fan_in:
                     self.fan_in[node.inputs[0]] = self.fan_in[node.outputs[0]]
             for value, domain in found:
@@ -79,7 +87,7 @@ class Revealer:
         if not is_float(value.dtype):
             if domain is None:
                 return None
-            low, high = math.ceil(domain.low), math.ceil(domain.high)
+            low, high = np.ceil(domain).astype(np.int64)
             return np.asarray(self.rng.integers(low, high, value.shape), value.dtype)
         if domain:
             return spaced(self.rng, value.shape, *domain)
@@ -92,5 +100,5 @@ class Revealer:
 
 
 def _narrowed(first: Domain, second: Domain) -> Domain:
-    both = Domain(max(first.low, second.low), min(first.high, second.high))
-    return both if both.low < both.high else first
+    both = Domain(np.maximum(first.low, second.low), np.minimum(first.high, second.high))
+    return both if np.all(both.low < both.high) else first
