@@ -137,6 +137,15 @@ def test_a_python_if_follows_the_data_from_step_to_step():
     close(simulation.step(X, np.array(False)).output, X * 3)
 
 
+def test_a_python_if_sees_the_ranks_own_rounding():
+    def net(x, small):
+        lost = small + 2048 - 2048  # 0 in float16, and 1 in float64
+        y = x * 2 if lost else x * 3
+        return y * 5 if lost else y * 7
+
+    close(sp.simulate(net, X, np.float16(1), devices=2).output, X * 21)
+
+
 def test_a_plan_allocates_nothing_and_a_run_that_cannot_fit_is_refused():
     weight = Parameter(sp.initializer("normal", (1 << 22, 1 << 22)), "weight")
     x = Tensor(shape=(8, 1 << 22), dtype=sp.float32)

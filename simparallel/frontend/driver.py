@@ -24,12 +24,18 @@ def open_bus(job: Job) -> Bus:
     return SimulatedBus(job.settings.devices)
 
 
-def _guards_hold(graph: Graph, outcome: Outcome) -> bool:
-    return all(
-        type(result.key)(array.full().item()) == result.key
-        for result, array in zip(graph.results, outcome.results)
-        if result.role == "guard"
-    )
+def _flipped(graph: Graph, outcome: Outcome) -> dict[tuple[str, str], Array]:
+    """What the ranks saw at each guard up to the first that went the other way; empty if none did.
+
+    The next trace takes these as they are, because a float64 evaluation may disagree with them.
+    """
+    seen: dict[tuple[str, str], Array] = {}
+    for result, array in zip(graph.results, outcome.results):
+        if result.role == "guard":
+            found = seen["guard", str(len(seen))] = array.full()
+            if type(result.key)(found.item()) != result.key:
+                return seen
+    return {}
 
 
 class _Trace:
@@ -74,12 +80,15 @@ class Driver:
         fresh = {("input", input_name(i)): load(x) for i, x in enumerate(inputs) if is_data(x)}
         outcome = trace.attempt(fresh) if same_form(job.inputs, trace.job.inputs) else None
         dormant = self._dormant
-        if outcome is None or not _guards_hold(trace.graph, outcome):
+        guards = _flipped(trace.graph, outcome) if outcome else {}
+        if outcome is None or guards:
             dormant = dormant | {("state", k): x.full() for k, x in trace.held("state").items()}
             last = {("input", name): x.full() for name, x in trace.held("input").items()}
             known = dormant | (fresh or last)
-            trace = _Trace(job, self.bus, known)
-            outcome = trace.attempt(known)
+            while outcome is None or guards:
+                trace = _Trace(job, self.bus, known | guards)
+                outcome = trace.attempt(known)
+                guards = _flipped(trace.graph, outcome)
         trace.stepper.commit(outcome)
         trace.job, self._trace, self._dormant = job, trace, dormant
         return self._run(outcome)
@@ -167,9 +176,9 @@ def check(
     checker = prepare({})
     for _ in range(steps):
         outcome = checker.attempt()
-        if not _guards_hold(checker.graph, outcome):
+        while guards := _flipped(checker.graph, outcome):
             known = checker.verified()
-            before, checker = checker, prepare(known)
+            before, checker = checker, prepare(known | guards)
             checker.resume(before, known)
             outcome = checker.attempt()
         checker.commit(outcome)

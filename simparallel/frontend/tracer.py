@@ -13,6 +13,7 @@ from simparallel.host.buffers import Array
 from simparallel.planner import Settings
 
 # Values of leaves by (kind, name), where they have moved on from what the leaves would load.
+# The kind "guard" gives what the ranks saw at the nth Python condition.
 Known = Mapping[tuple[str, str], Array]
 
 
@@ -52,6 +53,7 @@ class Tracer:
         # By id of the cell: its path, and its latest call, which a gradient may reuse.
         self.paths: dict[int, str] = {}
         self.calls: dict[int, tuple[Any, Call]] = {}
+        self._guards = 0
         self._constants: dict[int, tuple[Any, Value]] = {}
 
     def __enter__(self) -> Tracer:
@@ -71,6 +73,13 @@ class Tracer:
 
     def decide(self, value: Value, kind: type) -> Any:
         """Evaluate a tensor for Python's control flow, and record the outcome as a guard."""
+        key = "guard", str(self._guards)
+        self._guards += 1
+        outcome = kind((self.known[key] if key in self.known else self._evaluate(value)).item())
+        self.graph.results.append(Result("guard", outcome, value))
+        return outcome
+
+    def _evaluate(self, value: Value) -> Array:
         needed, nodes = {value}, []
         for node in reversed(self.graph.nodes):
             if not needed.isdisjoint(node.outputs):
@@ -81,7 +90,4 @@ class Tracer:
             for leaf in self.graph.leaves
             if leaf.value in needed
         }
-        (array,) = reference.run(nodes[::-1], leaves, [value])
-        outcome = kind(array.item())
-        self.graph.results.append(Result("guard", outcome, value))
-        return outcome
+        return reference.run(nodes[::-1], leaves, [value])[0]

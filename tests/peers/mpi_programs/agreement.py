@@ -13,7 +13,7 @@ from simparallel import nn
 from simparallel.bus import SimulatedBus, processes
 from simparallel.bus.bus import interceptor
 from simparallel.graph.dtypes import is_float, limits
-from simparallel.models import ResNet50
+from simparallel.models import GPT, ResNet50
 from simparallel.testing.campaign import Campaign
 from tests.networks import normal
 
@@ -75,6 +75,11 @@ def main(count):
         agree(case.simulate, lambda case=case, **bus: case.check(False, **bus))
     net = ResNet50(10, ways=(2, 4), width=8, blocks=(2, 1))
     model(net, normal(8, 3, 32, 32, dtype=np.float32), devices=8)
+    gpt = GPT(32, 8, layers=2, width=16, dropout=0.1, data=2, tensor=2, pipeline=2)
+    tokens = np.random.default_rng(0).integers(32, size=(2, 8, 8), dtype=np.int32)
+    model(
+        gpt, *tokens, **gpt.options, enable_parallel_optimizer=True, parallel_optimizer_threshold=0
+    )
     if processes.world().index == 0:
         print("agreed on", dict(compared))
 
