@@ -9,7 +9,7 @@ import numpy as np
 
 from simparallel import kernels
 from simparallel.graph import Rule, Spec, Value, letters
-from simparallel.graph.dtypes import BOOL, INT64, DType
+from simparallel.graph.dtypes import BOOL, FLOAT32, INT64, DType, is_float
 from simparallel.operators.base import (
     Array,
     Draw,
@@ -238,9 +238,12 @@ def sum_to(x: Value, shape: Shape) -> Value:
 
 
 class VirtualLoss(Operator):
-    """The mean of squares, of shape (1,). It accepts any layout."""
+    """The mean of squares, of shape (1,). It accepts any layout; non-floats count as float32."""
 
     follows = True
+
+    def __call__(self, *inputs: Any) -> Any:
+        return super().__call__(*[x if is_float(x.dtype) else Cast(FLOAT32)(x) for x in inputs])
 
     def rule(self, x: Value) -> Rule:
         dims = letters(x.ndim)

@@ -8,7 +8,6 @@ from typing import Any, ClassVar
 import numpy as np
 
 from simparallel import kernels
-from simparallel.errors import Unsupported
 from simparallel.graph import Rule, Value, letters
 from simparallel.graph.dtypes import DType
 from simparallel.operators.arithmetic import Exp, Log, Sqrt
@@ -30,7 +29,7 @@ from simparallel.operators.shape import Cast
 
 
 class _AlongAxis(Operator):
-    """Tensors of one shape, of which each line along `axis` is worked on as a whole."""
+    """Tensors of one shape. All that lies along `axis`, or axes, is worked on at once."""
 
     axis: Any = -1
 
@@ -40,16 +39,19 @@ class _AlongAxis(Operator):
 
     def __post_init__(self) -> None:
         axes = int_tuple(self.axis, f"{type(self).__name__}'s axis")
-        if len(axes) != 1:
-            raise Unsupported(
-                f"{type(self).__name__} over the axes {axes} is not supported; give one."
-            )
-        self.normalise(axis=axes[0])
+        if not axes:
+            raise ValueError(f"{type(self).__name__} needs at least one axis.")
+        if len(axes) == 1:
+            self.normalise(axis=axes[0])
+        else:  # the kernels walk along one axis, so this one is always expanded
+            self.normalise(axis=axes, kernel=None)
 
     def rule(self, *inputs: Value) -> Rule:
         dims = letters(inputs[0].ndim if inputs else 1)
-        axis = dimension(self.axis, len(dims))
-        return Rule(f"{','.join([dims] * self.arity)}->{dims}", coupled=dims[axis])
+        along = [dims[dimension(axis, len(dims))] for axis in int_tuple(self.axis, "axis")]
+        if len(set(along)) < len(along):
+            raise ValueError(f"axis {self.axis} names a dimension twice")
+        return Rule(f"{','.join([dims] * self.arity)}->{dims}", coupled="".join(along))
 
     def dtypes(self, *inputs: Value) -> DType:
         return floats(*inputs)
@@ -65,11 +67,14 @@ class _AlongAxis(Operator):
 
     @classmethod
     def sample(cls, draw: Draw, shape: Shape) -> Sample | None:
-        return (cls(draw.integer(-1, len(shape) - 1)), [shape]) if cls.public else None
+        if not cls.public:
+            return None
+        several = len(shape) > 1 and draw.integer(0, 4) == 4
+        return cls((0, -1) if several else draw.integer(-1, len(shape) - 1)), [shape]
 
 
 class Softmax(_AlongAxis):
-    """exp(x), divided by its sum along `axis`."""
+    """exp(x), divided by its sum along `axis`, which may be several."""
 
     def reference(self, x: Array) -> Array:
         powers = np.exp(x - x.max(self.axis, keepdims=True))
