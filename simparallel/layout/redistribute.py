@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import itertools
 import math
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from typing import Literal, NamedTuple
 
 from simparallel.layout.layout import Axes, Axis, Layout, Shape, ways
-from simparallel.layout.routes import lacking
+from simparallel.layout.routes import lacking, most_lacking
 
 # "gather": all_gather and slices only. "alltoall": all_to_all too. "least": standard collectives
 # where they move nothing needless, else a direct exchange, which meets the lower bound.
 Policy = Literal["gather", "alltoall", "least"]
 EXCHANGES = ("send_recv", "neighbor_exchange")
+REDUCTIONS = ("all_reduce", "reduce_scatter")
 
 
 class Move(NamedTuple):
@@ -49,6 +51,23 @@ class Move(NamedTuple):
         if self.kind in ("all_gather", "broadcast"):
             return held * (size - 1)
         return held // size * (size - 1) * (2 if self.kind == "all_reduce" else 1)
+
+    def busiest(self, shape: Shape) -> float:
+        """The elements that one rank waits for: in an exchange the most, otherwise the mean."""
+        if self.kind in EXCHANGES:
+            return most_lacking(shape, self.source, self.target)
+        return self.elements(shape) / len(self.source.ranks)
+
+
+def lower_bound(shape: Shape, source: Layout, target: Layout) -> int:
+    """The fewest elements that the ranks must receive in total, however they communicate.
+
+    Each rank must receive what it lacks. A pending reduction takes a message to add each further
+    term, and then one for each further copy of the result.
+    """
+    if not source.partial:
+        return lacking(shape, source, target)
+    return math.prod(shape) * (ways(source.partial) - 1 + target.copies - 1)
 
 
 def redistribute(
@@ -99,29 +118,101 @@ def _standard(source: Layout, target: Layout, policy: Policy) -> tuple[Move, ...
     """Standard collectives, for sizes that divide; None if an exchange is to be used."""
     axes = [*source.partial, *itertools.chain(*source.dims, *target.dims)]
     marks = sorted({axis.stride for axis in axes} | {axis.stride * axis.size for axis in axes})
-    if any(high % low for low, high in itertools.pairwise(marks)):
-        if policy == "least":
-            return None
-        whole = source.with_dims(((),) * len(source.dims))
-        return (
-            *_Walk(source, whole, None, policy).run(),
-            *_Walk(whole, target, None, policy).run(),
-        )
-    moves = _Walk(source, target, marks, policy).run()
-    return moves if policy != "least" or _frugal(moves) else None
+    if not any(high % low for low, high in itertools.pairwise(marks)):
+        return _Walk(source, target, marks, policy).run()
+    if policy == "least":
+        return None
+    # 2x3 and 3x2 have no common refinement, so only the axes that both have can stay.
+    shared = source.with_dims(tuple(map(_common, source.dims, target.dims)))
+    there = _Walk(source, shared, None, policy).run()
+    back = _Walk(shared, target, None, policy).run()
+    return (*there, *back) if there is not None and back is not None else None
 
 
-def _frugal(moves: tuple[Move, ...]) -> bool:
-    """Whether, reductions aside, no rank receives an element that it drops or passes on."""
-    kinds = [move.kind for move in moves if move.kind not in ("all_reduce", "reduce_scatter")]
-    rest = list(itertools.dropwhile("slice".__eq__, kinds))
+def _common(first: Axes, second: Axes) -> Axes:
+    """The major axes on which two dimensions agree."""
+    count = 0
+    while count < min(len(first), len(second)) and first[count] == second[count]:
+        count += 1
+    return first[:count]
+
+
+class _Step(NamedTuple):
+    kind: str
+    axes: Axes
+    joined: int = -1
+    divided: int = -1
+
+
+# For each dimension, the axes that it has yet to give up, and those that it has yet to take.
+_Todo = tuple[tuple[Axes, Axes], ...]
+# The elements that a rank receives, as a multiple of its shard; the number of collectives; these.
+_Route = tuple[float, int, tuple[_Step, ...]]
+
+
+def _after(todo: _Todo, step: _Step) -> _Todo:
+    changed, count = list(todo), len(step.axes)
+    if step.joined >= 0:
+        changed[step.joined] = todo[step.joined][0][:-count], todo[step.joined][1]
+    if step.divided >= 0:
+        changed[step.divided] = (), todo[step.divided][1][count:]
+    return tuple(changed)
+
+
+def _shrinking(todo: _Todo, partial: Axes) -> _Step | None:
+    """A slice, or else a reduction. Nothing is gained by putting one off."""
+    busy = {axis for surplus, _ in todo for axis in surplus}.union(partial)
+    for dim, (surplus, wanted) in enumerate(todo):
+        if wanted and not surplus and wanted[0] not in busy:
+            free = itertools.takewhile(lambda axis: axis not in busy, wanted)
+            return _Step("slice", tuple(free), divided=dim)
+    for dim, (surplus, wanted) in enumerate(todo):
+        if wanted and not surplus and wanted[0] in partial:
+            scattered = itertools.takewhile(partial.__contains__, wanted)
+            return _Step("reduce_scatter", tuple(scattered), divided=dim)
+    return _Step("all_reduce", partial) if partial else None
+
+
+def _choices(todo: _Todo, all_to_all: bool) -> Iterator[_Step]:
+    """The ways to give up some minor axes of one dimension."""
+    needed = {axis for _, wanted in todo for axis in wanted}
+    for giver, (surplus, _) in enumerate(todo):
+        for count in range(len(surplus), 0, -1):
+            axes = surplus[-count:]
+            if all_to_all:
+                for taker, (blocked, wanted) in enumerate(todo):
+                    if not blocked and wanted[:count] == axes:
+                        yield _Step("all_to_all", axes, giver, taker)
+            # A gather stops early only to free an axis, or to leave one for an all_to_all.
+            if count == len(surplus) or axes[0] in needed or surplus[-count - 1] in needed:
+                yield _Step("all_gather", axes, joined=giver)
+
+
+@lru_cache(maxsize=1 << 15)
+def _cheapest(todo: _Todo, all_to_all: bool) -> _Route:
+    """The steps that move the fewest elements, and of those the ones with fewest collectives."""
+    if step := _shrinking(todo, ()):
+        received, calls, rest = _cheapest(_after(todo, step), all_to_all)
+        return received / ways(step.axes), calls, (step, *rest)
+    routes: list[_Route] = []
+    for step in _choices(todo, all_to_all):
+        received, calls, rest = _cheapest(_after(todo, step), all_to_all)
+        size = ways(step.axes)
+        received = received * size + size - 1 if step.divided < 0 else received + 1 - 1 / size
+        routes.append((received, calls + 1, (step, *rest)))
+    return min(routes, key=lambda route: (round(route[0], 9), route[1]), default=(0.0, 0, ()))
+
+
+def _frugal(steps: Sequence[_Step]) -> bool:
+    """Whether no rank receives an element that it drops or passes on."""
+    rest = list(itertools.dropwhile("slice".__eq__, [step.kind for step in steps]))
     return rest == ["all_to_all"] or all(kind == "all_gather" for kind in rest)
 
 
 class _Walk:
     """Steps from one layout to another over a common refinement of their axes.
 
-    Moves that shrink shards go first: slice, reduce_scatter, all_reduce, all_to_all, all_gather.
+    In each step a dimension gives up axes that the target lacks there, or takes ones that it has.
     """
 
     def __init__(
@@ -143,13 +234,26 @@ class _Walk:
             atoms += [Axis(high // low, low) for low, high in itertools.pairwise(inside)][::-1]
         return tuple(atoms)
 
-    def run(self) -> tuple[Move, ...]:
-        while self.partial or self.dims != self.goal:
-            if not (self.shrink() or self.reduce() or self.permute()):
-                self.gather()
+    def run(self) -> tuple[Move, ...] | None:
+        kept = map(len, map(_common, self.start, self.goal))
+        todo = tuple([(a[n:], b[n:]) for a, b, n in zip(self.start, self.goal, kept)])
+        steps, partial = [], self.partial
+        while partial and (step := _shrinking(todo, partial)):
+            steps.append(step)
+            todo, partial = _after(todo, step), tuple([a for a in partial if a not in step.axes])
+        rest = _cheapest(todo, self.policy != "gather")[2]
+        if self.policy == "least" and not _frugal(rest):
+            # Reduce as far as possible with collectives, and exchange what is left.
+            if not steps:
+                return None
+            for step in steps:
+                self.emit(*step)
+            return (*self.moves, Move("send_recv", self.moves[-1].target, self.target))
+        for step in (*steps, *rest):
+            self.emit(*step)
         return tuple(self.moves)
 
-    def emit(self, kind: str, axes: Axes, joined: int = -1, divided: int = -1) -> bool:
+    def emit(self, kind: str, axes: Axes, joined: int, divided: int) -> None:
         if joined >= 0:
             self.dims[joined] = self.dims[joined][: -len(axes)]
         if divided >= 0:
@@ -164,45 +268,3 @@ class _Walk:
         before = self.moves[-1].target if self.moves else self.source
         after = before.with_dims(tuple(dims), self.partial)
         self.moves.append(Move(kind, before, after, axes, joined, divided))
-        return True
-
-    def wanted(self, dim: int) -> Axes:
-        """The axes that a dimension can take next; none while it has some to give up."""
-        now, goal = self.dims[dim], self.goal[dim]
-        return goal[len(now) :] if goal[: len(now)] == now else ()
-
-    def surplus(self, dim: int) -> Axes:
-        now, goal = self.dims[dim], self.goal[dim]
-        kept = 0
-        while kept < min(len(now), len(goal)) and now[kept] == goal[kept]:
-            kept += 1
-        return now[kept:]
-
-    def shrink(self) -> bool:
-        busy = {*self.partial, *itertools.chain(*self.dims)}
-        for dim in range(len(self.dims)):
-            if free := tuple(itertools.takewhile(lambda a: a not in busy, self.wanted(dim))):
-                return self.emit("slice", free, divided=dim)
-        return False
-
-    def reduce(self) -> bool:
-        if not self.partial:
-            return False
-        for dim in range(len(self.dims)):
-            if axes := tuple(itertools.takewhile(self.partial.__contains__, self.wanted(dim))):
-                return self.emit("reduce_scatter", axes, divided=dim)
-        return self.emit("all_reduce", self.partial)
-
-    def permute(self) -> bool:
-        if self.policy == "gather":
-            return False
-        for giver, taker in itertools.permutations(range(len(self.dims)), 2):
-            surplus, wanted = self.surplus(giver), self.wanted(taker)
-            for count in range(min(len(surplus), len(wanted)), 0, -1):
-                if surplus[-count:] == wanted[:count]:
-                    return self.emit("all_to_all", wanted[:count], giver, taker)
-        return False
-
-    def gather(self) -> None:
-        dim = next(dim for dim in range(len(self.dims)) if self.surplus(dim))
-        self.emit("all_gather", self.surplus(dim), joined=dim)

@@ -3,13 +3,25 @@
 from __future__ import annotations
 
 import itertools
+import math
 from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from simparallel.layout.layout import Box, Layout, Shape, Spans, coordinates, extent, offsets
+from simparallel.layout.layout import (
+    Axes,
+    Box,
+    Layout,
+    Ranges,
+    Shape,
+    Spans,
+    coordinates,
+    cut,
+    extent,
+    offsets,
+)
 
 
 class Piece(NamedTuple):
@@ -74,22 +86,43 @@ def _overlaps(held: Spans, wanted: Spans, steps: list[int]) -> list[list[tuple[i
     return result
 
 
-@lru_cache(maxsize=4096)
 def lacking(shape: Shape, source: Layout, target: Layout) -> int:
     """The elements that target ranks do not hold yet, in total: the least that must move."""
-    positions = {rank: position for position, rank in enumerate(source.ranks)}
-    shared = np.array([positions.get(rank, -1) for rank in target.ranks])
-    # Python integers: a plan's totals can pass 2**63.
-    wanted = np.ones(len(shared), object)
-    kept = (shared >= 0).astype(int).astype(object)
+    return _shortfall(shape, source, target)[0]
+
+
+def most_lacking(shape: Shape, source: Layout, target: Layout) -> int:
+    """The most elements that any one target rank does not hold yet."""
+    return _shortfall(shape, source, target)[1]
+
+
+@lru_cache(maxsize=4096)
+def _shortfall(shape: Shape, source: Layout, target: Layout) -> tuple[int, int]:
+    # A plan's totals can pass 2**63, and then take Python's integers.
+    kind = np.int64 if math.prod(shape) * len(target.ranks) < 2**63 else object
+    wanted = kept = np.ones(len(target.ranks), kind)
+    shared: slice | NDArray[np.int64] = slice(None)
+    if source.ranks != target.ranks:
+        positions = {rank: position for position, rank in enumerate(source.ranks)}
+        shared = np.array([positions.get(rank, -1) for rank in target.ranks])
+        kept = kept * (shared >= 0).astype(int)
     for dim, size in enumerate(shape):
-        have, want = _bounds(source, dim, size)[shared], _bounds(target, dim, size)
-        wanted *= want[:, 1] - want[:, 0]
-        overlap = np.minimum(have[:, 1], want[:, 1]) - np.maximum(have[:, 0], want[:, 0])
-        kept *= np.maximum(overlap, 0)
-    return int(wanted.sum() - kept.sum())
+        have, want = _bounds(source, dim, size)[:, shared], _bounds(target, dim, size)
+        wanted = wanted * (want[1] - want[0])
+        kept = kept * np.maximum(np.minimum(have[1], want[1]) - np.maximum(have[0], want[0]), 0)
+    missing = wanted - kept
+    return int(missing.sum()), int(missing.max())
 
 
 def _bounds(layout: Layout, dim: int, size: int) -> NDArray[np.int64]:
-    table = np.array([(span.start, span.stop) for span in layout.spans(dim, size)], np.int64)
-    return table[list(coordinates(len(layout.ranks), layout.dims[dim]))]
+    """The start and the stop of each position's interval, as two rows."""
+    explicit = layout.ranges[dim] if layout.ranges else None
+    return _intervals(len(layout.ranks), layout.dims[dim], size, layout.split, explicit)
+
+
+@lru_cache(maxsize=1024)
+def _intervals(
+    count: int, axes: Axes, size: int, split: str, explicit: Ranges | None
+) -> NDArray[np.int64]:
+    table = explicit or [(span.start, span.stop) for span in cut(size, axes, split)]
+    return np.array(table, np.int64)[list(coordinates(count, axes))].T.copy()

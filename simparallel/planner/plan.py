@@ -2,28 +2,38 @@
 
 from __future__ import annotations
 
+import os
 from functools import cached_property
 
 from simparallel.bus import Event
 from simparallel.graph import Graph
-from simparallel.planner import cost
+from simparallel.planner import cost, search, strategy_file
 from simparallel.planner.hazards import hazards
+from simparallel.planner.ledger import Ledger
 from simparallel.planner.lower import lower
 from simparallel.planner.partition import Partition, fixed_strategies
-from simparallel.planner.program import Compute, Program, Transfer
+from simparallel.planner.program import Program, Transfer
 from simparallel.planner.rulebook import Hazard, Strategy
-from simparallel.planner.search import choose
 from simparallel.planner.settings import Settings
 
 
 class Plan:
-    """The strategies, collectives, cost and hazards of one step. Get one from `sp.plan`."""
+    """The strategies, collectives, cost, memory and hazards of one step. Get one from `sp.plan`.
+
+    Printing a plan explains it, and it draws itself in a notebook.
+    """
 
     def __init__(self, graph: Graph, settings: Settings) -> None:
+        if settings.strategies:
+            strategy_file.impose(settings.strategies, graph)
         chosen = fixed_strategies(graph, settings)
+        self._given = {node for node in chosen if node.strategy is not None}
+        self._gap: float | None = None
         if settings.mode == "auto_parallel":
-            chosen = choose(graph, settings, chosen)
+            chosen, self._gap = search.choose(graph, settings, chosen)
         self._partition = Partition(graph, settings, chosen)
+        if settings.memory_limit is not None and self.memory > settings.memory_limit:
+            raise search.does_not_fit("This plan does not fit", "it", self.memory, settings)
 
     @property
     def devices(self) -> int:
@@ -43,21 +53,49 @@ class Plan:
 
     @cached_property
     def cost(self) -> float:
-        """Modelled seconds per step."""
-        calls = [x for x in self._program.instructions if isinstance(x, Compute)]
-        computing = sum(cost.compute_seconds(call.node, call.placement) for call in calls)
-        return computing + sum(
-            cost.transfer_seconds(e.bytes, self.devices) for e in self.collectives
+        """Modelled seconds per step on the `cluster`, on which nothing overlaps."""
+        cluster = self._partition.settings.cluster
+        return sum(self._ledger.seconds.values()) + sum(
+            cost.move_seconds(x.move, x.reads[0].shape, x.reads[0].dtype.itemsize, cluster)
+            for x in self._program.instructions
+            if isinstance(x, Transfer)
         )
+
+    @cached_property
+    def memory(self) -> int:
+        """The modelled peak of bytes on one rank during a step."""
+        return self._ledger.peak.bytes
+
+    @property
+    def gap(self) -> float | None:
+        """The share of the cost that a better plan might save.
+
+        It is 0 once the search has proven that there is none, and None if there was no search.
+        """
+        return self._gap
 
     @cached_property
     def hazards(self) -> tuple[Hazard, ...]:
         """Where MindSpore's own sharded numbers would differ from the unsharded ones."""
         return tuple(hazards(self._partition))
 
+    def save_strategies(self, path: str | os.PathLike[str]) -> None:
+        """Write the strategies as JSON, which `strategies=` and `--strategies` apply by name."""
+        settings = self._partition.settings
+        unread = settings.mindspore and settings.mode == "auto_parallel"
+        entries = [
+            strategy_file.Named(node.name, strategy, None if unread else node.out_strategy)
+            for node, strategy in self._partition.chosen.items()
+        ]
+        strategy_file.write(path, entries)
+
     @cached_property
     def _program(self) -> Program:
         return lower(self._partition)
+
+    @cached_property
+    def _ledger(self) -> Ledger:
+        return Ledger(self._partition)
 
     def __repr__(self) -> str:
         return f"<Plan: {len(self.strategies)} operators on {self.devices} ranks>"
