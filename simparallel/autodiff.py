@@ -26,7 +26,7 @@ def gradients(
     """
     active = {value for versions in sources for value in versions if is_float(value.dtype)}
     for node in nodes:
-        if not active.isdisjoint(node.inputs):
+        if node.op.remote or not active.isdisjoint(node.inputs):
             active.update([value for value in node.outputs if is_float(value.dtype)])
     graph.differentiated.update(nodes)
     graph.losses += [output for output, _ in seeds]
@@ -37,10 +37,10 @@ def gradients(
         for output, seed in seeds:
             terms.setdefault(output, []).append((seed, None))
         for node in reversed(nodes):
-            if active.isdisjoint(node.inputs):
+            if active.isdisjoint(node.inputs) and not node.op.remote:
                 continue
             upstream = [_sum(graph, x, terms[x]) if x in terms else None for x in node.outputs]
-            if any(upstream):
+            if any(upstream) or node.op.remote:
                 for value, gradient in zip(node.inputs, _differentiate(graph, node, upstream)):
                     if gradient is not None and value in active:
                         terms.setdefault(value, []).append((gradient, node))
