@@ -6,13 +6,14 @@ import contextlib
 import json
 import signal
 import time
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 import pytest
 
 FORMAT_VERSION = 1
+NOT_RUN = "not run"
 Record = dict[str, Any]
 
 
@@ -32,6 +33,12 @@ def store(results: Path, record: Record) -> None:
     name = record["id"].partition("::")[0].removesuffix(".py")
     with (results / f"{name}.jsonl").open("a") as file:
         print(json.dumps({"version": FORMAT_VERSION, **record}), file=file)
+
+
+def forget(results: Path, tests: Iterable[str]) -> None:
+    """Mark these tests as waiting to be run."""
+    for test in tests:
+        store(results, {"id": test, "outcome": NOT_RUN, "error": "Not run."})
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -70,8 +77,9 @@ class _Recorder:
         store(self.results, record | {"error": _describe(error.__cause__ or error)})
 
     def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> None:
-        done = load(self.results)
+        done = {test for test, x in load(self.results).items() if x["outcome"] != NOT_RUN}
         items[:] = [item for item in items if _test_id(item.nodeid) not in done]
+        forget(self.results, [_test_id(item.nodeid) for item in items])
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, Any, Any]:
@@ -116,11 +124,3 @@ class _Recorder:
         self.record.update(getattr(report, "simparallel", {}))
         if not report.passed:
             self.record["outcome"] = report.outcome
-
-
-def forget(results: Path, tests: set[str]) -> None:
-    """Drop the records of these tests, so that they run again."""
-    for name in {test.partition("::")[0].removesuffix(".py") for test in tests}:
-        path = results / f"{name}.jsonl"
-        lines = path.read_text().splitlines(keepends=True)
-        path.write_text("".join(x for x in lines if json.loads(x)["id"] not in tests))

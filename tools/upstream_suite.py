@@ -72,10 +72,11 @@ def gather(options: argparse.Namespace) -> dict[str, tally.Record]:
     """One record for each test. Those of a file that cannot be imported all get its error."""
     stored, records = recorder.load(options.results), {}
     for name in options.files:
-        absent = stored.get(name, {"outcome": "not run", "error": "Not run."})
+        absent = stored.get(name, {"outcome": recorder.NOT_RUN, "error": "Not run."})
         found = {test: x for test, x in stored.items() if test.startswith(f"{name}::")}
         plain = {test.partition("[")[0] for test in found}
         missing = [test for test in tests_in(options.suite / name) if test not in plain]
+        missing += [test for test, x in found.items() if x["outcome"] == recorder.NOT_RUN]
         records |= found | {test: absent | {"id": test} for test in missing}
     return records
 
@@ -88,11 +89,11 @@ def forget(options: argparse.Namespace, labels: list[tally.Label]) -> None:
 
     stored = recorder.load(options.results)
     chosen = [x for test, x in stored.items() if test.partition("::")[0] in options.files]
-    recorder.forget(options.results, {record["id"] for record in chosen if stale(record)})
+    recorder.forget(options.results, [record["id"] for record in chosen if stale(record)])
 
 
 def pending(options: argparse.Namespace) -> list[str]:
-    waiting = [test for test, x in gather(options).items() if x["outcome"] == "not run"]
+    waiting = [test for test, x in gather(options).items() if x["outcome"] == recorder.NOT_RUN]
     return sorted({test.partition("::")[0] for test in waiting})
 
 
@@ -120,11 +121,11 @@ def run(options: argparse.Namespace, root: Path) -> None:
     log = options.results / "pytest.log"
     while files := pending(options):
         print(f"{len(files)} files to go, from {files[0]}", file=sys.stderr)
-        before = len(recorder.load(options.results))
+        before = recorder.load(options.results)
         with log.open("a") as output:
             batch = [str(SUITE / name) for name in files[:BATCH]]
             subprocess.run(command + batch, cwd=root, env=environment, stdout=output, stderr=output)
-        if len(recorder.load(options.results)) == before:
+        if recorder.load(options.results) == before:
             raise SystemExit(f"pytest ran no test of {files[0]}. See {log}.")
 
 

@@ -108,7 +108,3 @@ class GlobalComm:
 
     INITED = False
     CHECK_ENVS = True
-
-
-def reset_cost_model_context() -> None:
-    """The cost model has no options to reset."""

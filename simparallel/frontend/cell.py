@@ -10,11 +10,12 @@ from simparallel.errors import Unsupported
 from simparallel.frontend import context, inspection, launch
 from simparallel.frontend.job import map_nested
 from simparallel.frontend.parameter import UNNAMED, Parameter, ParameterTuple
-from simparallel.frontend.primitive import Primitive
+from simparallel.frontend.primitive import Primitive, primitive_for
 from simparallel.frontend.tensor import Tensor
 from simparallel.frontend.tracer import Call, Tracer, active
 from simparallel.graph.dtypes import FLOAT16, FLOAT32, checked, is_float
-from simparallel.operators.shape import Cast
+from simparallel.operators.shape import Cast, Identity
+from simparallel.operators.state import Assign
 from simparallel.planner import strategy
 from simparallel.planner.settings import at_least
 
@@ -33,6 +34,7 @@ class Cell:
     _training = False
     _precision: Any = None
     _plan: Any = None
+    _strategies: Any = None
     # With `pipeline_stages`, the stage that runs this cell. Without one it follows its inputs.
     pipeline_stage: int | None = None
 
@@ -46,10 +48,21 @@ class Cell:
         raise TypeError(f"{type(self).__name__} must define construct.")
 
     def __setattr__(self, name: str, value: Any) -> None:
+        held = vars(self).get(name)
+        if isinstance(held, Parameter) and _is_data_for_parameter(value):
+            # As in MindSpore, this writes to the parameter and does not replace it.
+            if active():
+                primitive_for(Assign)()(held, value)
+            else:
+                held.set_data(value)
+            return
         if isinstance(value, Primitive):
             value._label = value._label or name
         elif isinstance(value, Parameter):
             value.name = name if value.name == UNNAMED else value.name
+        elif _is_parameter_list(value):
+            for index, parameter in enumerate(value):
+                parameter.name = f"{name}.{index}" if parameter.name == UNNAMED else parameter.name
         elif isinstance(value, Cell) and self._auto_prefix:
             value.update_parameters_name(f"{name}.")
         elif name == "pipeline_stage" and value is not None:
@@ -75,7 +88,12 @@ class Cell:
             entered, named = args, kwargs
             if self._precision is not None:
                 entered, named = map_nested(functools.partial(_cast, tracer), (args, kwargs))
-            output = self.construct(*entered, **named)
+            if self._strategies is None:
+                output = self.construct(*entered, **named)
+            else:
+                output = self._construct_sharded(entered, named)
+            if hasattr(type(self), "bprop"):
+                output = map_nested(functools.partial(_without_gradient, tracer), output)
         finally:
             graph.scope, tracer.precision = outer
         if self._data_parallel and (settings := tracer.settings).mode == "auto_parallel":
@@ -88,6 +106,22 @@ class Cell:
         if not kwargs:
             tracer.calls[id(self)] = self, Call(args, output, start, len(graph.nodes), graph.writes)
         return output
+
+    def _construct_sharded(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        of_inputs, of_outputs = self._strategies
+        output = self.construct(*_laid_out(args, of_inputs, "in_strategy"), **kwargs)
+        if of_outputs is None:
+            return output
+        if isinstance(output, tuple):
+            return _laid_out(output, of_outputs, "out_strategy")
+        return _laid_out((output,), of_outputs, "out_strategy")[0]
+
+    def shard(self: C, in_strategy: tuple[Any, ...], out_strategy: Any = None) -> C:
+        """Lay out each input and output by a tuple of counts or a layout. None leaves one free."""
+        if not (isinstance(in_strategy, tuple) and isinstance(out_strategy, tuple | None)):
+            raise TypeError("A cell's in_strategy and out_strategy are tuples, one entry a tensor.")
+        self._strategies = in_strategy, out_strategy
+        return self
 
     def name_cells(self) -> dict[str, Cell]:
         """The cells directly inside this one, by attribute."""
@@ -120,6 +154,8 @@ class Cell:
                     found = [(attribute, item)]
                 elif isinstance(item, ParameterTuple):
                     found = [(parameter.name, parameter) for parameter in item]
+                elif _is_parameter_list(item):
+                    found = [(f"{attribute}.{i}", parameter) for i, parameter in enumerate(item)]
                 else:
                     continue
                 for name, parameter in found:
@@ -264,6 +300,40 @@ class _WithKeywords(Cell):
 
     def construct(self, *args: Any) -> Any:
         return self.cell(*args, **self.keywords)
+
+
+class _Bprop(Identity):
+    """Marks an output of a cell that defines its own gradient."""
+
+    def gradient(self, *values: Any) -> Any:
+        raise Unsupported("Differentiating a cell that defines bprop is not supported.")
+
+
+def _without_gradient(tracer: Tracer, item: Any) -> Any:
+    return (
+        Tensor._traced(_Bprop()(item._lift(tracer)), tracer) if isinstance(item, Tensor) else item
+    )
+
+
+def _laid_out(items: tuple[Any, ...], strategy: tuple[Any, ...], name: str) -> tuple[Any, ...]:
+    if len(strategy) != len(items):
+        raise ValueError(f"The cell's {name} has {len(strategy)} entries for {len(items)} tensors.")
+    return tuple(
+        item if entry is None else primitive_for(Identity)().shard((entry,))(item)
+        for item, entry in zip(items, strategy)
+    )
+
+
+def _is_data_for_parameter(value: Any) -> bool:
+    return isinstance(value, Tensor) and (active() is not None or not isinstance(value, Parameter))
+
+
+def _is_parameter_list(value: Any) -> bool:
+    return (
+        type(value) in (list, tuple)
+        and bool(value)
+        and all(isinstance(x, Parameter) for x in value)
+    )
 
 
 def _cast(tracer: Tracer, item: Any) -> Any:

@@ -24,16 +24,24 @@ def set_seed(seed: int) -> None:
 
 
 class Initializer:
-    """A way to fill a tensor. A subclass defines `draw`."""
+    """A way to fill a tensor. A subclass defines `draw`, or as in MindSpore `_initialize(arr)`."""
 
     random = True
 
     def draw(self, rng: Generator, shape: Shape) -> Array:
         """The values."""
-        raise Unsupported(f"{type(self).__name__} must define draw(rng, shape).")
+        raise TypeError(f"{type(self).__name__} must define draw(rng, shape) or _initialize(arr).")
+
+    def __call__(self, arr: Array) -> None:
+        """Fill an array in place."""
+        arr[...] = self.recipe(arr.shape, arr.dtype)()
 
     def recipe(self, shape: Shape, dtype: DType) -> Callable[[], Array]:
         """A function that gives the same values at every call."""
+        if fill := getattr(self, "_initialize", None):  # which may draw from anywhere, so only once
+            array = np.zeros(shape, dtype)
+            fill(array)
+            return lambda: frozen(array)
         seed = np.random.randint(2**31)
         return lambda: frozen(np.asarray(self.draw(np.random.default_rng(seed), shape), dtype))
 

@@ -57,8 +57,8 @@ def parameter_layouts(plan: Plan | None, construct: Callable[..., Any]) -> dict[
 def shard_strategies(plan: Plan | None) -> dict[str, list[list[int]]]:
     """Each operator's strategy as lists, under a name such as "Default/fc1/MatMul-op0".
 
-    `_VirtualDataset` stands for the inputs, and a `_VirtualOutput` for each output of a graph that
-    does not train.
+    `_VirtualDataset` stands for the inputs, and a `_VirtualOutput` for each output that has
+    dimensions, if the graph does not train.
     """
     if plan is None:
         raise ValueError("This cell has not been compiled.")
@@ -72,7 +72,7 @@ def shard_strategies(plan: Plan | None) -> dict[str, list[list[int]]]:
     ]
     entries.append((["_VirtualDataset"], inputs))
     for role, _, value, like in graph.results:
-        if role == "output" and not graph.losses:
+        if role == "output" and value.ndim and not graph.losses:
             entries.append(
                 (["_VirtualOutput"], [partition.result_layout(role, value, like).splits])
             )

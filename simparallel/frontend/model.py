@@ -10,6 +10,7 @@ from typing import Any
 
 from simparallel.errors import Unsupported
 from simparallel.frontend import context, launch, nn
+from simparallel.frontend.amp import build_train_network
 from simparallel.frontend.callback import Callback, RunContext
 from simparallel.frontend.cell import Cell
 from simparallel.frontend.driver import Driver
@@ -51,7 +52,7 @@ class Model:
             raise ValueError("A loss_scale_manager needs an optimizer.")
         else:
             step = network if loss_fn is None else nn.WithLossCell(network, loss_fn)
-        self.train_network = self._train_network = step
+        self.train_network = step
         if eval_indexes is not None and len(eval_indexes) != 3:
             raise ValueError("eval_indexes must be the positions of loss, prediction and label.")
         if self._metrics and eval_network is None:
@@ -64,6 +65,12 @@ class Model:
         if context._settings().partitions:
             for cell in (step, step if eval_network is None else eval_network, network):
                 cell.set_auto_parallel()
+
+    @property
+    def _train_network(self) -> Any:
+        plan = self.train_network._plan
+        staged = plan is not None and plan._partition.settings.pipeline_stages > 1
+        return _StageView(self.train_network) if staged else self.train_network
 
     def train(
         self,
@@ -136,12 +143,22 @@ class Model:
         return self.predict_network.set_train(False).set_auto_parallel()
 
 
-def build_train_network(network: Cell, optimizer: Any, loss_fn: Any, **options: Any) -> Cell:
-    for name, value in options.items():
-        if value is not None and (name, value) != ("level", "O0"):
-            raise Unsupported(f"Model's option {name} is not supported.")
-    step = network if loss_fn is None else nn.WithLossCell(network, loss_fn)
-    return nn.TrainOneStepCell(step, optimizer)
+class _StageView:
+    """A pipelined cell as the process of `global_rank` has it: without other stages' parameters."""
+
+    def __init__(self, cell: Cell) -> None:
+        self._cell = cell
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._cell, name)
+
+    def parameters_and_names(self) -> Iterator[tuple[str, Any]]:
+        partition = self._cell._plan._partition
+        rank = context.get_auto_parallel_context("global_rank")
+        for path, parameter in self._cell.parameters_and_names():
+            leaf = partition.graph.state.get(parameter.name)
+            if leaf is None or rank in partition.home(leaf.value).ranks:
+                yield path, parameter
 
 
 class _Loop:

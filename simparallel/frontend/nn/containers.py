@@ -13,42 +13,72 @@ class CellList(Cell):
 
     def __init__(self, cells: Iterable[Cell] = (), auto_prefix: bool = True) -> None:
         super().__init__(auto_prefix)
-        self._order: list[Cell] = []
+        # Each cell with its name, or None if it is named by its position.
+        self._entries: list[tuple[str | None, Cell]] = []
         self._prefix = ""
         self.extend(cells)
 
-    def _add(self, name: str, cell: Cell) -> None:
-        if not isinstance(cell, Cell):
-            raise TypeError(f"{type(self).__name__} holds Cells, not {type(cell).__name__}.")
-        setattr(self, name, cell)
-        if self._auto_prefix:
-            cell.update_parameters_name(f"{self._prefix}{name}.")
-        self._order.append(cell)
+    def name_cells(self) -> dict[str, Cell]:
+        """The cells in order, and then any held in attributes."""
+        listed = {name or str(index): cell for index, (name, cell) in enumerate(self._entries)}
+        return listed | super().name_cells()
 
     def update_parameters_name(self, prefix: str = "", recurse: bool = True) -> None:
-        """Name each parameter by `prefix` and its path, in cells appended later too."""
+        """Name each parameter by `prefix` and its path, in cells added later too."""
         self._prefix = prefix
         super().update_parameters_name(prefix, recurse)
 
+    def _entry(self, cell: Cell, name: str | None = None) -> tuple[str | None, Cell]:
+        if not isinstance(cell, Cell):
+            raise TypeError(f"{type(self).__name__} holds Cells, not {type(cell).__name__}.")
+        return name, cell
+
+    def _rename(self, start: int = 0) -> None:
+        for index, (name, cell) in enumerate(self._entries[start:], start):
+            if self._auto_prefix:
+                cell.update_parameters_name(f"{self._prefix}{name or index}.")
+
     def append(self, cell: Cell) -> CellList:
         """Add a cell at the end."""
-        self._add(str(len(self)), cell)
+        self._entries.append(self._entry(cell))
+        self._rename(len(self) - 1)
         return self
 
     def extend(self, cells: Iterable[Cell]) -> CellList:
         """Add cells at the end."""
-        for cell in cells:
+        for cell in list(cells):
             self.append(cell)
         return self
 
+    __iadd__ = extend
+
+    def insert(self, index: int, cell: Cell) -> None:
+        """Add a cell before a position."""
+        self._entries.insert(index, self._entry(cell))
+        self._rename()
+
+    def __setitem__(self, index: int, cell: Cell) -> None:
+        self._entries[index] = self._entry(cell, self._entries[index.__index__()][0])
+        self._rename()
+
+    def __delitem__(self, index: int | slice) -> None:
+        del self._entries[index]
+        self._rename()
+
     def __len__(self) -> int:
-        return len(self._order)
+        return len(self._entries)
 
     def __iter__(self) -> Iterator[Cell]:
-        return iter(self._order)
+        return (cell for _, cell in self._entries)
 
     def __getitem__(self, index: Any) -> Any:
-        return self._order[index]
+        """A cell, or for a slice a container that shares the cells and leaves their names."""
+        if not isinstance(index, slice):
+            return self._entries[int(index)][1]
+        part = (SequentialCell if isinstance(self, SequentialCell) else CellList)()
+        part._auto_prefix, part._entries = False, self._entries[index]
+        part._training, part._precision = self._training, self._precision
+        return part
 
 
 class SequentialCell(CellList):
@@ -57,10 +87,17 @@ class SequentialCell(CellList):
     def __init__(self, *cells: Any) -> None:
         super().__init__()
         given = cells[0] if len(cells) == 1 and isinstance(cells[0], list | tuple | dict) else cells
-        for name, cell in given.items() if isinstance(given, dict) else enumerate(given):
-            self._add(str(name), cell)
+        named = given.items() if isinstance(given, dict) else [(None, cell) for cell in given]
+        self._entries += [self._entry(cell, name and str(name)) for name, cell in named]
+        self._rename()
+
+    def __getattr__(self, name: str) -> Cell:
+        for key, cell in vars(self).get("_entries", ()):
+            if key == name:
+                return cell
+        raise AttributeError(f"{type(self).__name__} has no attribute {name!r}.")
 
     def construct(self, x: Any) -> Any:
-        for cell in self._order:
+        for cell in self:
             x = cell(x)
         return x

@@ -7,7 +7,7 @@ from typing import Any
 from simparallel.frontend import ops
 from simparallel.frontend.cell import Cell
 from simparallel.frontend.initializer import initializer
-from simparallel.frontend.nn.activations import PReLU, ReLU, get_activation, require_positive  # noqa: F401
+from simparallel.frontend.nn.activations import get_activation, require_positive
 from simparallel.frontend.parameter import Parameter
 from simparallel.frontend.tensor import Tensor
 
@@ -81,6 +81,53 @@ class Conv2d(Cell):
 
     def construct(self, x: Tensor) -> Any:
         y = self.conv2d(x, self.weight)
+        return self.bias_add(y, self.bias) if self.has_bias else y
+
+
+class Conv2dTranspose(Cell):
+    """The adjoint of a convolution. Its primitives are `.conv2d_transpose` and `.bias_add`."""
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: Any,
+        stride: Any = 1,
+        pad_mode: str = "same",
+        padding: Any = 0,
+        dilation: Any = 1,
+        group: int = 1,
+        has_bias: bool = False,
+        weight_init: Any = "normal",
+        bias_init: Any = "zeros",
+    ) -> None:
+        super().__init__()
+        require_positive(in_channels=in_channels, out_channels=out_channels, group=group)
+        if out_channels % group:
+            raise ValueError(f"group {group} does not divide out_channels {out_channels}.")
+        self.in_channels, self.out_channels, self.has_bias = in_channels, out_channels, has_bias
+        self.conv2d_transpose = ops.Conv2DTranspose(
+            in_channels, kernel_size, pad_mode, padding, None, 1, stride, dilation, group
+        )
+        self.bias_add = ops.BiasAdd()
+        self._forward = ops.Conv2D(
+            in_channels, kernel_size, 1, pad_mode, padding, stride, dilation, group
+        )._op
+        shape = (in_channels, out_channels // group, *self._forward.kernel_size)
+        self.weight = Parameter(initializer(weight_init, shape))
+        self.bias = Parameter(initializer(bias_init, (out_channels,))) if has_bias else None
+
+    def construct(self, x: Tensor) -> Any:
+        if x.ndim != 4:
+            raise ValueError(f"Conv2dTranspose needs 4 dimensions, not the shape {x.shape}.")
+        op, sizes = self._forward, [x.shape[0], self.out_channels]
+        for axis, size in enumerate(x.shape[2:]):
+            stride = op.stride[2 + axis]
+            overlap = op.dilation[2 + axis] * (op.kernel_size[axis] - 1) + 1 - stride
+            padded = overlap - sum(op.pad[2 * axis : 2 * axis + 2])
+            extra = {"same": 0, "valid": max(overlap, 0), "pad": padded}[op.pad_mode]
+            sizes.append(size * stride + extra)
+        y = self.conv2d_transpose(x, self.weight, tuple(sizes))
         return self.bias_add(y, self.bias) if self.has_bias else y
 
 

@@ -12,7 +12,7 @@ from simparallel.frontend import ops
 _REGULAR = """
     abs acosh add asin asinh assign assign_add assign_sub atan atan2 atanh bitwise_and bitwise_or
     bitwise_xor cast ceil cos cosh depend equal erf erfc exp expand_dims expm1 fill floor floor_div
-    floor_mod gather gather_d gather_nd greater greater_equal identity less less_equal log log1p
+    floor_mod gather gather_d gather_nd greater greater_equal identity less less_equal log
     logical_and logical_not logical_or maximum minimum mul neg not_equal ones ones_like partial pow
     rank reduce_max reduce_mean reduce_min reduce_prod reduce_sum reshape rsqrt scalar_to_array
     scalar_to_tensor scatter_update select shape sigmoid sin sinh size slice sqrt square squeeze
@@ -32,6 +32,7 @@ _PRIMITIVES = {name: name.title().replace("_", "") for name in _REGULAR.split()}
     "gt": "Greater",
     "isfinite": "IsFinite",
     "le": "LessEqual",
+    "log1p": "Log1p",
     "neg_tensor": "Neg",
     "pows": "Pow",
     "relu": "ReLU",

@@ -6,13 +6,15 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from simparallel.frontend.primitive import Primitive
+from simparallel.frontend.primitive import Primitive, primitive_for
 from simparallel.frontend.tensor import Tensor
 from simparallel.graph.dtypes import FLOAT32, INT32
+from simparallel.operators.shape import Fill
 
 __all__ = [
     "DType",
     "Depend",
+    "Ones",
     "Partial",
     "Rank",
     "ScalarToArray",
@@ -20,6 +22,7 @@ __all__ = [
     "Shape",
     "Size",
     "TupleToArray",
+    "Zeros",
 ]
 
 
@@ -73,6 +76,20 @@ class Partial(_Query):
 
     def answer(self, function: Callable[..., Any], *args: Any) -> Callable[..., Any]:
         return functools.partial(function, *args)
+
+
+class Zeros(_Query):
+    """Zeros of a shape and a dtype."""
+
+    def answer(self, shape: Any, dtype: Any) -> Any:
+        return primitive_for(Fill)()(dtype, shape, 0)
+
+
+class Ones(_Query):
+    """Ones of a shape and a dtype."""
+
+    def answer(self, shape: Any, dtype: Any) -> Any:
+        return primitive_for(Fill)()(dtype, shape, 1)
 
 
 class ScalarToTensor(_Query):
