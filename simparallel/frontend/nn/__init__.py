@@ -27,6 +27,7 @@ from simparallel.frontend.nn.embedding import Embedding, EmbeddingLookup, MultiF
 from simparallel.frontend.nn.layers import (
     AvgPool2d,
     Conv2d,
+    Conv2dTranspose,
     Dense,
     Flatten,
     MaxPool2d,
@@ -37,7 +38,19 @@ from simparallel.frontend.nn.loss_scale import (
     FixedLossScaleUpdateCell,
     TrainOneStepWithLossScaleCell,
 )
-from simparallel.frontend.nn.losses import LossBase, MSELoss, SoftmaxCrossEntropyWithLogits
+from simparallel.frontend.nn.losses import (
+    BCELoss,
+    BCEWithLogitsLoss,
+    CosineEmbeddingLoss,
+    L1Loss,
+    LossBase,
+    MAELoss,
+    MSELoss,
+    RMSELoss,
+    SmoothL1Loss,
+    SoftMarginLoss,
+    SoftmaxCrossEntropyWithLogits,
+)
 from simparallel.frontend.nn.metrics import MAE, MSE, Accuracy, Loss, Metric
 from simparallel.frontend.nn.normalization import BatchNorm1d, BatchNorm2d, LayerNorm
 from simparallel.frontend.nn.optim import SGD, Momentum, Optimizer
@@ -81,6 +94,8 @@ __all__ = [
     "Adam",
     "AdamWeightDecay",
     "AvgPool2d",
+    "BCELoss",
+    "BCEWithLogitsLoss",
     "BatchNorm1d",
     "BatchNorm2d",
     "Cell",
@@ -88,7 +103,9 @@ __all__ = [
     "ClipByNorm",
     "ClippedOptimizer",
     "Conv2d",
+    "Conv2dTranspose",
     "CosineDecayLR",
+    "CosineEmbeddingLoss",
     "Dense",
     "Dropout",
     "DynamicLossScaleUpdateCell",
@@ -103,6 +120,7 @@ __all__ = [
     "HSigmoid",
     "HSwish",
     "InverseDecayLR",
+    "L1Loss",
     "Lamb",
     "LayerNorm",
     "LazyAdam",
@@ -111,6 +129,7 @@ __all__ = [
     "LogSoftmax",
     "Loss",
     "LossBase",
+    "MAELoss",
     "MSELoss",
     "MaxPool2d",
     "Metric",
@@ -122,11 +141,14 @@ __all__ = [
     "PReLU",
     "PipelineCell",
     "PolynomialDecayLR",
+    "RMSELoss",
     "ReLU",
     "ReLU6",
     "ResizeBilinear",
     "SequentialCell",
     "Sigmoid",
+    "SmoothL1Loss",
+    "SoftMarginLoss",
     "Softmax",
     "SoftmaxCrossEntropyWithLogits",
     "Tanh",
