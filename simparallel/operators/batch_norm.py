@@ -55,6 +55,7 @@ class BatchNorm(Operator):
 
     writes: ClassVar[dict[int, int]] = {3: 3, 4: 4}
     conventional = (3, 4)
+    attributes = ("group_size",)
     roundings = 10
     ndims = range(2, 5, 2)
 

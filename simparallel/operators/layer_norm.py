@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -20,10 +21,9 @@ from simparallel.operators.base import (
     dimension,
     floats,
     fold,
-    only_first,
 )
 from simparallel.operators.reduce import ReduceMean, sum_to
-from simparallel.operators.shape import Cast
+from simparallel.operators.shape import Cast, filled
 
 
 class _LayerNorm(Operator):
@@ -74,11 +74,16 @@ class LayerNorm(_LayerNorm):
         y = centred / Sqrt()(variance + self.epsilon) * gamma + beta
         return Cast(x.dtype)(y), mean, variance
 
-    def gradient(self, x: Value, gamma: Value, *rest: Any) -> tuple[Value, ...]:
-        _, _, mean, variance, dy, *others = rest
-        only_first(self, others)
+    def gradient(self, x: Value, gamma: Value, *rest: Any) -> tuple[Value | None, ...]:
+        _, _, mean, variance, dy, dmean, dvariance = rest
         grad = LayerNormGrad(self.begin_norm_axis, self.begin_params_axis, self.epsilon)
-        return tuple(grad(dy, x, gamma, mean, variance))
+        dx, *dparameters = grad(dy, x, gamma, mean, variance) if dy else (filled(x, 0), None, None)
+        count = math.prod(x.shape[axis] for axis in self.axes(x.ndim))
+        if dmean:
+            dx = dx + dmean / count
+        if dvariance:
+            dx = dx + (x - mean) * (dvariance * (2 / count))
+        return Cast(x.dtype)(dx), *dparameters
 
     def magnitude(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> tuple[Array, ...]:
         x, gamma, beta = map(np.abs, inputs)
