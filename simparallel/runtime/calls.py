@@ -94,7 +94,7 @@ def _local_shapes(slot: Slot) -> list[Shape]:
     """One shape if all ranks have it; otherwise one per position."""
     layout = slot.layout
     shape = tuple([size // ways(axes) for size, axes in zip(slot.shape, layout.dims)])
-    if math.prod(shape) * math.prod(layout.splits) == math.prod(slot.shape):
+    if not layout.ranges and math.prod(shape) * math.prod(layout.splits) == math.prod(slot.shape):
         return [shape]
     shapes = [extent(box) for box in layout.boxes(slot.shape)]
     return [shapes[block] for block in layout.blocks]
