@@ -4,11 +4,15 @@ from __future__ import annotations
 
 from typing import Any
 
+import numba
+import numpy as np
 from llvmlite import binding, ir
 from numba.core import cgutils, types
 from numba.extending import get_cython_function_address, intrinsic
 
-from simparallel.kernels.jit import Array, helper, kernel
+from simparallel.kernels.jit import CHECKED, Array, at, helper, kernel
+
+_PLAIN, _TRANSPOSED = b"NT"
 
 # Cached kernels refer to gemm by name, because its address changes with every process.
 for _name in ("sgemm", "dgemm"):
@@ -30,8 +34,10 @@ def _fortran_gemm(
             return builder.bitcast(cgutils.alloca_once_value(builder, value), cgutils.voidptr_t)
 
         def data(index: int) -> Any:
-            array = context.make_array(signature.args[index])(context, builder, arguments[index])
-            return builder.bitcast(array.data, cgutils.voidptr_t)
+            kind, value = signature.args[index], arguments[index]
+            if isinstance(kind, types.Array):
+                value = context.make_array(kind)(context, builder, value).data
+            return builder.bitcast(value, cgutils.voidptr_t)
 
         def narrowed(index: int, bits: int) -> list[Any]:
             values = cgutils.unpack_tuple(builder, arguments[index])
@@ -47,6 +53,29 @@ def _fortran_gemm(
         return context.get_dummy_value()
 
     return types.void(flags, sizes, a, b, beta, c), generate
+
+
+def _numpy_gemm(flags: Any, sizes: Any, a: Array, b: Array, beta: float, c: Array) -> None:
+    def matrix(flat: Array, rows: int, columns: int, lead: int, flag: int = _PLAIN) -> Array:
+        steps = (flat.itemsize, lead * flat.itemsize)
+        steps = steps if flag == _PLAIN else steps[::-1]
+        return np.lib.stride_tricks.as_strided(flat, (rows, columns), steps)
+
+    m, n, k, lda, ldb, ldc = sizes
+    out, found = (
+        matrix(c, m, n, ldc),
+        matrix(a, m, k, lda, flags[0]) @ matrix(b, k, n, ldb, flags[1]),
+    )
+    out[...] = out + found if beta else found
+
+
+_gemm: Any = _numpy_gemm if numba.config.DISABLE_JIT else _fortran_gemm
+
+
+@helper
+def _require_room(flat: Array, rows: int, columns: int, lead: int) -> None:
+    if lead < columns or (rows - 1) * lead + columns > flat.size:
+        raise IndexError("a matrix is out of bounds")
 
 
 @helper
@@ -73,12 +102,25 @@ def gemm(
                 for column in range(n):
                     c[row * ldc + column] = 0
         return
-    flags = (84 if tb else 78, 84 if ta else 78)  # "T" or "N"
-    _fortran_gemm(flags, (n, m, k, ldb, lda, ldc), b, a, beta, c)
+    if CHECKED:
+        _require_room(a, k if ta else m, m if ta else k, lda)
+        _require_room(b, n if tb else k, k if tb else n, ldb)
+        _require_room(c, m, n, ldc)
+    flags = (_TRANSPOSED if tb else _PLAIN, _TRANSPOSED if ta else _PLAIN)
+    _gemm(flags, (n, m, k, ldb, lda, ldc), b, a, beta, c)
 
 
 @kernel
 def matmul(a: Array, b: Array, out: Array, ta: bool, tb: bool) -> None:
     m, n = out.shape
     k = a.shape[0] if ta else a.shape[1]
-    gemm(ta, tb, m, n, k, a.ravel(), a.shape[1], b.ravel(), b.shape[1], 0.0, out.ravel(), n)
+    gemm(ta, tb, m, n, k, at(a, 0), a.shape[1], at(b, 0), b.shape[1], 0.0, at(out, 0), n)
+
+
+@kernel
+def product(a: Array, b: Array, c: Array, form: tuple[int, ...]) -> None:
+    """`gemm` on parts of flat arrays. In `form`, each matrix has an offset and a row length."""
+    ta, tb, m, n, k, a_at, lda, b_at, ldb, beta, c_at, ldc = form
+    gemm(
+        ta != 0, tb != 0, m, n, k, at(a, a_at), lda, at(b, b_at), ldb, 1.0 * beta, at(c, c_at), ldc
+    )

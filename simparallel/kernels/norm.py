@@ -4,23 +4,20 @@ from __future__ import annotations
 
 import math
 
-from simparallel.kernels.jit import Array, helper, kernel
+from simparallel.kernels.jit import Array, at, kernel
 
-
-@helper
-def _like(array: Array, value: float) -> float:
-    """A number in the array's dtype, so that float32 loops stay float32."""
-    return array.dtype.type(value)
+# Each kernel rounds its coefficients to `real`, so that float32 loops stay float32.
 
 
 @kernel
 def channel_variance(x: Array, mean: Array, out: Array, count: int) -> None:
     """This shard's share of the variance about a mean that is already global."""
-    for c in range(x.shape[1]):
+    (batch, channels, rest), real = x.shape, x.dtype.type
+    for c in range(channels):
         total, centre = 0.0, mean[c]
-        for n in range(x.shape[0]):
-            line, part = x[n, c], _like(x, 0)
-            for i in range(line.size):
+        for n in range(batch):
+            line, part = at(x, (n * channels + c) * rest), real(0)
+            for i in range(rest):
                 part += (line[i] - centre) * (line[i] - centre)
             total += part
         out[c] = total / count
@@ -30,11 +27,13 @@ def channel_variance(x: Array, mean: Array, out: Array, count: int) -> None:
 def normalize(
     x: Array, gamma: Array, beta: Array, mean: Array, variance: Array, y: Array, eps: float
 ) -> None:
-    for n in range(x.shape[0]):
-        for c in range(x.shape[1]):
-            scale = _like(x, gamma[c] / math.sqrt(variance[c] + eps))
-            source, target, centre, shift = x[n, c], y[n, c], mean[c], beta[c]
-            for i in range(source.size):
+    (batch, channels, rest), real = x.shape, x.dtype.type
+    for n in range(batch):
+        for c in range(channels):
+            scale, centre, shift = real(gamma[c] / math.sqrt(variance[c] + eps)), mean[c], beta[c]
+            start = (n * channels + c) * rest
+            source, target = at(x, start), at(y, start)
+            for i in range(rest):
                 target[i] = (source[i] - centre) * scale + shift
 
 
@@ -42,12 +41,13 @@ def normalize(
 def affine_gradient(
     dy: Array, x: Array, mean: Array, variance: Array, dgamma: Array, dbeta: Array, eps: float
 ) -> None:
-    for c in range(x.shape[1]):
+    (batch, channels, rest), real = x.shape, x.dtype.type
+    for c in range(channels):
         weighted, plain, centre = 0.0, 0.0, mean[c]
-        for n in range(x.shape[0]):
-            line, upstream = x[n, c], dy[n, c]
-            first, second = _like(x, 0), _like(x, 0)
-            for i in range(line.size):
+        for n in range(batch):
+            start = (n * channels + c) * rest
+            line, upstream, first, second = at(x, start), at(dy, start), real(0), real(0)
+            for i in range(rest):
                 first += upstream[i] * (line[i] - centre)
                 second += upstream[i]
             weighted += first
@@ -69,13 +69,15 @@ def normalize_gradient(
     eps: float,
     count: int,
 ) -> None:
-    for n in range(x.shape[0]):
-        for c in range(x.shape[1]):
+    (batch, channels, rest), real = x.shape, x.dtype.type
+    for n in range(batch):
+        for c in range(channels):
             inverse = 1 / math.sqrt(variance[c] + eps)
-            scale, centre = _like(x, gamma[c] * inverse), mean[c]
-            slope, shift = _like(x, dgamma[c] * inverse / count), _like(x, dbeta[c] / count)
-            line, upstream, target = x[n, c], dy[n, c], dx[n, c]
-            for i in range(line.size):
+            scale, centre = real(gamma[c] * inverse), mean[c]
+            slope, shift = real(dgamma[c] * inverse / count), real(dbeta[c] / count)
+            start = (n * channels + c) * rest
+            line, upstream, target = at(x, start), at(dy, start), at(dx, start)
+            for i in range(rest):
                 target[i] = (upstream[i] - shift - (line[i] - centre) * slope) * scale
 
 
@@ -84,20 +86,21 @@ def layer_norm(
     x: Array, gamma: Array, beta: Array, y: Array, mean: Array, variance: Array, eps: float
 ) -> None:
     """gamma and beta repeat along the flattened x; they may be longer or shorter than a row."""
-    rows, width = x.shape
+    (rows, width), real = x.shape, x.dtype.type
     run = min(width, gamma.size)
     for row in range(rows):
-        line, total, squares = x[row], _like(x, 0), _like(x, 0)
+        line, total, squares = at(x, row * width), real(0), real(0)
         for i in range(width):
             total += line[i]
-        centre = _like(x, total / width)
+        centre = real(total / width)
         for i in range(width):
             squares += (line[i] - centre) * (line[i] - centre)
         mean[row], variance[row] = centre, squares / width
-        inverse = _like(x, 1 / math.sqrt(squares / width + eps))
-        for start in range(0, width, run):
-            at = (row * width + start) % gamma.size
-            source, target, scale, shift = line[start:], y[row, start:], gamma[at:], beta[at:]
+        inverse = real(1 / math.sqrt(squares / width + eps))
+        for part in range(width // run):
+            start = row * width + part * run
+            source, target = at(x, start), at(y, start)
+            scale, shift = at(gamma, start % gamma.size), at(beta, start % gamma.size)
             for i in range(run):
                 target[i] = (source[i] - centre) * inverse * scale[i] + shift[i]
 
@@ -114,32 +117,29 @@ def layer_norm_gradient(
     dbeta: Array,
     eps: float,
 ) -> None:
-    rows, width = x.shape
+    (rows, width), real = x.shape, x.dtype.type
     run = min(width, gamma.size)
     for i in range(gamma.size):
         dgamma[i] = 0
         dbeta[i] = 0
     for row in range(rows):
-        centre, inverse = mean[row], _like(x, 1 / math.sqrt(variance[row] + eps))
-        plain, weighted = _like(x, 0), _like(x, 0)
-        for start in range(0, width, run):
-            at = (row * width + start) % gamma.size
-            line, upstream, scale = x[row, start:], dy[row, start:], gamma[at:]
-            dscale, dshift = dgamma[at:], dbeta[at:]
+        centre, inverse = mean[row], real(1 / math.sqrt(variance[row] + eps))
+        plain, weighted = real(0), real(0)
+        for part in range(width // run):
+            start = row * width + part * run
+            line, upstream, scale = at(x, start), at(dy, start), at(gamma, start % gamma.size)
+            dscale, dshift = at(dgamma, start % gamma.size), at(dbeta, start % gamma.size)
             for i in range(run):
-                product = upstream[i] * ((line[i] - centre) * inverse)
-                plain += upstream[i] * scale[i]
-                weighted += product * scale[i]
+                slope, factor = upstream[i], scale[i]
+                product = slope * ((line[i] - centre) * inverse)
+                plain += slope * factor
+                weighted += product * factor
                 dscale[i] += product
-                dshift[i] += upstream[i]
-        shift, slope = _like(x, plain / width), _like(x, weighted / width * inverse)
-        for start in range(0, width, run):
-            at = (row * width + start) % gamma.size
-            line, upstream, scale, target = (
-                x[row, start:],
-                dy[row, start:],
-                gamma[at:],
-                dx[row, start:],
-            )
+                dshift[i] += slope
+        shift, tilt = real(plain / width), real(weighted / width * inverse)
+        for part in range(width // run):
+            start = row * width + part * run
+            line, upstream, scale = at(x, start), at(dy, start), at(gamma, start % gamma.size)
+            target = at(dx, start)
             for i in range(run):
-                target[i] = (upstream[i] * scale[i] - shift - (line[i] - centre) * slope) * inverse
+                target[i] = (upstream[i] * scale[i] - shift - (line[i] - centre) * tilt) * inverse

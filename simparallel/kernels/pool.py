@@ -6,7 +6,7 @@ positions from `first + i * stride`; the unpooled shard starts at `origin`, of `
 
 from __future__ import annotations
 
-from simparallel.kernels.jit import Array, helper, kernel
+from simparallel.kernels.jit import Array, at, helper, kernel
 
 Sweep = tuple[int, int, int, int, int]
 
@@ -23,66 +23,76 @@ def _window(sweep: Sweep, index: int, held: int) -> tuple[int, int, int]:
 @kernel
 def maximum(x: Array, y: Array, argmax: Array, rows: Sweep, columns: Sweep) -> None:
     """The first maximum wins, and so does the first NaN."""
-    for n in range(y.shape[0]):
-        for c in range(y.shape[1]):
-            plane = x[n, c]
-            for i in range(y.shape[2]):
-                top, bottom, _ = _window(rows, i, x.shape[2])
-                for j in range(y.shape[3]):
-                    left, right, _ = _window(columns, j, x.shape[3])
-                    best, at_h, at_w = plane[top, left], top, left
-                    for h in range(top, bottom):
-                        for w in range(left, right):
-                            value = plane[h, w]
-                            if best == best and not value <= best:
-                                best, at_h, at_w = value, h, w
-                    y[n, c, i, j] = best
-                    argmax[n, c, i, j] = (at_h + rows[3]) * columns[4] + at_w + columns[3]
+    batch, channels, height, width = x.shape
+    tall, wide = y.shape[2:]
+    for plane in range(batch * channels):
+        for i in range(tall):
+            top, bottom, _ = _window(rows, i, height)
+            start = (plane * tall + i) * wide
+            values, places = at(y, start), at(argmax, start)
+            for j in range(wide):
+                left, right, _ = _window(columns, j, width)
+                best = at(x, (plane * height + top) * width)[left]
+                winner = (top + rows[3]) * columns[4] + left
+                for h in range(top, bottom):
+                    line = at(x, (plane * height + h) * width)
+                    for w in range(left, right):
+                        # Without a branch, which random data would mispredict.
+                        wins = (best == best) & (not line[w] <= best)
+                        winner += wins * ((h + rows[3]) * columns[4] + w - winner)
+                        best = line[w] if wins else best
+                values[j], places[j] = best, winner + columns[3]
 
 
 @kernel
-def maximum_gradient(dy: Array, argmax: Array, dx: Array, top: int, left: int, width: int) -> None:
+def maximum_gradient(dy: Array, argmax: Array, dx: Array, top: int, left: int, full: int) -> None:
     """Add each dy to the element that won, if this shard, at (top, left), holds it."""
-    for n in range(dx.shape[0]):
-        for c in range(dx.shape[1]):
-            plane = dx[n, c]
-            for h in range(dx.shape[2]):
-                for w in range(dx.shape[3]):
-                    plane[h, w] = 0
-            for i in range(dy.shape[2]):
-                for j in range(dy.shape[3]):
-                    h, w = argmax[n, c, i, j] // width - top, argmax[n, c, i, j] % width - left
-                    if 0 <= h < dx.shape[2] and 0 <= w < dx.shape[3]:
-                        plane[h, w] += dy[n, c, i, j]
+    batch, channels, height, width = dx.shape
+    count, area = dy.shape[2] * dy.shape[3], height * width
+    for plane in range(batch * channels):
+        target = at(dx, plane * area)
+        upstream, places = at(dy, plane * count), at(argmax, plane * count)
+        for i in range(area):
+            target[i] = 0
+        for i in range(count):
+            place = places[i] - top * full
+            if width < full:
+                w = place % full - left
+                place = place // full * width + w if 0 <= w < width else -1
+            if 0 <= place < area:
+                target[place] += upstream[i]
 
 
 @kernel
 def average(x: Array, y: Array, rows: Sweep, columns: Sweep) -> None:
-    for n in range(y.shape[0]):
-        for c in range(y.shape[1]):
-            for i in range(y.shape[2]):
-                top, bottom, tall = _window(rows, i, x.shape[2])
-                for j in range(y.shape[3]):
-                    left, right, wide = _window(columns, j, x.shape[3])
-                    total = 0.0
-                    for h in range(top, bottom):
-                        for w in range(left, right):
-                            total += x[n, c, h, w]
-                    y[n, c, i, j] = total / (tall * wide)
+    batch, channels, height, width = x.shape
+    for plane in range(batch * channels):
+        for i in range(y.shape[2]):
+            top, bottom, tall = _window(rows, i, height)
+            values = at(y, (plane * y.shape[2] + i) * y.shape[3])
+            for j in range(y.shape[3]):
+                left, right, wide = _window(columns, j, width)
+                total = 0.0
+                for h in range(top, bottom):
+                    line = at(x, (plane * height + h) * width)
+                    for w in range(left, right):
+                        total += line[w]
+                values[j] = total / (tall * wide)
 
 
 @kernel
 def average_gradient(dy: Array, dx: Array, rows: Sweep, columns: Sweep) -> None:
-    for n in range(dx.shape[0]):
-        for c in range(dx.shape[1]):
-            for h in range(dx.shape[2]):
-                for w in range(dx.shape[3]):
-                    dx[n, c, h, w] = 0
-            for i in range(dy.shape[2]):
-                top, bottom, tall = _window(rows, i, dx.shape[2])
-                for j in range(dy.shape[3]):
-                    left, right, wide = _window(columns, j, dx.shape[3])
-                    share = dy[n, c, i, j] / (tall * wide)
-                    for h in range(top, bottom):
-                        for w in range(left, right):
-                            dx[n, c, h, w] += share
+    batch, channels, height, width = dx.shape
+    for plane in range(batch * channels):
+        target = at(dx, plane * height * width)
+        for i in range(height * width):
+            target[i] = 0
+        for i in range(dy.shape[2]):
+            top, bottom, tall = _window(rows, i, height)
+            upstream = at(dy, (plane * dy.shape[2] + i) * dy.shape[3])
+            for j in range(dy.shape[3]):
+                left, right, wide = _window(columns, j, width)
+                share = upstream[j] / (tall * wide)
+                for h in range(top, bottom):
+                    for w in range(left, right):
+                        target[h * width + w] += share
