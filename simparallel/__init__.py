@@ -16,6 +16,7 @@ from simparallel.errors import (
 )
 from simparallel.frontend import amp, callback, context, dtype, nn, ops, parallel
 from simparallel.frontend import initializer as initializers
+from simparallel.frontend.custom import define_operator
 from simparallel.frontend.dtype import bool_, float16, float32, float64, int32, int64
 from simparallel.frontend.initializer import initializer, set_seed
 from simparallel.frontend.model import Model
@@ -58,6 +59,7 @@ __all__ = [
     "callback",
     "check",
     "context",
+    "define_operator",
     "dtype",
     "float16",
     "float32",

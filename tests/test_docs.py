@@ -3,8 +3,11 @@
 import re
 import runpy
 from pathlib import Path
+from unittest import mock
 
 import pytest
+
+from simparallel.operators import REGISTRY
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -30,7 +33,8 @@ def pages_with_code(peers):
 def run_examples(page, folder):
     script = folder / f"{page.stem.replace('-', '_')}_examples.py"
     script.write_text(code_of(page) + CALL_THE_TESTS)
-    runpy.run_path(str(script))
+    with mock.patch.dict(REGISTRY):  # a page may define operators
+        runpy.run_path(str(script))
 
 
 @pages_with_code(peers=False)
