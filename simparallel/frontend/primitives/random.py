@@ -22,7 +22,8 @@ __all__ = ["Dropout", "DropoutGenMask", "UniformReal"]
 class _Random(Primitive):
     """If both seeds are 0, one is drawn when the primitive is made; `set_seed` fixes that one.
 
-    The count is state, named "<path>.draws": a failed step leaves it, and a checkpoint holds it.
+    The count is state, named "<path>.draws". A failed step leaves it as it was, and a checkpoint
+    of a Simulation holds it.
     """
 
     _op: Any

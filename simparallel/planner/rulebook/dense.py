@@ -18,7 +18,7 @@ from simparallel.planner.rulebook.entries import (
 
 
 def _transposed(node: Node, placement: Placement) -> Iterator[Hazard]:
-    if node.op.transpose_a and any(placement.inputs[0].dims):
+    if node.op.transpose_a and any(placement.inputs[0].dims[-2:]):
         yield Hazard(
             "transpose_a",
             node.name,
