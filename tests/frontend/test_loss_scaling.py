@@ -4,8 +4,7 @@ import numpy as np
 import pytest
 
 import simparallel as sp
-from simparallel import Parameter, Tensor, nn, ops
-from simparallel.frontend import amp
+from simparallel import Parameter, Tensor, amp, nn, ops
 
 
 class Scale(nn.Cell):
