@@ -19,7 +19,7 @@ from simparallel.testing.cases import Case, build, catalogue
 from simparallel.testing.cases.draws import Replayed, Seeded, Source, Tape
 
 KINDS = ("operator", "network", "illegal")
-_CYCLE = (*KINDS[:2] * 9, KINDS[1], KINDS[2])
+_CYCLE = (*KINDS[:2] * 10, *[KINDS[1]] * 4, KINDS[2])
 SPLIT_KINDS = (
     "free dimension",
     "reduced dimension",
@@ -30,6 +30,8 @@ SPLIT_KINDS = (
     "uneven shards",
     "empty shards",
     "repeated calculation",
+    "pipeline stages",
+    "sharded optimizer",
 )
 
 
@@ -71,7 +73,11 @@ class Tally:
             program = report.plan._program
             kinds.update(x.node.kind for x in program.instructions if isinstance(x, Compute))
         self.operators.update(kinds)
-        self.splits.update({kind for pair in placements.items() for kind in split_kinds(*pair)})
+        found = {kind for pair in placements.items() for kind in _split_kinds(*pair)}
+        settings = report.plan._partition.settings
+        found.update(["pipeline stages"] * (settings.pipeline_stages > 1))
+        found.update(["sharded optimizer"] * settings.enable_parallel_optimizer)
+        self.splits.update(found)
 
 
 def _values(tally: Tally) -> list[Any]:
@@ -184,7 +190,7 @@ def _edits(tape: Tape) -> Iterator[Tape]:
                         yield edit
 
 
-def split_kinds(node: Node, placement: Placement) -> Iterator[str]:
+def _split_kinds(node: Node, placement: Placement) -> Iterator[str]:
     """Which of SPLIT_KINDS a placement has."""
     rule = node.rule
     if 1 < placement.workers < len(placement.ranks):

@@ -1,6 +1,6 @@
 """Generated cases. They are built from any source of choices, so nothing here needs Hypothesis."""
 
-from simparallel.testing.cases.case import Case, check_derivatives, primitive
+from simparallel.testing.cases.case import Case, OnStage, check_derivatives, primitive
 from simparallel.testing.cases.values import revealing
 
-__all__ = ["Case", "check_derivatives", "primitive", "revealing"]
+__all__ = ["Case", "OnStage", "check_derivatives", "primitive", "revealing"]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import dataclasses
 import math
 import re
@@ -22,7 +23,6 @@ from simparallel.operators.base import Domain
 from simparallel.operators.shape import Reshape, StopGradient
 from simparallel.planner import strategy as strategies
 from simparallel.planner.partition import takes_strategy
-from simparallel.planner.rulebook import Strategy
 from simparallel.testing.cases import catalogue, splits
 from simparallel.testing.cases.case import Case, Operand, Step
 from simparallel.testing.cases.catalogue import Kind
@@ -42,7 +42,7 @@ def single(
     """One operator with a legal strategy."""
     builder = _Builder(draw, given, dtype)
     builder.begin(catalogue.operator(draw, kinds))
-    return builder.case()
+    return builder.case(arrives=True)
 
 
 def illegal(draw: Source, kinds: tuple[Kind, ...], given: Mapping[str, Any]) -> Case:
@@ -72,15 +72,32 @@ def network(
     dtype: Any = FLOAT32,
     most: int = MAX_OPERATORS,
 ) -> Case:
-    """Up to about `most` operators, with branches and shared parameters."""
+    """Up to `most` operators, with branches and shared parameters."""
     builder = _Builder(draw, given, dtype)
+    arrives, stages = draw.one_in(3), draw.choice((1, 1, 1, 1, 1, 1, 2, 3))
     for turn in range(2 * most):
         if len(builder.steps) >= most or not draw.section(most if turn else 0):
             break
-        builder.extend(catalogue.operator(draw, kinds))
+        builder.extend(catalogue.operator(draw, kinds), most)
     if not builder.steps:
         builder.begin(catalogue.operator(draw, kinds))
-    return builder.case()
+    case = builder.case(arrives)
+    free = not any(given.get(key) for key in ("devices", "pipeline_stages", "mode"))
+    if stages > 1 and free and not builder.settings.mindspore:
+        return _pipelined(case, builder.working, stages)
+    return case
+
+
+def _pipelined(case: Case, working: list[int], stages: int) -> Case:
+    """The network in stages, each on as many ranks as it had. Each needs a `working` step."""
+    if len(working) < stages:
+        return case
+    starts = [working[len(working) * stage // stages] for stage in range(1, stages)]
+    steps = [x._replace(stage=bisect.bisect(starts, i)) for i, x in enumerate(case._steps)]
+    options = {**case.options, "devices": case.options["devices"] * stages}
+    return dataclasses.replace(
+        case, options=options | {"pipeline_stages": stages}, _steps=tuple(steps)
+    )
 
 
 class _Tensor(NamedTuple):
@@ -101,10 +118,15 @@ class _Builder:
         self.settings = splits.settings_of(self.options)
         draw.sizes = splits.sizes(self.settings.devices, self.settings.split == "even")
         self.seed = draw.below(1000)
-        self.optimizer = catalogue.optimizer(draw) if draw.one_in(4) else ("", {})
+        self.optimizer = catalogue.optimizer(draw) if draw.one_in(4) else ()
+        self.shards_optimizer = draw.one_in(3)
+        # How many more steps may go into fitting a tensor to the next operator.
+        self.room = 0
         self.rng, self.graph = np.random.default_rng(self.seed), Graph()
         self.operands: list[Operand] = []
         self.steps: list[Step] = []
+        # The steps that add a node to the graph, and those of them that have a strategy.
+        self.working: list[int] = []
         self.sharded: list[tuple[int, Node]] = []
         # What later operators may take, and the results that none has taken yet.
         self.pool: list[_Tensor] = []
@@ -112,11 +134,23 @@ class _Builder:
         # MindSpore keeps a parameter in one layout.
         self.layouts: dict[str, Any] = {}
 
-    def case(self) -> Case:
+    def case(self, arrives: bool = False) -> Case:
+        """With `arrives` the inputs come in drawn layouts, unless the options say how."""
         trains = any(operand.kind == "weight" for operand in self.operands)
-        name, hyperparameters = self.optimizer if trains else ("", {})
+        optimizer = self.optimizer if trains else ()
+        if optimizer and self.shards_optimizer and self.settings.partitions:
+            sharded = {"enable_parallel_optimizer": True, "parallel_optimizer_threshold": 0}
+            self.options = sharded | self.options
+        shapes = [operand.array.shape for operand in self.operands if operand.kind == "input"]
+        if (
+            arrives
+            and shapes
+            and self.settings.partitions
+            and "dataset_strategy" not in self.options
+        ):
+            self.options["dataset_strategy"] = splits.arrival(self.draw, shapes, self.settings)
         parts = tuple(self.operands), tuple(self.steps), tuple(self.unused)
-        return Case(self.options, self.seed, *parts, name, hyperparameters, 2 if name else 1)
+        return Case(self.options, self.seed, *parts, optimizer)
 
     def begin(self, kind: Kind) -> None:
         """Apply an operator to new tensors. Some can be split only if sizes divide."""
@@ -135,16 +169,18 @@ class _Builder:
                 return
         raise ValueError(f"No sample of {kind.__name__} has a legal strategy with {self.options}.")
 
-    def extend(self, kind: Kind) -> None:
+    def extend(self, kind: Kind, most: int) -> None:
         """Apply an operator, mostly to the latest result, which is reshaped if need be."""
         draw = self.draw
         back = draw.choice((0, 0, 0, 0, 1, 2, 3))
         fresh = splits.shape(draw, draw.choice(_ndims(kind.ndims)))
         usable = [x for x in self.pool if x.kind == "result" and is_float(x.value.dtype)]
+        self.room = most - len(self.steps) - 1
         x = usable[max(0, len(usable) - 1 - back)] if usable else None
         if x and (x.value.ndim not in kind.ndims or x.array.size < 4):
             shape = _refolded(x.value.shape, len(fresh)) if x.array.size >= 4 else None
-            x = None if shape is None else self.apply(Reshape(shape), [x])
+            x = self.apply(Reshape(shape), [x]) if shape is not None and self.room else None
+            self.room -= 1
         self.sample(kind, x.value.shape if x else fresh, x)
 
     def sample(self, kind: Kind, shape: Shape, x: _Tensor | None) -> bool:
@@ -195,6 +231,8 @@ class _Builder:
         """x, scaled and shifted into a domain if it is not there."""
         if _inside(x.array, domain):
             return x
+        if self.room < 2 or (domain and np.ndim(domain.low) + np.ndim(domain.high)):
+            return None
         low, high = float(x.array.min()), float(x.array.max())
         target = domain or SIGNED
         room = target.high - target.low
@@ -218,19 +256,18 @@ class _Builder:
             return None
         strategy = out_strategy = None
         if main and takes_strategy(main, self.settings) and not self.is_searched():
-            strategy = self.strategy(main, inputs)
+            strategy = splits.legal(self.draw, main, self.settings, _weights(inputs), self.layouts)
             if strategy is None:
                 return None
             out_strategy = splits.scattered(self.draw, main, strategy, self.settings)
             self.sharded.append((len(self.steps), main))
         taken = [self.define(x, v) if isinstance(x, Operand) else x for x, v in zip(inputs, values)]
         tensors = [x for x in taken if isinstance(x, _Tensor)]
-        if main and strategy is not None and self.settings.mindspore:
-            for x, dims in zip(taken, self.dims(main, strategy)):
-                if isinstance(x, _Tensor) and x.kind == "weight":
-                    self.layouts[x.name] = dims
+        if main and strategy is not None:
+            splits.settle(main, strategy, self.settings, _weights(taken), self.layouts)
         results = results[: op.visible]
         arrays = reference.run(nodes, {x.value: x.array for x in tensors}, results)
+        self.working += [len(self.steps)] * bool(nodes)
         number = len(self.steps) + 1
         names = [f"t{number}{f'_{i}' * bool(i)}" for i in range(len(results))]
         label = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", type(op).__name__).lower()
@@ -276,31 +313,19 @@ class _Builder:
         settings = self.settings
         if not takes_strategy(node, settings):
             return True
-        default = strategies.default(node, settings, settings.devices)
-        return strategies.is_legal(node, default, settings, settings.devices)
-
-    def strategy(self, node: Node, inputs: Sequence[Any]) -> Strategy | None:
-        shared = [
-            (index, x.name)
-            for index, x in enumerate(inputs)
-            if isinstance(x, _Tensor) and x.kind == "weight" and self.settings.mindspore
-        ]
-
-        def fits(strategy: Strategy) -> bool:
-            dims, held = self.dims(node, strategy), dict(self.layouts)
-            return all(held.setdefault(name, dims[index]) == dims[index] for index, name in shared)
-
-        return splits.legal(self.draw, node, self.settings, fits if shared else None)
-
-    def dims(self, node: Node, strategy: Strategy) -> list[Any]:
-        placement = strategies.place(node, strategy, self.settings, range(self.settings.devices))
-        return [layout.dims for layout in placement.inputs]
+        default = strategies.default(node, settings, settings.stage_devices)
+        return strategies.is_legal(node, default, settings, settings.stage_devices)
 
 
 def _value(x: _Tensor | Operand | float) -> Any:
     if isinstance(x, Operand):
         return Value(x.array.shape, x.array.dtype)
     return x.value if isinstance(x, _Tensor) else x
+
+
+def _weights(inputs: Sequence[Any]) -> dict[int, str]:
+    tensors = [pair for pair in enumerate(inputs) if isinstance(pair[1], _Tensor)]
+    return {index: x.name for index, x in tensors if x.kind == "weight"}
 
 
 def _ndims(allowed: Sequence[int]) -> list[int]:
@@ -311,7 +336,7 @@ def _ndims(allowed: Sequence[int]) -> list[int]:
 def _inside(array: Array, domain: Domain | None) -> bool:
     if domain is None:
         return array.dtype.kind != "f" or bool(np.abs(array).max() <= _MAGNITUDE)
-    return bool(domain.low <= array.min() and array.max() < domain.high)
+    return bool(((domain.low <= array) & (array < domain.high)).all())
 
 
 def _refolded(shape: Shape, ndim: int) -> Shape | None:

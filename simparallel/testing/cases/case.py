@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from simparallel import api
@@ -21,6 +21,7 @@ from simparallel.operators.base import Domain
 from simparallel.planner import Plan
 from simparallel.planner.rulebook import Strategy
 from simparallel.runtime import Run
+from simparallel.testing.cases.catalogue import Recipe
 
 
 class Operand(NamedTuple):
@@ -41,6 +42,7 @@ class Step(NamedTuple):
     outputs: tuple[str, ...]
     strategy: Strategy | None = None
     out_strategy: Strategy | None = None
+    stage: int | None = None
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -56,9 +58,7 @@ class Case:
     _operands: tuple[Operand, ...]
     _steps: tuple[Step, ...]
     _outputs: tuple[str, ...]
-    _optimizer: str = ""
-    _hyperparameters: Mapping[str, Any] = field(default_factory=dict)
-    _iterations: int = 1
+    _optimizer: Recipe = ()
     illegal: str = ""
 
     @property
@@ -70,6 +70,10 @@ class Case:
     def operators(self) -> tuple[str, ...]:
         """The types of its operators, in order."""
         return tuple([type(step.op).__name__ for step in self._steps])
+
+    @property
+    def _iterations(self) -> int:
+        return 2 if self._optimizer else 1
 
     def network(self) -> nn.Cell:
         """A new Cell, with its strategies set."""
@@ -115,9 +119,9 @@ class Case:
 
     def _call(self, function: Any, options: Mapping[str, Any]) -> Any:
         net, keywords = self.network(), dict(self.options)
-        if self._optimizer:
-            kind = getattr(nn, self._optimizer)
-            keywords["optimizer"] = kind(net.trainable_params(), **self._hyperparameters)
+        for name, hyperparameters in self._optimizer:
+            inner = keywords.get("optimizer") or net.trainable_params()
+            keywords["optimizer"] = getattr(nn, name)(inner, **hyperparameters)
         return function(net, *self.inputs, **keywords | options)
 
 
@@ -154,6 +158,17 @@ def primitive(operator: str, /, **attributes: Any) -> Primitive:
     return _Applied(REGISTRY[operator](**attributes))
 
 
+class OnStage(nn.Cell):
+    """One primitive as a cell of a pipeline stage."""
+
+    def __init__(self, stage: int, op: Primitive) -> None:
+        super().__init__()
+        self.op, self.pipeline_stage = op, stage
+
+    def construct(self, *args: Any) -> Any:
+        return self.op(*args)
+
+
 class _Network(nn.Cell):
     def __init__(self, case: Case) -> None:
         super().__init__()
@@ -162,7 +177,8 @@ class _Network(nn.Cell):
             if kind != "input":
                 setattr(self, name, Parameter(array, requires_grad=kind == "weight"))
         for step in case._steps:
-            setattr(self, step.name, _Applied(step.op).shard(step.strategy, step.out_strategy))
+            op = _Applied(step.op).shard(step.strategy, step.out_strategy)
+            setattr(self, step.name, op if step.stage is None else OnStage(step.stage, op))
 
     def construct(self, *inputs: Tensor) -> Any:
         case, given = self.case, iter(inputs)

@@ -13,6 +13,8 @@ from simparallel.operators import REGISTRY, Operator
 from simparallel.testing.cases.draws import Replayed, Source
 
 Kind = type[Operator]
+# The names and keywords of an optimizer, and of those that wrap it.
+Recipe = tuple[tuple[str, dict[str, Any]], ...]
 
 _HYPERPARAMETERS: dict[str, tuple[Any, ...]] = {
     "learning_rate": (0.01,),
@@ -21,6 +23,7 @@ _HYPERPARAMETERS: dict[str, tuple[Any, ...]] = {
     "loss_scale": (1.0, 4.0),
     "use_nesterov": (False, True),
     "nesterov": (False, True),
+    "steps": (2,),
 }
 
 
@@ -72,19 +75,25 @@ def operator(draw: Source, kinds: tuple[Kind, ...]) -> Kind:
     return draw.choice(draw.choice(_families(kinds)) if draw.below(3) else kinds)
 
 
-def optimizer(draw: Source) -> tuple[str, dict[str, Any]]:
-    """The name of an optimizer in `nn`, and its keywords."""
-    name, keywords = draw.choice(_optimizers())
-    return name, {key: draw.choice(_HYPERPARAMETERS[key]) for key in keywords}
+def optimizer(draw: Source) -> Recipe:
+    """An optimizer in `nn` with its keywords, and sometimes another that wraps it."""
+    plain, wrappers = _optimizers()
+    layers = [draw.choice(plain), *([draw.choice(wrappers)] if draw.one_in(4) else [])]
+    return tuple(
+        (name, {key: draw.choice(_HYPERPARAMETERS[key]) for key in keywords})
+        for name, keywords in layers
+    )
 
 
 @cache
-def _optimizers() -> list[tuple[str, list[str]]]:
-    found = []
+def _optimizers() -> tuple[list[tuple[str, list[str]]], ...]:
+    """Those that take parameters and those that take an optimizer, with the keywords to draw."""
+    found: tuple[list[tuple[str, list[str]]], ...] = [], []
     for name in sorted(nn.__all__, key=lambda name: (name != "Momentum", name)):
         kind = getattr(nn, name)
         if isinstance(kind, type) and issubclass(kind, nn.Optimizer) and kind is not nn.Optimizer:
-            _, *accepted = inspect.signature(kind).parameters.values()
-            if all(x.name in _HYPERPARAMETERS or x.default is not x.empty for x in accepted):
-                found.append((name, [x.name for x in accepted if x.name in _HYPERPARAMETERS]))
+            first, *rest = inspect.signature(kind).parameters.values()
+            drawn = [x for x in rest if x.name in _HYPERPARAMETERS and x.default is not None]
+            if all(x in drawn or x.default is not x.empty for x in rest):
+                found[first.name == "optimizer"].append((name, [x.name for x in drawn]))
     return found

@@ -15,6 +15,8 @@ from simparallel.frontend import ops
 from simparallel.frontend.primitive import primitive_for
 from simparallel.testing.cases.case import Case, Operand, Step
 
+_HELPERS = ("OnStage", "check_derivatives", "primitive", "revealing")
+
 
 def script(case: Case) -> str:
     parameters = [x for x in case._operands if x.kind != "input"]
@@ -27,14 +29,17 @@ def script(case: Case) -> str:
     calls = []
     for step in case._steps:
         made, trailing = _construction(step)
-        members.append(f"self.{step.name} = {made}{_sharding(step)}")
+        made += _sharding(step)
+        made = made if step.stage is None else f"OnStage({step.stage}, {made})"
+        members.append(f"self.{step.name} = {made}")
         given = [f"self.{x}" if x in held else str(x) for x in step.inputs]
         calls.append(f"{', '.join(step.outputs)} = self.{step.name}({', '.join(given + trailing)})")
     keywords = _keywords(case.options)
     setup = ["net = Net()"]
+    for index, (name, hyperparameters) in enumerate(case._optimizer):
+        inner = "optimizer" if index else "net.trainable_params()"
+        setup.append(f"optimizer = nn.{name}({', '.join([inner, *_keywords(hyperparameters)])})")
     if case._optimizer:
-        arguments = ", ".join(["net.trainable_params()", *_keywords(case._hyperparameters)])
-        setup.append(f"optimizer = nn.{case._optimizer}({arguments})")
         keywords += ["optimizer=optimizer", f"steps={case._iterations}"]
     keywords += ["randomize=False", f"seed={case._seed}"]
     body = [
@@ -52,7 +57,7 @@ def script(case: Case) -> str:
         "print(report)",
     ]
     text = "\n".join(body)
-    helpers = ["check_derivatives", *["primitive"] * ("= primitive(" in text), "revealing"]
+    helpers = [name for name in _HELPERS if f"{name}(" in text]
     head = [
         *["import ml_dtypes"] * ("ml_dtypes." in text),
         "import numpy as np\n",
@@ -65,7 +70,7 @@ def script(case: Case) -> str:
 
 def _data(operand: Operand) -> str:
     name, _, array, domain = operand
-    bounds = () if domain == SIGNED else domain
+    bounds = () if domain is SIGNED else domain
     arguments = ", ".join(map(_literal, (array.shape, array.dtype, *bounds)))
     return f"{name} = revealing(rng, {arguments})"
 
@@ -105,8 +110,8 @@ def _keywords(values: Mapping[str, Any]) -> list[str]:
 def _literal(value: Any) -> str:
     if isinstance(value, np.dtype):
         return {"bfloat16": "ml_dtypes.bfloat16", "bool": "bool"}.get(value.name, f"np.{value}")
-    if isinstance(value, np.generic):
-        value = value.item()
+    if isinstance(value, np.generic | np.ndarray):
+        value = value.tolist()
     if isinstance(value, float) and not math.isfinite(value):
         return f"float('{value}')"
     if type(value) is tuple:

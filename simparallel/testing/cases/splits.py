@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -22,8 +22,11 @@ _ELEMENTS = 1200
 _SETTINGS = frozenset(field.name for field in dataclasses.fields(Settings))
 
 
-def options(draw: Source, given: Mapping[str, Any]) -> dict[str, Any]:
-    """Keywords for the public calls. Those that are `given`, and not None, stay."""
+def options(draw: Source, given: Mapping[str, Any], plain: bool = False) -> dict[str, Any]:
+    """Keywords for the public calls. Those that are `given`, and not None, stay.
+
+    `plain` options neither search for strategies nor scale gradients.
+    """
     given = {key: value for key, value in given.items() if value is not None}
     uneven = given.get("split", "even") != "even"
     devices = Settings(given.get("devices", 1)).devices
@@ -34,13 +37,13 @@ def options(draw: Source, given: Mapping[str, Any]) -> dict[str, Any]:
     found = {"devices": draw.choice(DEVICES.get(rules, (1,))), "rules": rules}
     if rules == "any":
         found["split"] = draw.choice(("balanced", "ceil", "nested", "even"))
-        if draw.one_in(16) and not given.keys() & {"mode", "strategies"}:
+        if draw.one_in(16) and not (plain or given.keys() & {"mode", "strategies"}):
             found["mode"] = "auto_parallel"
     elif draw.one_in(2):
         found["enable_alltoall"] = True
-    if draw.one_in(3):
+    if draw.one_in(6):
         found["dataset_strategy"] = draw.choice(("full_batch", "as_used"))
-    if draw.one_in(12):
+    if draw.one_in(12) and not plain:
         found["gradients_mean"] = True
     return found | given
 
@@ -71,24 +74,73 @@ def shape(draw: Source, ndim: int) -> Shape:
 
 
 def legal(
-    draw: Source, node: Node, settings: Settings, fits: Callable[[Strategy], bool] | None = None
+    draw: Source,
+    node: Node,
+    settings: Settings,
+    parameters: Mapping[int, str],
+    layouts: Mapping[str, Any],
 ) -> Strategy | None:
-    """A legal strategy that `fits`, if there is one. The simplest choice splits nothing."""
-    devices = settings.devices
+    """A legal strategy, if there is one. The simplest choice splits nothing.
+
+    MindSpore keeps a parameter in one layout, so the inputs that are `parameters` must lie as
+    `layouts` says they already do.
+    """
+    devices = settings.stage_devices
     candidates = list(strategies.conceivable(node, settings, devices))
     start = draw.integer(0, len(candidates) - 1)
     for index in (*range(start, len(candidates)), *reversed(range(start))):
         strategy = candidates[index]
-        if strategies.is_legal(node, strategy, settings, devices) and (not fits or fits(strategy)):
+        if strategies.is_legal(node, strategy, settings, devices) and settle(
+            node, strategy, settings, parameters, dict(layouts)
+        ):
             return strategy
     return None
+
+
+def settle(
+    node: Node,
+    strategy: Strategy,
+    settings: Settings,
+    parameters: Mapping[int, str],
+    layouts: dict[str, Any],
+) -> bool:
+    """Record how a strategy lays out parameters. False if one lies otherwise already."""
+    if not (parameters and settings.mindspore):
+        return True
+    inputs = strategies.place(node, strategy, settings, range(settings.stage_devices)).inputs
+    return all(
+        layouts.setdefault(name, inputs[index].dims) == inputs[index].dims
+        for index, name in parameters.items()
+    )
+
+
+def arrival(draw: Source, shapes: Sequence[Shape], settings: Settings) -> Strategy:
+    """A `dataset_strategy`: how each input is split as it arrives."""
+    devices, even = settings.stage_devices, settings.split == "even"
+    factor = draw.choice(strategies.divisors(devices)[1:] or (1,))
+    found = []
+    for sizes in shapes:
+        counts, left = [1] * len(sizes), devices
+        # MindSpore splits one dimension of each input, and all by the same factor.
+        for _ in range(1 if settings.mindspore else 2):
+            fitting = [
+                dim
+                for dim, size in enumerate(sizes)
+                if counts[dim] == 1 and not (even and size % factor)
+            ]
+            if fitting and left % factor == 0:
+                counts[draw.choice(fitting)], left = factor, left // factor
+            if not settings.mindspore:
+                factor = draw.choice(strategies.divisors(left if left > 1 else devices))
+        found.append(tuple(counts))
+    return tuple(found)
 
 
 def scattered(draw: Source, node: Node, strategy: Strategy, settings: Settings) -> Strategy | None:
     """Sometimes an `out_strategy` that scatters a pending sum, where the rulebook takes one."""
     if not node.rule.reduced or len(node.outputs) > 1 or not draw.one_in(3):
         return None
-    placement = strategies.place(node, strategy, settings, range(settings.devices))
+    placement = strategies.place(node, strategy, settings, range(settings.stage_devices))
     layout = placement.outputs[0]
     if not (layout.partial and layout.dims):
         return None
@@ -117,7 +169,7 @@ def _breakages(
     node: Node, strategy: Strategy, settings: Settings
 ) -> Iterator[tuple[str, Strategy]]:
     """All but the last kind are illegal by arithmetic, whatever the planner thinks of them."""
-    rule, devices = node.rule, settings.devices
+    rule, devices = node.rule, settings.stage_devices
 
     def with_entry(operand: int, entry: Sequence[int]) -> Strategy:
         return (*strategy[:operand], tuple(entry), *strategy[operand + 1 :])

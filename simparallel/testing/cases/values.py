@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
 import numpy as np
@@ -16,13 +15,14 @@ def revealing(
     rng: np.random.Generator,
     shape: tuple[int, ...],
     dtype: Any = np.float32,
-    low: float = SIGNED.low,
-    high: float = SIGNED.high,
+    low: Any = SIGNED.low,
+    high: Any = SIGNED.high,
 ) -> Array:
     """A read-only array on which faults show, with values in [low, high).
 
     Floats are spread over the range in random order, so none is near another or, by default,
-    near 0, and both signs occur. Integers and booleans are uniform.
+    near 0, and both signs occur. Integers and booleans are uniform, and the bounds of integers
+    may differ by column.
     """
     dtype = checked(dtype)
     if dtype.kind == "b":
@@ -30,5 +30,5 @@ def revealing(
     elif is_float(dtype):
         array = spaced(rng, shape, low, high)
     else:
-        array = rng.integers(max(math.ceil(low), np.iinfo(dtype).min), math.ceil(high), shape)
+        array = rng.integers(np.ceil(low).astype(int), np.ceil(high).astype(int), shape)
     return frozen(np.array(array, dtype))

@@ -1,0 +1,125 @@
+"""Legal strategies for a network that the user wrote."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from simparallel import api
+from simparallel.checking import Report
+from simparallel.errors import StrategyError
+from simparallel.graph import Graph, Node, Value
+from simparallel.planner import Plan, Settings
+from simparallel.planner import strategy as strategies
+from simparallel.planner.partition import takes_strategy
+from simparallel.planner.rulebook import Strategy
+from simparallel.runtime import Run
+from simparallel.testing.cases import splits
+from simparallel.testing.cases.draws import Source
+
+# The keywords of `sp.check` that `sp.simulate` lacks.
+_OF_CHECK = ("precision", "randomize", "seed")
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Sharding:
+    """One way to shard a given network: `strategies` by operator path, and the other `options`."""
+
+    network: Callable[..., Any]
+    inputs: tuple[Any, ...]
+    strategies: Mapping[str, Strategy]
+    options: Mapping[str, Any]
+
+    def plan(self, **options: Any) -> Plan:
+        """`sp.plan` under these strategies. Keywords add to the options, or replace them."""
+        return api.plan(self.network, *self.inputs, **self._keywords(options, *_OF_CHECK, "steps"))
+
+    def simulate(self, **options: Any) -> Run:
+        """`sp.simulate` under these strategies."""
+        return api.simulate(self.network, *self.inputs, **self._keywords(options, *_OF_CHECK))
+
+    def check(self, **options: Any) -> Report:
+        """`sp.check` under these strategies."""
+        return api.check(self.network, *self.inputs, **self._keywords(options))
+
+    def script(self) -> str:
+        """The call that checks this sharding, in terms of the user's `net` and `inputs`."""
+        plain = str | int | float | tuple | None
+        keywords = [
+            f"{key}={value!r}" if isinstance(value, plain) else f"{key}={key}"
+            for key, value in self.options.items()
+        ]
+        entries = "".join(f"    {name!r}: {x},\n" for name, x in self.strategies.items())
+        call = f"sp.check(net, *inputs, strategies=strategies, {', '.join(keywords)})"
+        return f"strategies = {{\n{entries}}}\n{call}\n"
+
+    def __repr__(self) -> str:
+        return f"\n{self.script()}"
+
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        printer.text(repr(self))
+
+    def _keywords(self, given: Mapping[str, Any], *without: str) -> dict[str, Any]:
+        kept = {key: value for key, value in self.options.items() if key not in without}
+        return {"strategies": dict(self.strategies), **kept, **given}
+
+
+class Sharder:
+    """Draws shardings of one network. What it learns of each set of options, it keeps."""
+
+    def __init__(
+        self, network: Any, inputs: tuple[Any, ...], given: Mapping[str, Any], keep: bool
+    ) -> None:
+        self.network, self.inputs, self.keep = network, inputs, keep
+        self.given = {key: value for key, value in given.items() if value is not None}
+        if "strategies" in given or given.get("mode", "semi_auto_parallel") != "semi_auto_parallel":
+            raise ValueError("shardings draws strategies for semi_auto_parallel itself.")
+        self._graphs: dict[str, tuple[Graph, Settings]] = {}
+
+    def draw(self, draw: Source) -> Sharding:
+        """Raises StrategyError if some operator has no legal strategy with the drawn options."""
+        options = splits.options(draw, self.given, plain=True)
+        graph, settings = self._traced(options)
+        names = {leaf.value: name for name, leaf in graph.state.items()}
+        chosen: dict[str, Strategy] = {}
+        layouts: dict[str, Any] = {}
+        nodes = [node for node in graph.nodes if takes_strategy(node, settings)]
+        for node in sorted(nodes, key=lambda node: not self._is_kept(node)):
+            if node.follows and node.strategy is None:
+                continue
+            held = {i: names[v] for i, x in enumerate(node.inputs) if (v := _uncast(x)) in names}
+            if self._is_kept(node):
+                strategy = strategies.given(node)
+            else:
+                strategy = splits.legal(draw, node, settings, held, layouts)
+                if strategy is None:
+                    raise StrategyError(
+                        f"{node} has no legal strategy on {settings.devices} ranks under "
+                        f"rules={settings.rules!r}.",
+                        operator=node.kind,
+                        name=node.name,
+                    )
+                chosen[node.name] = strategy
+            if strategy and strategies.is_legal(node, strategy, settings, settings.stage_devices):
+                splits.settle(node, strategy, settings, held, layouts)
+        return Sharding(self.network, self.inputs, chosen, options)
+
+    def _is_kept(self, node: Node) -> bool:
+        """An out_strategy fits only the strategy that it was written for."""
+        return node.strategy is not None and (self.keep or node.out_strategy is not None)
+
+    def _traced(self, options: Mapping[str, Any]) -> tuple[Graph, Settings]:
+        drawn = repr([value for key, value in options.items() if key not in self.given])
+        if drawn not in self._graphs:
+            others = (*_OF_CHECK, "steps", "optimizer", "input_grads")
+            settings = {key: value for key, value in options.items() if key not in others}
+            job = api._job(self.network, self.inputs, options.get("optimizer"), True, settings)
+            self._graphs[drawn] = job.trace().graph, job.settings
+        return self._graphs[drawn]
+
+
+def _uncast(value: Value) -> Value:
+    while value.node and value.node.kind == "Cast":
+        value = value.node.inputs[0]
+    return value
