@@ -4,6 +4,7 @@ import sys as _sys
 
 from simparallel.api import Simulation, check, plan, simulate
 from simparallel.bus import Event
+from simparallel.bus.faults import Injection, inject_fault
 from simparallel.checking import Report
 from simparallel.checkpoint import load, save
 from simparallel.errors import (
@@ -38,6 +39,7 @@ __all__ = [
     "Event",
     "Hazard",
     "Inconclusive",
+    "Injection",
     "Layout",
     "Mesh",
     "Mismatch",
@@ -66,6 +68,7 @@ __all__ = [
     "float64",
     "initializer",
     "initializers",
+    "inject_fault",
     "int32",
     "int64",
     "load",
