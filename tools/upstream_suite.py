@@ -103,7 +103,7 @@ def run(options: argparse.Namespace, root: Path) -> None:
     for package in SUITE.parents[:-1]:
         (root / package / "__init__.py").touch()
     (root / "pytest.ini").touch()
-    paths = (root, root / SUITE.parent, TOOLS, TOOLS.parent)
+    paths = (root, root / SUITE.parent, TOOLS, TOOLS.parent, os.environ.get("PYTHONPATH", root))
     environment = os.environ | {
         "PYTHONPATH": os.pathsep.join(map(str, paths)),
         "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
