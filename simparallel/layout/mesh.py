@@ -178,6 +178,16 @@ class Mesh:
         return f"Mesh({', '.join(map(str, words))}{order})"
 
 
+def mesh_of(layout: Layout) -> Mesh:
+    """A layout's own mesh. The planner's layouts have none, and get the smallest that fits."""
+    if layout.mesh is not None:
+        return layout.mesh
+    axes = [*layout.partial, *itertools.chain(*layout.dims)]
+    marks = {1, len(layout.ranks), *[a.stride for a in axes], *[a.stride * a.size for a in axes]}
+    sizes = [high // low for low, high in itertools.pairwise(sorted(marks))] or [1]
+    return Mesh({f"axis{i}": size for i, size in enumerate(sizes[::-1])}, ranks=layout.ranks)
+
+
 def _listed(entry: Any) -> tuple[Any, ...]:
     return () if entry is None else tuple(entry) if isinstance(entry, tuple | list) else (entry,)
 

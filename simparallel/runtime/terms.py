@@ -11,6 +11,7 @@ from simparallel.host.buffers import Array
 
 # A term is at most about this many times the largest value.
 _HEADROOM = 4
+_HUGE = 1e300
 
 
 def revealing_terms(
@@ -85,7 +86,7 @@ def _losers(total: Array, count: int, reduction: str, rng: np.random.Generator) 
     """The values themselves, and others that lose to them."""
     wide = total.astype(float)
     scale = float(np.abs(wide).max(initial=0, where=np.isfinite(wide))) or 1.0
-    gaps = scale * rng.uniform(0, 2, (count - 1, len(total)))
+    gaps = min(scale, _HUGE) * rng.uniform(0, _HEADROOM, (count - 1, len(total)))
     others = wide - gaps if reduction == "max" else wide + gaps
     if total.dtype.kind == "b":
         others = others > 0.5

@@ -1,0 +1,40 @@
+"""The node that stands for a hand-written collective in one rank's own graph."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from simparallel.graph import Rule, Value, letters
+from simparallel.graph.dtypes import DType
+from simparallel.operators.base import Array, Operator, Shape
+
+
+class _Remote(Operator):
+    """(what was sent, what came back) to the latter. The ranks met while this was being traced.
+
+    `backward` takes the upstream gradient, or None, and meets them again. `on_run` is called
+    whenever a program runs the node.
+    """
+
+    backward: Callable[[Value | None], Value | None]
+    on_run: Callable[[], None]
+
+    follows = exact = remote = True
+
+    def rule(self, sent: Value, received: Value) -> Rule:
+        left, right = letters(sent.ndim), letters(received.ndim, 1)
+        return Rule(f"{left},{right}->{right}", whole=left + right)
+
+    def dtypes(self, sent: Value, received: Value) -> DType:
+        return received.dtype
+
+    def reference(self, sent: Array, received: Array) -> Array:
+        return received
+
+    def view(self, sent: Array, received: Array, shape: Shape) -> Array:
+        self.on_run()
+        return received
+
+    def gradient(self, sent: Value, received: Value, out: Value, dout: Value | None) -> Any:
+        return self.backward(dout), None
