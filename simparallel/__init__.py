@@ -15,8 +15,18 @@ from simparallel.errors import (
     TooLarge,
     Unsupported,
 )
-from simparallel.frontend import amp, callback, context, dtype, nn, ops, parallel
+from simparallel.foreign import (
+    RuleComparison,
+    ShardingRule,
+    assert_independent,
+    assert_shards,
+    check_spmd,
+    compare_rules,
+    find_rules,
+)
+from simparallel.frontend import amp, callback, communication, context, dtype, nn, ops, parallel
 from simparallel.frontend import initializer as initializers
+from simparallel.frontend.comm import Comm, spmd
 from simparallel.frontend.custom import define_operator
 from simparallel.frontend.dtype import bool_, float16, float32, float64, int32, int64
 from simparallel.frontend.initializer import initializer, set_seed
@@ -36,6 +46,7 @@ __version__ = "0.1.0"
 __all__ = [
     "Cluster",
     "CollectiveError",
+    "Comm",
     "Event",
     "Hazard",
     "Inconclusive",
@@ -48,8 +59,10 @@ __all__ = [
     "ParameterTuple",
     "Plan",
     "Report",
+    "RuleComparison",
     "Run",
     "ShardedArray",
+    "ShardingRule",
     "Simulation",
     "StrategyError",
     "Strided",
@@ -57,12 +70,18 @@ __all__ = [
     "TooLarge",
     "Unsupported",
     "amp",
+    "assert_independent",
+    "assert_shards",
     "bool_",
     "callback",
     "check",
+    "check_spmd",
+    "communication",
+    "compare_rules",
     "context",
     "define_operator",
     "dtype",
+    "find_rules",
     "float16",
     "float32",
     "float64",
@@ -80,8 +99,19 @@ __all__ = [
     "set_seed",
     "shard",
     "simulate",
+    "spmd",
 ]
 
 # So that `from simparallel.nn import Dense` works too.
-for _name in ("amp", "callback", "context", "dtype", "initializers", "nn", "ops", "parallel"):
+for _name in (
+    "amp",
+    "callback",
+    "communication",
+    "context",
+    "dtype",
+    "initializers",
+    "nn",
+    "ops",
+    "parallel",
+):
     _sys.modules[f"{__name__}.{_name}"] = globals()[_name]
