@@ -139,9 +139,9 @@ class ShardCheck:
         for block, group in pending(layout, terms):
             if (first := groups.setdefault(block, group)) is group:
                 place = part(total, boxes[block])
-                combine(terms[group[0]], terms[group[1]], place)
+                combine(terms[group[0]], terms[group[1]], out=place)
                 for rank in group[2:]:
-                    combine(place, terms[rank], place)
+                    combine(place, terms[rank], out=place)
             elif not all(identical(terms[a], terms[b]) for a, b in zip(first, group)):
                 self.terms(source, terms, where)  # which says whose replicas differ
         if not misplaced(total, target.layout, results):

@@ -115,10 +115,12 @@ class _Builder:
         if not is_float(self.dtype):
             raise TypeError(f"dtype must be a float type, not {self.dtype}.")
         self.options = splits.options(draw, given)
+        if self.options.get("mode") == "auto_parallel" and self.options["rules"] == "mindspore":
+            self.options.setdefault("dataset_strategy", "as_used")  # or every batch must divide
         self.settings = splits.settings_of(self.options)
         draw.sizes = splits.sizes(self.settings.devices, self.settings.split == "even")
         self.seed = draw.below(1000)
-        self.optimizer = catalogue.optimizer(draw) if draw.one_in(4) else ()
+        self.optimizer = catalogue.optimizer(draw) if draw.one_in(3) else ()
         self.shards_optimizer = draw.one_in(3)
         # How many more steps may go into fitting a tensor to the next operator.
         self.room = 0
@@ -252,19 +254,23 @@ class _Builder:
             found = op(*values)
         nodes, results = graph.nodes[first:], found if isinstance(found, tuple) else (found,)
         main = nodes[-1] if nodes and nodes[-1].op is op else None
+        if not all(self.can_arrive(x) for x in inputs if isinstance(x, Operand)):
+            return None
         if not all(self.has_default(node) for node in nodes if node is not main):
             return None
         strategy = out_strategy = None
-        if main and takes_strategy(main, self.settings) and not self.is_searched():
+        if main and takes_strategy(main, self.settings):
             strategy = splits.legal(self.draw, main, self.settings, _weights(inputs), self.layouts)
             if strategy is None:
                 return None
-            out_strategy = splits.scattered(self.draw, main, strategy, self.settings)
+            if not self.is_searched():
+                out_strategy = splits.scattered(self.draw, main, strategy, self.settings)
             self.sharded.append((len(self.steps), main))
         taken = [self.define(x, v) if isinstance(x, Operand) else x for x, v in zip(inputs, values)]
         tensors = [x for x in taken if isinstance(x, _Tensor)]
         if main and strategy is not None:
             splits.settle(main, strategy, self.settings, _weights(taken), self.layouts)
+            strategy = None if self.is_searched() else strategy  # it only shows that there is one
         results = results[: op.visible]
         arrays = reference.run(nodes, {x.value: x.array for x in tensors}, results)
         self.working += [len(self.steps)] * bool(nodes)
@@ -304,6 +310,12 @@ class _Builder:
         if kind != "state":
             self.pool.append(tensor)
         return tensor
+
+    def can_arrive(self, operand: Operand) -> bool:
+        """Whether a new tensor is no input whose batch must divide among the ranks and does not."""
+        settings, shape = self.settings, operand.array.shape
+        by_batch = settings.mode == "data_parallel" and settings.split == "even"
+        return not (by_batch and operand.kind == "input" and shape and shape[0] % settings.devices)
 
     def is_searched(self) -> bool:
         return self.settings.mode == "auto_parallel"

@@ -78,7 +78,10 @@ def operator(draw: Source, kinds: tuple[Kind, ...]) -> Kind:
 def optimizer(draw: Source) -> Recipe:
     """An optimizer in `nn` with its keywords, and sometimes another that wraps it."""
     plain, wrappers = _optimizers()
-    layers = [draw.choice(plain), *([draw.choice(wrappers)] if draw.one_in(4) else [])]
+    layers = [
+        draw.choice(plain) if draw.below(3) else plain[0],
+        *([draw.choice(wrappers)] if draw.one_in(4) else []),
+    ]
     return tuple(
         (name, {key: draw.choice(_HYPERPARAMETERS[key]) for key in keywords})
         for name, keywords in layers

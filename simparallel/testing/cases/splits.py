@@ -13,7 +13,7 @@ from simparallel.graph import Node
 from simparallel.layout import Shape, ways
 from simparallel.planner import Settings
 from simparallel.planner import strategy as strategies
-from simparallel.planner.rulebook import Strategy
+from simparallel.planner.rulebook import Strategy, entry_for
 from simparallel.testing.cases.draws import Source
 
 DEVICES = {"mindspore": (2, 4, 8, 8, 4, 16), "any": (2, 3, 4, 6, 8, 12, 4, 6, 5, 9, 16)}
@@ -86,7 +86,9 @@ def legal(
     `layouts` says they already do.
     """
     devices = settings.stage_devices
-    candidates = list(strategies.conceivable(node, settings, devices))
+    searched = settings.mindspore and settings.mode == "auto_parallel" and entry_for(node).searched
+    among = searched(node) if searched else ""
+    candidates = list(strategies.conceivable(node, settings, devices, among))
     start = draw.integer(0, len(candidates) - 1)
     for index in (*range(start, len(candidates)), *reversed(range(start))):
         strategy = candidates[index]
