@@ -180,28 +180,33 @@ class NeighborExchange(_Collective):
         recv_type: Any,
         group: str = _WORLD,
     ) -> None:
-        super().__init__(group)
-        self._sends = _peers("send", send_rank_ids, send_shapes)
-        self._recvs = _peers("recv", recv_rank_ids, recv_shapes)
-        if not isinstance(recv_type, np.dtype):
-            raise TypeError(f"recv_type must be a dtype such as sp.float32, not {recv_type!r}.")
-        self.recv_type = checked(recv_type)
+        # As in MindSpore, these are validated when the network is compiled.
+        self.send_rank_ids, self.recv_rank_ids = send_rank_ids, recv_rank_ids
+        self.send_shapes, self.recv_shapes = send_shapes, recv_shapes
+        self.recv_type, self.group = recv_type, group
 
     def _trace(self, tracer: Tracer, x: Any = ()) -> Any:  # type: ignore[override]
+        sends = _peers("send", self.send_rank_ids, self.send_shapes)
+        recvs = _peers("recv", self.recv_rank_ids, self.recv_shapes)
+        if not isinstance(self.recv_type, np.dtype):
+            raise TypeError(
+                f"recv_type must be a dtype such as sp.float32, not {self.recv_type!r}."
+            )
+        require_name(self.group)
         tensors, comm = self._tuple(x), running.get()
-        given, declared = [x.shape for x in tensors], [shape for _, shape in self._sends]
+        given, declared = [x.shape for x in tensors], [shape for _, shape in sends]
         if given != declared:
             raise ValueError(f"{self.name}'s send_shapes are {declared}, but it is given {given}.")
-        specs = [Spec(shape, self.recv_type) for _, shape in self._recvs]
+        specs = [Spec(shape, checked(self.recv_type)) for _, shape in recvs]
         if comm is None:
             for tensor in tensors:
                 self._planned(tracer, tensor, Spec(tensor.shape, tensor.dtype))
             return tuple([self._planned(tracer, None, spec) for spec in specs])
         group = for_comm(self.group)
-        for tensor, (peer, _) in zip(tensors, self._sends):
+        for tensor, (peer, _) in zip(tensors, sends):
             comm.send(tensor, peer, group, wait=False)
-        results = tuple([comm.recv(peer, group) for peer, _ in self._recvs])
-        for result, spec, (peer, _) in zip(results, specs, self._recvs):
+        results = tuple([comm.recv(peer, group) for peer, _ in recvs])
+        for result, spec, (peer, _) in zip(results, specs, recvs):
             if (result.shape, result.dtype) != spec:
                 raise CollectiveError(
                     f"{self.name}{show_site(user_site())} expects {spec.dtype}{list(spec.shape)} "
