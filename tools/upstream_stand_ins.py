@@ -70,6 +70,8 @@ def _provide(name: str, **members: Any) -> None:
     vars(module).update(members)
 
 
+# Some tests reach past the decorator that checks this function's arguments in MindSpore.
+vars(context.set_context)["__wrapped__"] = lambda **options: context.set_context(**options)
 _provide("hccl_test.manage.api", Hccl=Hccl)
 _provide("tests.dataset_mock", MindData=MindData)
 _provide("tests.security_utils", security_off_wrap=lambda test: test)

@@ -40,7 +40,7 @@ def read_labels(path: Path = LABELS) -> list[Label]:
     labels = []
     for number, line in enumerate(path.read_text().splitlines(), 1):
         if line.strip() and not line.startswith("#"):
-            pattern, kind, detail, *_ = [part.strip() for part in f"{line}||".split("|")]
+            pattern, kind, detail, *_ = [part.strip() for part in f"{line} | ".split(" | ")]
             if kind not in _KINDS:
                 raise ValueError(f"{path.name}:{number}: {kind!r} is not one of {_KINDS}.")
             labels.append(Label(pattern, kind, detail))

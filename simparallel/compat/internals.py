@@ -101,10 +101,3 @@ class _AutoParallelContext:
 
 
 auto_parallel_context = _AutoParallelContext
-
-
-class GlobalComm:
-    """The state of the communication library."""
-
-    INITED = False
-    CHECK_ENVS = True

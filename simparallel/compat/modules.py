@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import pkgutil
-from importlib.util import find_spec
 
 from simparallel.frontend import nn
 
@@ -17,22 +16,20 @@ def _group(package: str, children: str, *sources: str) -> None:
 
 
 def _frontend(names: str) -> list[str]:
-    return [
-        f"frontend.{name}" for name in names.split() if find_spec(f"simparallel.frontend.{name}")
-    ]
+    return [f"frontend.{name}" for name in names.split()]
 
 
 _COMMON = _frontend("tensor parameter dtype initializer primitives.composite")
 _NN = ["frontend.nn", *(f"frontend.nn.{info.name}" for info in pkgutil.iter_modules(nn.__path__))]
 _TRAIN = [*_frontend("model amp callback"), *_NN]
 
-_group("", "", *_COMMON, *_frontend("context parallel layouts callback"), *_TRAIN)
+_group("", "", *_COMMON, *_frontend("context parallel"), *_TRAIN)
 _group("common", "", *_COMMON)
 _group("common.api", "", *_frontend("launch primitives.composite"))
 for _name in ("dtype", "initializer", "parameter", "tensor"):
     _group(f"common.{_name}", "", f"frontend.{_name}")
 _group("common.seed", "", "frontend.initializer")
-_group("communication", "_comm_helper management", *_frontend("communication"), "compat.internals")
+_group("communication", "_comm_helper management", "frontend.communication")
 _group("context", "", "frontend.context")
 _group("dtype", "", "frontend.dtype")
 _group("nn", "cell learning_rate_schedule metrics", *_NN)
@@ -46,7 +43,6 @@ _group(
     "parallel",
     "_auto_parallel_context _cost_model_context _tensor _utils algo_parameter_config shard",
     "frontend.parallel",
-    "frontend.layouts",
     "compat.internals",
 )
 _group("train", "amp callback loss_scale_manager model", *_TRAIN)

@@ -274,7 +274,7 @@ class Cell:
         return self.add_flags_recursive(fp16=dtype == FLOAT16, fp32=dtype == FLOAT32)
 
     def compile(self, *inputs: Any) -> None:
-        """Trace and plan this cell on global tensors, without running it."""
+        """Trace and plan this cell on global tensors, or in data_parallel on one rank's."""
         launch.compile_cell(self, inputs)
 
     def compile_and_run(self, *inputs: Any) -> Any:

@@ -76,7 +76,8 @@ def announce(job: Job) -> bool:
 
 
 def compile_cell(cell: Any, inputs: Sequence[Any]) -> None:
-    job = job_for(cell, inputs, local=False)
+    """In data_parallel each rank compiles for its own batch. Otherwise the inputs are global."""
+    job = job_for(cell, inputs, local=context._settings().mode == "data_parallel")
     announce(job)
     plan_only(job)
 
@@ -130,7 +131,7 @@ class Executor:
         do_convert: bool = True,
         auto_parallel_mode: bool = False,
     ) -> tuple[str, bool]:
-        """Trace and plan a cell on global tensors, whatever the options say."""
+        """Trace and plan a cell on global tensors, or in data_parallel on one rank's."""
         compile_cell(obj, args)
         return phase, True
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -9,6 +10,8 @@ from simparallel.checking import Report
 from simparallel.errors import Inconclusive, Mismatch, StrategyError, TooLarge, Unsupported
 from simparallel.frontend import driver, launch
 from simparallel.frontend.job import Job
+from simparallel.frontend.tensor import Tensor
+from simparallel.frontend.tracer import active
 from simparallel.planner import Plan
 from simparallel.planner.settings import one_of
 
@@ -41,6 +44,7 @@ class Watch:
 
     def __call__(self, job: Job) -> bool:
         """Check a job, and say whether it should go on to run."""
+        job = _with_losses(job)
         try:
             if self._plan == "all":
                 plan = Plan(job.trace().graph, job.settings)
@@ -53,6 +57,9 @@ class Watch:
         except Inconclusive as error:
             self.add("none", message=str(error))
         except (StrategyError, Mismatch, Unsupported) as error:
+            if isinstance(error, Unsupported) and _can_plan(job):
+                self.add("planned", message=str(error))
+                return True
             self.add_error(error)
             raise
         except Exception as error:  # which the caller may swallow
@@ -96,6 +103,25 @@ class Watch:
         if self._errors:
             first = {**first, "errors": list(self._errors)}
         return {**first, "worst_error": max(errors, default=None)}
+
+
+def _with_losses(job: Job) -> Job:
+    """The job, also returning what it differentiates, which may have no effect on its results."""
+
+    def function(*args: Any) -> Any:
+        output, tracer = job.function(*args), active()
+        assert tracer is not None
+        return output, [Tensor._traced(loss, tracer) for loss in tracer.graph.losses]
+
+    return dataclasses.replace(job, function=function)
+
+
+def _can_plan(job: Job) -> bool:
+    try:
+        Plan(job.trace().graph, job.settings)
+    except Unsupported:
+        return False
+    return True
 
 
 def _check(job: Job) -> Report:
