@@ -11,7 +11,7 @@ import numpy as np
 from simparallel import kernels
 from simparallel.graph import Rule, Value, letters
 from simparallel.graph.dtypes import DType
-from simparallel.operators.base import Array, Operator, Shape, floats
+from simparallel.operators.base import Array, Draw, Operator, Sample, Shape, floats
 from simparallel.operators.pointwise import promoted
 from simparallel.operators.shape import Cast, same_shape
 
@@ -46,6 +46,7 @@ class AssignAdd(Operator):
 
     writes: ClassVar[dict[int, int]] = {0: 0}
     follows = promotes = additive = True
+    conventional = (0, 1)
     sign: ClassVar[int] = 1
 
     def __call__(self, *inputs: Any) -> Any:
@@ -64,6 +65,10 @@ class AssignAdd(Operator):
 
     def gradient(self, *values: Value) -> tuple[None, None]:
         return None, None
+
+    @classmethod
+    def sample(cls, draw: Draw, shape: Shape) -> Sample:
+        return cls(), [shape, draw.choice([shape, ()])]
 
 
 class AssignSub(AssignAdd):

@@ -31,7 +31,7 @@ def sharded(value: Value, used: Layout, settings: Settings) -> Layout | None:
     """
     size = settings.optimizer_weight_shard_size
     left = used.copies if size == -1 else size
-    if left == 1 or used.copies % left:
+    if left == 1 or used.copies % left or used.ranges:
         return None
     group: Axes = ()
     for count, stride in _unused_axes(used):

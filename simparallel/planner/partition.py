@@ -149,7 +149,8 @@ class Partition:
         if value in self._only_reshaped:
             layout = dataset.batch_split(value, layout.ranks, layout.split)
         elif value in self._wanted and value not in self._constants:
-            layout = layout.with_dims(self._wanted[value].dims)
+            ranks, layout = layout.ranks, self._wanted[value]
+            layout = layout if layout.ranks == ranks else dataclasses.replace(layout, ranks=ranks)
         if value in self._shardable and (
             parts := optimizer_shards.sharded(value, layout, self.settings)
         ):
@@ -197,7 +198,7 @@ class Partition:
         held = self.as_used if inside else self.home
         operands = node.inputs
         if isinstance(node.op, Accumulate):  # its terms may lie anywhere
-            operands = () if node.outputs[0].like else operands[:1]
+            operands = (node.outputs[0].like or operands[0],)
         known = {value: held(value).dims for value in operands}
         for value in node.outputs:
             if value.like:

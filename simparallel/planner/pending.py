@@ -6,6 +6,7 @@ operators that only relabel or widen it on the way there.
 
 from __future__ import annotations
 
+import dataclasses
 from collections import Counter
 
 from simparallel.graph import Graph, Node, Value
@@ -67,10 +68,11 @@ def in_place(node: Node, layout: Layout) -> Placement:
     """A linear node that works on its inputs as they lie, and leaves their sum pending."""
     known = dict.fromkeys(node.inputs, layout.dims)
     (plain,) = inherit([node], known, layout.ranks, layout.split)
+    plain.keep_blocks(0, layout)
     if not layout.partial:
         return plain
     # Ranks that hold different terms do different work, as if a factor were split among them.
     placed = Placement(node.rule, {**plain.axes, "+": layout.partial}, layout.ranks, layout.split)
-    placed.inputs = [x.with_dims(x.dims, layout.partial) for x in plain.inputs]
-    placed.outputs = [x.with_dims(x.dims, layout.partial) for x in plain.outputs]
+    placed.inputs = [dataclasses.replace(x, partial=layout.partial) for x in plain.inputs]
+    placed.outputs = [dataclasses.replace(x, partial=layout.partial) for x in plain.outputs]
     return placed

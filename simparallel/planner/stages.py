@@ -42,6 +42,13 @@ def _require_a_pipeline(graph: Graph, settings: Settings) -> None:
     count = settings.pipeline_stages
     if not settings.partitions:
         raise Unsupported(f"pipeline_stages={count} is not supported in {settings.mode} mode.")
+    searched = settings.mode == "auto_parallel" and settings.search_mode != "sharding_propagation"
+    if searched and settings.mindspore:
+        raise _refusal(
+            "pipeline-search",
+            "MindSpore searches a pipeline's strategies only with "
+            "search_mode='sharding_propagation'; rules='any' takes every search",
+        )
     used = sorted(set(graph.stages.values()))
     if used != list(range(count)):
         raise _refusal(

@@ -218,6 +218,30 @@ def test_a_subclass_can_be_written_as_in_mindspore():
     np.testing.assert_allclose(trained(lambda p: Plain([0.1, 0.2, 0.3, 0.4], p, 0.5, 4)), expected)
 
 
+class Lookup(nn.Cell):
+    def __init__(self, gather):
+        super().__init__()
+        self.w, self.gather = Parameter(Tensor(START)), gather.shard(((4, 1), (2, 1)))
+
+    def construct(self, rows):
+        return self.gather(self.w, rows, 0)
+
+
+@pytest.mark.parametrize("optimizer", [nn.LazyAdam, nn.FTRL])
+@pytest.mark.parametrize("gather", [ops.SparseGatherV2, ops.Gather])
+def test_a_lazy_optimizer_leaves_the_rows_that_a_sparse_lookup_skips(optimizer, gather):
+    net = nn.GradAccumulationCell(Lookup(gather()), 2)
+    first, second = np.array([[0], [1], [2], [3]]), np.array([[2], [3], [6], [6]])
+    options = {"devices": 8, "optimizer": optimizer(net.trainable_params(), learning_rate=0.1)}
+    simulation = sp.Simulation(net, first, **options)
+    before, after = (simulation.step(rows).params["w"].full() for rows in (first, second))
+    changed = np.flatnonzero((before != after).any(1)).tolist()
+    lazy = gather is ops.SparseGatherV2
+    assert changed == ([2, 3, 6] if lazy or optimizer is nn.FTRL else [0, 1, 2, 3, 6])
+    assert (after[7] == START[7]).all() == (lazy or optimizer is nn.LazyAdam)
+    assert sp.check(net, first, steps=2, **options)
+
+
 def test_a_layer_wise_norm_over_slices_is_a_hazard():
     for strategy, expected in ((((2, 2), (2, 2)), True), (((1, 1), (1, 1)), False)):
         net = Bowl(strategy=strategy)

@@ -136,3 +136,18 @@ def check_a_tangle(seed):
 @pytest.mark.parametrize("seed", range(25))
 def test_stages_shards_and_pending_sums_combine(seed):
     assert check_a_tangle(seed)
+
+
+def test_a_table_in_uneven_blocks_is_summed_and_updated_in_them():
+    table = Parameter(sp.initializer("normal", (12, 8)), "table")
+    gather = ops.Gather().shard(((2, 1), (1, 2))).add_prim_attr("manual_split", (4, 8))
+    rows = np.arange(8).reshape(4, 2) % 4 + [0, 4]
+
+    def net(indices):
+        return gather(table, indices, 0), gather(table, indices, 0)
+
+    options = {"devices": 2, "optimizer": nn.Adam([table]), "dataset_strategy": "as_used"}
+    run = sp.simulate(net, rows, **options)
+    assert [run.params["moment1.table"].shard(rank).shape for rank in (0, 1)] == [(4, 8), (8, 8)]
+    assert run.trace == ()
+    assert sp.check(net, rows, steps=2, **options)

@@ -110,6 +110,12 @@ def test_an_operator_outside_the_stages_joins_its_latest_input():
         ((0, 1, 2), 2, {"devices": 8, "pipeline_stages": 2}, "pipeline-stages"),
         ((0, 1, 0), 2, {"devices": 8, "pipeline_stages": 2}, "pipeline-order"),
         ((0, 1), 1, {"devices": 8, "pipeline_stages": 2}, "micro-batches"),
+        (
+            (0, 1),
+            2,
+            {"devices": 8, "pipeline_stages": 2, "mode": "auto_parallel"},
+            "pipeline-search",
+        ),
         ((0, 1), 2, {"devices": 4, "pipeline_stages": 2}, "G5"),
     ],
 )
@@ -121,6 +127,18 @@ def test_an_impossible_pipeline_is_refused(stages, micro, options, rule):
 
 def test_any_rules_allow_a_stage_to_come_round_again():
     assert sp.check(chain(0, 1, 2, 0, 1, 2), X, devices=12, pipeline_stages=3, rules="any")
+
+
+@pytest.mark.parametrize("search", [{"rules": "any"}, {"search_mode": "sharding_propagation"}])
+def test_a_search_divides_the_ranks_of_one_stage(search):
+    net = nn.PipelineCell(nn.SequentialCell(Layer(0, None), Layer(1, None, seed=1)), 2)
+    report = sp.check(net, X, devices=8, pipeline_stages=2, mode="auto_parallel", **search)
+    assert report
+    partition = report.plan._partition
+    assert {partition.placements[node].ranks for node in partition.chosen} == {
+        range(4),
+        range(4, 8),
+    }
 
 
 def test_a_batch_that_does_not_divide_is_named():

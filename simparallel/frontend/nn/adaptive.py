@@ -11,16 +11,28 @@ from simparallel.frontend.initializer import initializer
 from simparallel.frontend.nn.optim import Optimizer, Update
 from simparallel.frontend.nn.schedules import number
 from simparallel.frontend.parameter import Parameter, ParameterTuple
+from simparallel.frontend.primitive import Primitive
 from simparallel.frontend.tensor import Tensor
-from simparallel.frontend.values import scalar, wide, write
+from simparallel.frontend.values import scalar, tracing, wide, write
 from simparallel.graph import Value
 from simparallel.graph.dtypes import FLOAT16, FLOAT64
+from simparallel.operators.accumulate import total
 from simparallel.operators.adaptive import AdamDirection, SquareSum
 from simparallel.operators.arithmetic import Exp, Sqrt
 from simparallel.operators.division import Pow
-from simparallel.operators.logic import Greater, Maximum, Minimum
+from simparallel.operators.logic import Greater, Maximum, Minimum, where
 from simparallel.operators.reduce import ReduceMean
+from simparallel.operators.shape import Identity, filled
 from simparallel.operators.state import Choose
+
+# The operators whose gradient MindSpore keeps as rows with their indices.
+_SPARSE = ("SparseGatherV2", "EmbeddingLookup")
+
+
+class _SparseUpdate(Primitive):
+    """Scripts choose the device of the sparse update through this. That changes no result."""
+
+    _operator = Identity
 
 
 def norm_of(x: Value) -> Value:
@@ -33,6 +45,26 @@ def one_unless_positive(ratio: Value, first: Value, second: Value) -> Value:
     """A trust ratio if both its norms are above 0, and otherwise 1."""
     trust: Value = Choose()(ratio, scalar(1, ratio.dtype), Greater()(Minimum()(first, second), 0))
     return trust
+
+
+def _keep_unread_rows(parameter: Parameter, *states: Parameter) -> None:
+    """Undo the latest update in the rows that no index named, if only sparse lookups read it."""
+    graph = tracing().graph
+    table = graph.state_of(parameter)
+    readers = [node for node in graph.differentiated if table in node.inputs]
+    if not readers or any(node.kind not in _SPARSE or node.op.address.axis for node in readers):
+        return
+    reads = [
+        node.op.gradient(*node.inputs, *node.outputs, filled(node.outputs[0], 1))[0]
+        for node in graph.nodes[:]
+        if node in readers
+    ]
+    counts = total(reads)
+    counts.like = table
+    read = Greater()(counts, 0)
+    for state in (parameter, *states):
+        old, new = graph.versions[state.name][-2:]
+        write(state, where(read, new, old))
 
 
 class _Moments(Optimizer):
@@ -87,17 +119,25 @@ class Adam(_Moments):
     ) -> None:
         super().__init__(learning_rate, params, weight_decay, loss_scale)
         self._keep_moments(("moment1", "moment2"), beta1, beta2, eps, use_nesterov)
+        self.sparse_opt = _SparseUpdate()
 
     def construct(self, gradients: Sequence[Tensor]) -> bool:
         bias1, bias2 = self._biases()
         updates = self._updates(gradients, l2=True)
-        for update, direction in self._directions(updates, Sqrt()(bias2) / bias1, 1):
-            update.descend(direction)
+        for index, step in enumerate(self._directions(updates, Sqrt()(bias2) / bias1, 1)):
+            self._descend(index, *step)
         return True
+
+    def _descend(self, index: int, update: Update, direction: Value) -> None:
+        update.descend(direction)
 
 
 class LazyAdam(Adam):
-    """Adam. MindSpore's differs from it only for sparse gradients, and here all are dense."""
+    """Adam, but a table that only sparse lookups read changes only in the rows that they name."""
+
+    def _descend(self, index: int, update: Update, direction: Value) -> None:
+        update.descend(direction)
+        _keep_unread_rows(update.parameter, self.moments1[index], self.moments2[index])
 
 
 class AdamWeightDecay(_Moments):
@@ -152,7 +192,10 @@ class Lamb(_Moments):
 
 
 class FTRL(Optimizer):
-    """Follow the regularised leader, with L1 and L2 penalties. Its learning rate is one number."""
+    """Follow the regularised leader, with L1 and L2 penalties. Its learning rate is one number.
+
+    A table that only sparse lookups read changes only in the rows that they name.
+    """
 
     _decays_all = True
 
@@ -176,6 +219,7 @@ class FTRL(Optimizer):
         self.l1, self.l2 = number("l1", l1), number("l2", l2)
         self.moments = self.parameters.clone("moments", number("initial_accum", initial_accum))
         self.linear = self.parameters.clone("linear", "zeros")
+        self.sparse_opt = _SparseUpdate()
 
     def construct(self, gradients: Sequence[Tensor]) -> bool:
         updates = self._updates(gradients, l2=True)
@@ -190,6 +234,7 @@ class FTRL(Optimizer):
             write(linear, z)
             # Where nothing has accumulated the quotient would be 0 / 0.
             write(update.parameter, (within - z) / Maximum()(after + 2 * self.l2, 1e-37))
+            _keep_unread_rows(update.parameter, squares, linear)
         return True
 
 

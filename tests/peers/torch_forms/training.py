@@ -2,6 +2,8 @@
 
 FORMS = {
     "Accumulate": lambda op, *terms: sum(terms),
+    "AssignAdd": lambda op, variable, value: variable.detach().clone().add_(value.detach()),
+    "AssignSub": lambda op, variable, value: variable.detach().clone().sub_(value.detach()),
     "SquareSum": lambda op, x: x.square().sum(),
     "MicroBatch": lambda op, x: x.chunk(op.count)[op.index],
 }
