@@ -130,10 +130,16 @@ class BatchNormGrad(Operator):
     public = False
     roundings = 16
 
+    def __post_init__(self) -> None:
+        if not 0 < self.epsilon <= 1:
+            raise ValueError("BatchNormGrad needs epsilon in (0, 1].")
+
     def rule(self, dy: Value, *rest: Value) -> Rule:
         return _channel_rule("X,X,b,b,b->X,b,b", dy, "coupled")
 
     def dtypes(self, dy: Value, x: Value, *vectors: Value) -> tuple[DType, ...]:
+        floats(dy, x, same=True)
+        floats(*vectors)
         return x.dtype, computable(x.dtype), computable(x.dtype)
 
     def _formula(self, dy: Array, unit: Array, scale: Array, sign: int) -> tuple[Array, ...]:

@@ -20,7 +20,7 @@ from simparallel.operators.base import (
     require_nchw,
 )
 from simparallel.operators.pointwise import pointwise
-from simparallel.operators.reduce import ReduceSum, plus
+from simparallel.operators.reduce import ReduceSum, Spread, plus
 from simparallel.operators.shape import Reshape
 
 ReluGrad: Any = pointwise(
@@ -93,6 +93,34 @@ class BiasAdd(Operator):
     @classmethod
     def sample(cls, draw: Draw, shape: Shape) -> Sample:
         return cls(), [shape, shape[1:2]]
+
+
+class BiasAddGrad(Operator):
+    """The gradient of a bias: a sum over every dimension but the channels."""
+
+    data_format: str = "NCHW"
+
+    public = False
+    linear = True
+
+    def __post_init__(self) -> None:
+        require_nchw(self.data_format)
+
+    def rule(self, dout: Value) -> Rule:
+        dims = per_channel(dout)
+        return Rule(f"{dims}->b", sum=dims.replace("b", ""))
+
+    def dtypes(self, dout: Value) -> DType:
+        return floats(dout)
+
+    def reference(self, dout: Array) -> Array:
+        return dout.sum(other_than_channels(dout.ndim))
+
+    def kernel(self, dout: Array, out: Array) -> None:
+        ReduceSum(axis=other_than_channels(dout.ndim)).kernel(dout, out)
+
+    def gradient(self, dout: Value, out: Value, again: Value) -> Value:
+        return Spread(dout.shape, other_than_channels(dout.ndim), False)(again)
 
 
 def _leaky(x: float, slope: float) -> float:

@@ -18,6 +18,7 @@ from simparallel.operators.base import (
     Shape,
     Site,
     floats,
+    integers,
     require_nchw,
 )
 from simparallel.operators.sliding import Slide
@@ -140,6 +141,35 @@ class MaxPoolScatter(_Pool):
 
     def kernel(self, dy: Array, argmax: Array, dx: Array, at: Site) -> None:
         kernels.pool.maximum_gradient(dy, argmax, dx, *at.offset(2)[2:], self.shape[3])
+
+
+class MaxPoolGradWithArgmax(_Pool):
+    """MaxPoolScatter as MindSpore calls it, with x standing for its own shape."""
+
+    public = False
+    linear = True
+
+    def rule(self, x: Value, *rest: Value) -> Rule:
+        return self.relate("ncHW,nchw,nchw->ncHW", x.shape)
+
+    def dtypes(self, x: Value, *rest: Value) -> DType:
+        integers(rest[1], "argmax")
+        return floats(x, rest[0], same=True)
+
+    def reference(self, x: Array, dy: Array, argmax: Array) -> Array:
+        return MaxPoolScatter(shape=x.shape).reference(dy, argmax)
+
+    def kernel(self, x: Array, dy: Array, argmax: Array, dx: Array, at: Site) -> None:
+        # A place outside its window would reach its owner under some strategies only.
+        places = np.divmod(argmax, at.shape(0)[3])
+        for dim, slide, place in zip((2, 3), self.slides(at.shape(0)), places):
+            start = (np.arange(dy.shape[dim]) + at.offset(1)[dim]) * slide.stride - slide.before
+            start = start.reshape(-1, *[1] * (3 - dim))
+            if (
+                (place < start.clip(0)) | (place >= (start + slide.taps).clip(0, slide.size))
+            ).any():
+                raise ValueError("MaxPoolGradWithArgmax was given an argmax outside its window.")
+        kernels.pool.maximum_gradient(dy, argmax, dx, *at.offset(3)[2:], at.shape(3)[3])
 
 
 class AvgPool(_Pool):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -24,6 +25,7 @@ class Slide:
     after: int
 
     @staticmethod
+    @lru_cache(maxsize=1024)
     def of(
         size: int, taps: int, stride: int, dilation: int, mode: str, pads: tuple[int, ...] = (0, 0)
     ) -> Slide:

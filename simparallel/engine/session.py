@@ -1,0 +1,229 @@
+"""A Session plans explicit graphs, runs them, and holds the variables that they share."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import threading
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from simparallel import graph as ir
+from simparallel.bus import Cause, Collective, Shards, SimulatedBus
+from simparallel.checking import Report
+from simparallel.engine.building import Graph, Variable
+from simparallel.frontend import driver
+from simparallel.frontend.job import Job, Traced, as_input, is_data, load
+from simparallel.frontend.nn.layers import require_positive
+from simparallel.graph.dtypes import checked
+from simparallel.host import memory
+from simparallel.host.buffers import Array
+from simparallel.layout import Layout, redistribute
+from simparallel.planner import Plan, Settings
+from simparallel.planner.lower import lower
+from simparallel.planner.program import Slot
+from simparallel.runtime import Run, ShardedArray
+from simparallel.runtime.executor import Executor
+from simparallel.runtime.sharded import scatter
+
+Inputs = Mapping[str, Any] | Sequence[Any]
+
+
+class _Added:
+    """A graph in a session."""
+
+    def __init__(self, graph: ir.Graph, settings: Settings, bus: SimulatedBus) -> None:
+        self.graph, self.plan = graph, Plan(graph, settings)
+        self.program = lower(self.plan._partition)
+        memory.require(self.program.peak_bytes(), "This graph")
+        self.executor = Executor(self.program, bus)
+        self.inputs = {leaf.name: leaf.value for leaf in graph.leaves if leaf.kind == "input"}
+        self.constants: dict[Slot, Shards] = {}
+        # What an Assign merely overwrites is not read.
+        self.read = {result.value for result in graph.results}
+        for node in graph.nodes:
+            self.read.update(node.inputs[1:] if node.kind == "Assign" else node.inputs)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Replay(Job):
+    """A job whose `function` returns a graph that is already built."""
+
+    def trace(self, **_: Any) -> Traced:
+        return Traced(self.function(), None)
+
+
+class Session:
+    """Runs graphs on `devices` ranks. Graphs share the variables that have the same name.
+
+    The options are those of `sp.plan`, and the context does not change them. A call that fails
+    changes no variable.
+    """
+
+    def __init__(
+        self,
+        devices: int = 1,
+        *,
+        mode: str = "semi_auto_parallel",
+        rules: str = "mindspore",
+        split: str = "",
+        enable_alltoall: bool = False,
+        dataset_strategy: Any = "data_parallel",
+    ) -> None:
+        self._settings = Settings(
+            devices=devices,
+            mode=mode,
+            rules=rules,
+            split=split,
+            enable_alltoall=enable_alltoall,
+            dataset_strategy=dataset_strategy,
+        )
+        self._bus = SimulatedBus(self._settings.devices)
+        self._graphs: dict[Hashable, _Added] = {}
+        self._declared: dict[str, ir.Spec] = {}
+        self._variables: dict[str, ShardedArray] = {}
+        self._lock = threading.Lock()
+
+    @property
+    def variables(self) -> dict[str, ShardedArray]:
+        """The variables that have values, by name. Later runs do not change what is returned."""
+        return dict(self._variables)
+
+    def add_graph(self, graph_id: Hashable, graph: Graph) -> Plan:
+        """Plan a graph and keep it under an id, such as a number or a string."""
+        if not isinstance(graph, Graph):
+            raise TypeError(f"add_graph takes an id and then a Graph, not {type(graph).__name__}.")
+        built = graph._built()
+        specs = {name: ir.Spec(x.value.shape, x.value.dtype) for name, x in built.state.items()}
+        with self._lock:
+            if graph_id in self._graphs:
+                raise ValueError(f"This session already has a graph {graph_id!r}.")
+            for name, spec in specs.items():
+                if (known := self._declared.get(name, spec)) != spec:
+                    raise ValueError(
+                        f"Graph {graph_id!r} has the variable {name!r} as {_show(spec)}, but this "
+                        f"session has it as {_show(known)}."
+                    )
+            added = self._graphs[graph_id] = _Added(built, self._settings, self._bus)
+            self._declared |= specs
+        return added.plan
+
+    def run_graph(self, graph_id: Hashable, inputs: Inputs = ()) -> Run:
+        """Run a graph once. `inputs` are global arrays, by name or in the order of their `Data`.
+
+        The run's `output` is the graph's one output, or a tuple; `params` has its variables.
+        """
+        with self._lock:
+            added = self._find(graph_id)
+            sources = self._sources(graph_id, inputs)
+            self._bus.begin_step()
+            leaves = {
+                added.program.leaves[leaf.value]: self._place(added, leaf, sources[leaf.value])
+                for leaf in added.graph.leaves
+            }
+            moves = self._bus.trace
+            found = added.executor.run(leaves)
+            roles: dict[str, dict[Any, ShardedArray]] = {"state": {}}
+            for name, leaf in added.graph.state.items():
+                if leaf.value in added.read:
+                    slot = added.program.leaves[leaf.value]
+                    roles["state"][name] = _wrapped(slot, leaves[slot])
+            for result, slot, shards in zip(added.graph.results, added.program.results, found):
+                roles.setdefault(result.role, {})[result.key] = _wrapped(slot, shards)
+            self._variables = self._variables | roles["state"]
+            trace = (*moves, *self._bus.trace)
+        for (_, text), array in roles.get("print", {}).items():
+            print(array.full() if text is None else text)
+        outputs = tuple(roles.get("output", {}).values())
+        output = outputs[0] if len(outputs) == 1 else outputs
+        return Run(output, roles.get("grad", {}), roles["state"], (), trace, added.plan)
+
+    def check_graph(self, graph_id: Hashable, inputs: Inputs = (), *, steps: int = 1) -> Report:
+        """Compare runs from the variables' present values with the unsharded ones, in float64.
+
+        It does what `sp.check` does, raises Mismatch likewise, and changes no variable.
+        """
+        require_positive(steps=steps)
+        with self._lock:
+            graph, sources = copy.copy(self._find(graph_id).graph), self._sources(graph_id, inputs)
+        graph.leaves = [leaf._replace(load=sources[leaf.value]) for leaf in graph.leaves]
+        graph.state = {leaf.name: leaf for leaf in graph.leaves if leaf.kind == "state"}
+        return driver.check(_Replay(lambda: graph, (), self._settings), steps=steps)
+
+    def _find(self, graph_id: Hashable) -> _Added:
+        if graph_id not in self._graphs:
+            known = ", ".join(map(repr, self._graphs)) or "none"
+            raise ValueError(f"This session has no graph {graph_id!r}. It has: {known}.")
+        return self._graphs[graph_id]
+
+    def _sources(self, graph_id: Hashable, inputs: Inputs) -> dict[ir.Value, Callable[[], Array]]:
+        """For each leaf, a function that gives its global value."""
+        added = self._graphs[graph_id]
+        sources = {leaf.value: leaf.load for leaf in added.graph.leaves}
+        for name, item in _named(graph_id, added.inputs, inputs).items():
+            sources[added.inputs[name]] = partial(load, item)
+        unassigned = []
+        for name, leaf in added.graph.state.items():
+            if leaf.value not in added.read:
+                sources[leaf.value] = partial(np.zeros, leaf.value.shape, leaf.value.dtype)
+            elif name in self._variables:
+                sources[leaf.value] = self._variables[name].full
+            elif isinstance(leaf.variable, Variable):
+                unassigned.append(repr(name))
+        if unassigned:
+            more = f" and {len(unassigned) - 3} more" if len(unassigned) > 3 else ""
+            raise ValueError(
+                f"Graph {graph_id!r} reads unassigned variables: {', '.join(unassigned[:3])}"
+                f"{more}. First run a graph that assigns them."
+            )
+        return sources
+
+    def _place(self, added: _Added, leaf: ir.Leaf, source: Callable[[], Array]) -> Shards:
+        slot, bus = added.program.leaves[leaf.value], self._bus
+        if leaf.kind == "state" and leaf.value in added.read and leaf.name in self._variables:
+            return self._moved(leaf.name, slot.layout)
+        shards = added.constants.get(slot)
+        shards = shards or scatter(source(), slot.dtype, slot.layout, bus.devices, bus.hosted)
+        if leaf.kind == "constant":
+            added.constants[slot] = shards
+        return shards
+
+    def _moved(self, name: str, layout: Layout) -> Shards:
+        """A variable's shards, carried by the bus if another graph left them in another layout."""
+        held = self._variables[name]
+        shards = held._shards
+        for move in redistribute(held.shape, held.layout, layout, self._settings.policy):
+            shards = self._bus.run(Collective.of(move, held.shape), shards, Cause(name, "forward"))
+        return shards
+
+
+def _named(graph_id: Hashable, wanted: Mapping[str, ir.Value], inputs: Inputs) -> dict[str, Any]:
+    """The inputs by name, once each is found to fit its Data."""
+    takes = f"Graph {graph_id!r} takes the inputs {list(wanted)}"
+    if isinstance(inputs, tuple | list):
+        if len(inputs) != len(wanted):
+            raise ValueError(f"{takes}, but was given {len(inputs)}.")
+        inputs = dict(zip(wanted, inputs))
+    if not isinstance(inputs, Mapping):
+        raise TypeError(f"{takes} in a list or a dict, not in a {type(inputs).__name__}.")
+    if inputs.keys() != wanted.keys():
+        raise ValueError(f"{takes}, not {list(inputs)}.")
+    given = {name: as_input(item) for name, item in inputs.items()}
+    for name, item in given.items():
+        needs = f"Graph {graph_id!r} needs its input {name!r} as {_show(wanted[name])}"
+        if not is_data(item):
+            raise TypeError(f"{needs}, not as a {type(item).__name__}.")
+        if (item.shape, checked(item.dtype)) != (wanted[name].shape, wanted[name].dtype):
+            raise ValueError(f"{needs}, not {_show(item)}.")
+    return given
+
+
+def _wrapped(slot: Slot, shards: Shards) -> ShardedArray:
+    return ShardedArray(slot.shape, slot.dtype, slot.layout, shards)
+
+
+def _show(tensor: Any) -> str:
+    return f"{tensor.dtype}{list(tensor.shape)}"
