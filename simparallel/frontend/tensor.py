@@ -264,6 +264,10 @@ class Tensor:
         raised = self if xmin is None else _primitive("Maximum")(self, xmin)
         return raised if xmax is None else _primitive("Minimum")(raised, xmax)
 
+    def masked_fill(self, mask: Any, value: Any) -> Any:
+        """This tensor with `value` where the mask holds."""
+        return _primitive("MaskedFill")(self, mask, value)
+
     def _reduced(self, name: str, axis: Any, keep: bool) -> Any:
         return _primitive(name, keep)(self, () if axis is None else axis)
 

@@ -120,7 +120,7 @@ class FieldLookup(_Fields):
         return None, Domain(origin, origin + rows)  # type: ignore[arg-type]
 
     @classmethod
-    def _sample(cls, draw: Draw, shape: Shape) -> Sample:
+    def sample(cls, draw: Draw, shape: Shape) -> Sample:
         rows = [draw.choice([2, 4, 6]) for _ in range(draw.choice([2, 2, 1, 3, 4]))]
         fields = tuple(Field(size, draw.integer(0, 2)) for size in rows)
         indices = Spec((shape[0], len(rows) * draw.integer(1, 2)), INT32)

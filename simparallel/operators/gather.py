@@ -296,11 +296,14 @@ class _Segments(_Collecting):
         self.normalise(num_segments=one_int(self.num_segments, what))
 
     def table(self, values: Shape, indices: Shape) -> tuple[Address, Shape]:
+        if self.reduction != "sum" and len(indices) != 1:
+            raise ValueError("its segment_ids must have 1 dimension")
         return SLICES, (self.num_segments, *values[len(indices) :])
 
     @classmethod
     def sample(cls, draw: Draw, shape: Shape) -> Sample:
-        ids = Spec(shape[: draw.integer(1, len(shape))], draw.choice([INT32, INT64]))
+        ndim = draw.integer(1, len(shape)) if cls.reduction == "sum" else 1
+        ids = Spec(shape[:ndim], draw.choice([INT32, INT64]))
         return cls(draw.size()), [shape, ids]
 
 

@@ -179,7 +179,7 @@ class _Inplace(Operator):
             raise ValueError(f"its indices {self.indices} must be rows of x")
         rest = letters(x.ndim - 1)
         sizes = {"y": len(self.indices)}
-        return Rule(f"z{rest},y{rest}->z{rest}", sum="y", whole="yz", sizes=sizes)
+        return Rule(f"z{rest},y{rest}->z{rest}", sum="y", whole="y", sizes=sizes)
 
     def dtypes(self, x: Value, v: Value) -> DType:
         return self._merging().dtypes(x, Spec((), INT64), v)

@@ -11,10 +11,11 @@ import numpy as np
 from simparallel.errors import StrategyError, Unsupported
 from simparallel.frontend.parameter import Parameter
 from simparallel.frontend.primitive import Primitive
+from simparallel.frontend.primitives.random import _Random
 from simparallel.frontend.tensor import Tensor
 from simparallel.frontend.tracer import Tracer
 from simparallel.graph.dtypes import BOOL, is_float, limits
-from simparallel.operators import Operator, gather, joining, order
+from simparallel.operators import Operator, candidates, gather, joining, order
 from simparallel.operators.fields import Field, FieldLookup
 from simparallel.operators.shape import one_int
 
@@ -27,6 +28,7 @@ __all__ = [
     "SparseGatherV2",
     "Split",
     "Stack",
+    "UniformCandidateSampler",
     "UnsortedSegmentMax",
     "UnsortedSegmentMin",
     "Unstack",
@@ -170,6 +172,15 @@ class UnsortedSegmentMin(_Extremes):
     """Called with (x, segment_ids, num_segments). An empty segment gets the dtype's largest."""
 
     _operator = gather.UnsortedSegmentMin
+
+
+class UniformCandidateSampler(_Random):
+    """Called with the true classes. Gives drawn classes, and the expected counts of both."""
+
+    _operator = candidates.UniformCandidateSampler
+
+    def _trace(self, tracer: Tracer, true_classes: Any) -> Any:  # type: ignore[override]
+        return self._apply(tracer, self._op, (true_classes, self._count(tracer)))
 
 
 class Range(Primitive):

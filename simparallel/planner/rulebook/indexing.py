@@ -147,10 +147,10 @@ ENTRIES["GatherNd"] = Entry(
 )
 ENTRIES["UnsortedSegmentMax"] = ENTRIES["UnsortedSegmentMin"] = Entry(hazards=_extremes)
 for _name in REGISTRY:
-    if _name.startswith(("Scatter", "TensorScatter")):
+    if _name.startswith(("Scatter", "TensorScatter", "InplaceUpdate")):
         ENTRIES[_name] = Entry(batch_only, hazards=local_rows)
-ENTRIES["ScatterUpdate"] = Entry(
+ENTRIES["ScatterUpdate"] = ENTRIES["InplaceAdd"] = ENTRIES["InplaceSub"] = Entry(
     lambda node, strategy, devices: _whole("its table's rows", strategy[0][0]),
     batch=lambda node: "",
 )
-ENTRIES["InplaceAdd"] = ENTRIES["InplaceSub"] = Entry(batch=lambda node: "")
+ENTRIES["UniformCandidateSampler"] = Entry(batch=lambda node: "")

@@ -72,7 +72,9 @@ def _skipped_redistribution(node: Node, placement: Placement) -> Iterator[Hazard
 
 def local_rows(node: Node, placement: Placement) -> Iterator[Hazard]:
     """The hazard of an operator that has no rule in MindSpore, and works across its rows."""
-    if any(placement.inputs[0].dims[:1]):
+    source = node.inputs[0].node
+    folded = len(node.inputs) == 1 and source and not source.inputs  # before it would be sharded
+    if any(placement.inputs[0].dims[:1]) and not folded:
         yield Hazard(
             "local_rows",
             node.name,
@@ -105,7 +107,7 @@ ENTRIES["Tile"] = Entry(
     batch=lambda node: node.rule.described[0][:1], hazards=_misaligned_multiples
 )
 ENTRIES["Reshape"] = Entry(hazards=_skipped_redistribution)
-ENTRIES["Flatten"] = ENTRIES["ReverseV2"] = Entry(batch_only)
+ENTRIES["Flatten"] = ENTRIES["MaskedFill"] = ENTRIES["ReverseV2"] = Entry(batch_only)
 ENTRIES["Pad"] = Entry(batch_only, hazards=_padded_rows)
 ENTRIES["Sort"] = Entry(batch_only, hazards=_unsplit_indices)
 ENTRIES["Diag"] = ENTRIES["DiagPart"] = ENTRIES["Unstack"] = Entry(batch_only, hazards=local_rows)

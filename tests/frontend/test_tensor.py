@@ -1,0 +1,131 @@
+"""Tensor's operators, methods and indexing mean what NumPy's do."""
+
+import operator
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from hypothesis.extra import numpy as arrays
+
+import simparallel as sp
+from simparallel import Parameter, Tensor
+
+X = np.random.default_rng(0).normal(size=(4, 3, 5))
+Y = np.random.default_rng(1).uniform(0.5, 2, size=(3, 5))
+
+
+def assert_same(ours, theirs):
+    assert ours.shape == np.shape(theirs)
+    np.testing.assert_allclose(ours.asnumpy(), theirs, rtol=1e-12)
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "eq", "ne", "lt", "le", "gt", "ge"],
+    ids=str,
+)
+def test_a_binary_operator_takes_tensors_arrays_and_numbers_on_either_side(name):
+    apply, a = getattr(operator, name), np.abs(X)
+    assert_same(apply(Tensor(a), Tensor(Y)), apply(a, Y))
+    assert_same(apply(a, Tensor(Y)), apply(a, Y))
+    assert_same(apply(1.5, Tensor(Y)), apply(1.5, Y))
+    assert_same(apply(Tensor(Y), 2), apply(Y, 2))
+
+
+@pytest.mark.parametrize("apply", [operator.and_, operator.or_, operator.xor])
+def test_bit_operators_are_logical_on_booleans(apply):
+    for a, b in ((X > 0, Y > 1), (np.arange(6), np.arange(6)[::-1] + 3)):
+        found = apply(Tensor(a), Tensor(b))
+        assert found.dtype == a.dtype
+        assert_same(found, apply(a, b))
+
+
+def test_a_tensor_stays_a_key_and_differs_from_other_things():
+    weight = Parameter(X, "weight")
+    assert {weight: 1}[weight] == 1
+    assert (weight == None) is False  # noqa: E711
+    assert weight != "weight"
+    with pytest.raises(TypeError, match="unsupported operand"):
+        weight + "1"
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda x: abs(-x),
+        lambda x: ~(x > 0),
+        lambda x: x @ x.swapaxes(-1, 1),
+        lambda x: x[0].T @ x[1],
+        lambda x: x.transpose(1, 2, 0),
+        lambda x: x.transpose(),
+        lambda x: x.reshape(4, 1, -1).squeeze(1),
+        lambda x: x.flatten(),
+        lambda x: x.clip(-0.5, None),
+        lambda x: x.clip(-0.5, 0.25),
+        lambda x: x.sum(1, None, keepdims=True),
+        lambda x: (x > 0).sum(),
+        lambda x: x.var((0, 2), ddof=1),
+        lambda x: x.std(),
+        lambda x: x.max(1) - x.min(1),
+        lambda x: (x > -1).all(0) | (x > 1).any(0),
+        lambda x: x.argmax() + x.argmin(1),
+        lambda x: x.cumsum(1),
+        lambda x: sum(row * row for row in x),
+    ],
+)
+def test_methods_agree_with_numpy(call):
+    assert_same(call(Tensor(X)), call(X))
+
+
+def test_masked_fill_keeps_the_dtype():
+    found = Tensor(X, np.float32).masked_fill(Tensor(Y > 1), -np.inf)
+    assert found.dtype == np.float32
+    assert_same(found, np.where(Y > 1, -np.inf, X.astype(np.float32)))
+
+
+@settings(derandomize=True, max_examples=150, deadline=None, database=None)
+@given(arrays.basic_indices(X.shape, allow_newaxis=True), st.data())
+def test_indexing_agrees_with_numpy(key, data):
+    items = list(key) if isinstance(key, tuple) else [key]
+    places = [i for i, item in enumerate(items) if item is not None and item is not ...]
+    if places and data.draw(st.booleans()):
+        listed = data.draw(st.sampled_from([[2, -1, 0], [[0], [-3]], np.array([1, 1])]))
+        items[data.draw(st.sampled_from(places))] = listed
+    expected = X[tuple(items)]
+    if expected.size:
+        assert_same(Tensor(X)[tuple(items)], expected)
+    else:
+        with pytest.raises(ValueError, match="leaves nothing"):
+            Tensor(X)[tuple(items)]
+
+
+def test_indexing_by_a_traced_tensor_is_differentiated_on_many_ranks():
+    rows = np.array([[3, 0, 3], [1, 3, 2]])
+    run = sp.simulate(lambda x, i: x[i, 1:, -1], X, rows, devices=3, rules="any", input_grads=True)
+    expected = np.zeros_like(X)
+    expected[:, 1:, -1] = np.bincount(rows.ravel())[:, None]
+    assert (run.output.full() == X[rows, 1:, -1]).all()
+    assert (run.input_grads[0].full() == expected).all()
+
+
+@pytest.mark.parametrize(
+    ("key", "kind", "message"),
+    [
+        (4, IndexError, "index 4 is outside dimension 0"),
+        ((0, [-4]), IndexError, "index -4 is outside dimension 1"),
+        ((0, 0, 0, 0), IndexError, "cannot take 4 indices"),
+        ((..., 0, ...), IndexError, "only one ellipsis"),
+        (0.5, IndexError, "not 0.5"),
+        (X > 0, sp.Unsupported, "booleans"),
+        (([0], [1]), sp.Unsupported, "several arrays"),
+    ],
+)
+def test_a_bad_index_is_named(key, kind, message):
+    with pytest.raises(kind, match=message):
+        Tensor(X)[key]
+
+
+def test_a_tensor_cannot_be_assigned_to():
+    with pytest.raises(sp.Unsupported, match="TensorScatterUpdate"):
+        Tensor(X)[0] = 1
