@@ -5,7 +5,6 @@ import pytest
 
 import simparallel as sp
 from simparallel import Parameter, Tensor, nn, ops
-from simparallel.frontend.initializer import initializer
 from simparallel.planner.rulebook.wiring import is_wired
 from tests.networks import normal
 
@@ -59,7 +58,7 @@ def test_a_split_axis_1_is_scattered_on_the_rows():
 class Fields(nn.Cell):
     def __init__(self, split=(3, 9), strategy=((2, 1), (1, 2)), kind=ops.Gather, table="normal"):
         super().__init__()
-        self.table = Parameter(initializer(table, (12, 8), np.float32))
+        self.table = Parameter(sp.initializer(table, (12, 8), np.float32))
         name = "manual_split_with_offset" if isinstance(split[0], tuple) else "manual_split"
         self.lookup = kind().shard(strategy).add_prim_attr(name, split)
 
