@@ -6,6 +6,7 @@ from collections.abc import Iterable
 
 from simparallel.bus import Event
 from simparallel.errors import StrategyError
+from simparallel.graph import Graph
 from simparallel.layout.redistribute import EXCHANGES
 
 _SERVER = 8
@@ -23,15 +24,16 @@ def is_wired(group: Iterable[int]) -> bool:
     return len(first) in (1, 2, 4, 8) and (not low or not high or low == high)
 
 
-def require_wiring(collectives: Iterable[Event]) -> None:
+def require_wiring(graph: Graph, collectives: Iterable[Event]) -> None:
     for event in collectives:
         for group in () if event.kind in EXCHANGES else event.groups:
             if not is_wired(group):
+                kinds = {node.name: node.kind for node in graph.nodes}
                 raise StrategyError(
-                    f"'{event.operator}' needs an {event.kind} among the ranks {group} in the "
-                    f"{event.phase} pass, which Ascend's servers cannot join (rule wiring). "
-                    "Another device_target can.",
+                    f"The {event.phase} {event.kind} of '{event.operator}' joins the ranks "
+                    f"{group}, which Ascend's servers cannot (rule wiring). Another device_target "
+                    "can.",
                     rule="wiring",
-                    operator=event.operator.rpartition("/")[2].partition("#")[0],
+                    operator=kinds.get(event.operator, ""),
                     name=event.operator,
                 )
