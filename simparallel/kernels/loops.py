@@ -11,8 +11,11 @@ from functools import cache, lru_cache
 from typing import Any
 
 import numpy as np
+from numba import types
+from numba.extending import overload
 
-from simparallel.kernels.jit import Array, helper, specialise
+from simparallel.kernels import vectorised  # noqa: F401  (scalars may call its functions)
+from simparallel.kernels.jit import Array, at, helper, specialise
 
 Shape = tuple[int, ...]
 SCALAR: Any = None  # bound by `specialise`
@@ -31,7 +34,8 @@ def reduce(
     """Fold x into `out` with `scalar`, then scale it. `kept` is x's shape with 1 where it folds."""
     flat = out.ravel()
     flat.fill(start)
-    _compiled(_fold, scalar)(_walk(x.shape, kept), x.ravel(), flat)
+    if x.size:
+        _compiled(_fold, scalar)(_walk(x.shape, kept), x.ravel(), flat)
     if scale != 1:
         flat *= scale
 
@@ -69,10 +73,20 @@ def _start(walk: Array, operand: int, row: int) -> int:
     return offset
 
 
+def _from(data: Array, offset: int) -> Array:
+    return data[offset:]
+
+
+@overload(_from, strict=False, jit_options={"no_cfunc_wrapper": True})
+def _from_compiled(data: Any, offset: Any) -> Callable[..., Any]:
+    """A pointer compiles faster than a slice, but Numba has none to booleans."""
+    return _from if data.dtype == types.boolean else lambda data, offset: at(data, offset)
+
+
 def _map1(walk: Array, a: Array, out: Array) -> None:
     n = walk[0, 0]
     for row in range(out.size // max(n, 1)):
-        x, y = a[_start(walk, 1, row) :], out[row * n :]
+        x, y = _from(a, _start(walk, 1, row)), _from(out, row * n)
         if walk[1, 0]:
             for i in range(n):
                 y[i] = SCALAR(x[i])
@@ -85,7 +99,11 @@ def _map1(walk: Array, a: Array, out: Array) -> None:
 def _map2(walk: Array, a: Array, b: Array, out: Array) -> None:
     n = walk[0, 0]
     for row in range(out.size // max(n, 1)):
-        p, q, y = a[_start(walk, 1, row) :], b[_start(walk, 2, row) :], out[row * n :]
+        p, q, y = (
+            _from(a, _start(walk, 1, row)),
+            _from(b, _start(walk, 2, row)),
+            _from(out, row * n),
+        )
         if walk[1, 0] and walk[2, 0]:
             for i in range(n):
                 y[i] = SCALAR(p[i], q[i])
@@ -102,8 +120,8 @@ def _map2(walk: Array, a: Array, b: Array, out: Array) -> None:
 def _map3(walk: Array, a: Array, b: Array, c: Array, out: Array) -> None:
     n, dp, dq, dr = walk[0, 0], walk[1, 0], walk[2, 0], walk[3, 0]
     for row in range(out.size // max(n, 1)):
-        p, q = a[_start(walk, 1, row) :], b[_start(walk, 2, row) :]
-        r, y = c[_start(walk, 3, row) :], out[row * n :]
+        p, q = _from(a, _start(walk, 1, row)), _from(b, _start(walk, 2, row))
+        r, y = _from(c, _start(walk, 3, row)), _from(out, row * n)
         if dp and dq and not dr:
             last = r[0]
             for i in range(n):
@@ -114,18 +132,22 @@ def _map3(walk: Array, a: Array, b: Array, c: Array, out: Array) -> None:
 
 
 def _fold(walk: Array, a: Array, out: Array) -> None:
-    n = walk[0, 0]
+    """`out` holds the identity of SCALAR."""
+    n, start = walk[0, 0], out[0]
     for row in range(a.size // max(n, 1)):
-        x, y = a[row * n :], out[_start(walk, 1, row) :]
+        x, y = _from(a, row * n), _from(out, _start(walk, 1, row))
         if walk[1, 0]:
             for i in range(n):
                 y[i] = SCALAR(y[i], x[i])
         else:
-            total = x[0]
-            rest = x[1:]
-            for i in range(n - 1):
-                total = SCALAR(total, rest[i])
-            y[0] = SCALAR(y[0], total)
+            # Four chains, which the processor runs side by side.
+            p = q = r = s = start
+            for i in range(0, n - 3, 4):
+                p, q = SCALAR(p, x[i]), SCALAR(q, x[i + 1])
+                r, s = SCALAR(r, x[i + 2]), SCALAR(s, x[i + 3])
+            for i in range(n - n % 4, n):
+                p = SCALAR(p, x[i])
+            y[0] = SCALAR(SCALAR(y[0], SCALAR(p, q)), SCALAR(r, s))
 
 
 _MAPS: dict[int, Callable[..., None]] = {2: _map1, 3: _map2, 4: _map3}

@@ -5,6 +5,8 @@ from __future__ import annotations
 import math
 
 from simparallel.kernels.jit import Array, kernel
+from simparallel.kernels.softmax import peak_of
+from simparallel.kernels.vectorised import exp
 
 
 @kernel
@@ -20,13 +22,11 @@ def one_hot(indices: Array, on: Array, off: Array, out: Array, first: int) -> No
 def softmax_cross_entropy(logits: Array, labels: Array, loss: Array, gradient: Array) -> None:
     for row in range(logits.shape[0]):
         z, target, out = logits[row], labels[row], gradient[row]
-        peak = z[0]
+        peak, total = peak_of(z, z.size, 1), 0.0
         for i in range(z.size):
-            peak = max(peak, z[i])
-        total = 0.0
-        for i in range(z.size):
-            out[i] = math.exp(z[i] - peak)
-            total += out[i]
+            power = exp(z[i] - peak)
+            out[i] = power
+            total += power
         logarithm, error = math.log(total), 0.0
         for i in range(z.size):
             error += target[i] * (logarithm - (z[i] - peak))

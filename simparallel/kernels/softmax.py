@@ -4,59 +4,59 @@ from __future__ import annotations
 
 import math
 
-from simparallel.kernels.jit import Array, helper, kernel
+from simparallel.kernels.jit import Array, at, helper, kernel
+from simparallel.kernels.vectorised import exp
 
 
 @helper
-def _line(x: Array, out: Array, n: int, step: int, log: bool) -> None:
-    peak, total = x[0], 0.0
-    for i in range(n):
-        peak = x[i * step] if x[i * step] > peak else peak
-    for i in range(n):
-        power = math.exp(x[i * step] - peak)
-        out[i * step] = power
-        total += power
-    if log:
-        # Stored first, or the two subtractions could be reordered and the smaller term lost.
-        for i in range(n):
-            out[i * step] = x[i * step] - peak
-        logarithm = math.log(total)
-        for i in range(n):
-            out[i * step] -= logarithm
-    else:
-        scale = 1 / total
-        for i in range(n):
-            out[i * step] *= scale
-
-
-@helper
-def _line_gradient(y: Array, dy: Array, dx: Array, n: int, step: int, log: bool) -> None:
-    total = 0.0
-    if log:
-        for i in range(n):
-            total += dy[i * step]
-        for i in range(n):
-            dx[i * step] = dy[i * step] - math.exp(y[i * step]) * total
-    else:
-        for i in range(n):
-            total += y[i * step] * dy[i * step]
-        for i in range(n):
-            dx[i * step] = y[i * step] * (dy[i * step] - total)
+def peak_of(x: Array, n: int, step: int) -> float:
+    """The largest of n > 0 elements, in four chains that the processor runs side by side."""
+    a = b = c = d = x[0]
+    for i in range(0, (n - 3) * step, 4 * step):
+        a, b = max(a, x[i]), max(b, x[i + step])
+        c, d = max(c, x[i + 2 * step]), max(d, x[i + 3 * step])
+    for i in range(n - n % 4, n):
+        a = max(a, x[i * step])
+    return max(max(a, b), max(c, d))
 
 
 @kernel
 def softmax(x: Array, out: Array, log: bool) -> None:
-    outer, n, inner = x.shape
-    source, target = x.ravel(), out.ravel()
-    for line in range(outer * inner):
-        at = line // inner * n * inner + line % inner
-        _line(source[at:], target[at:], n, inner, log)
+    outer, n, step = x.shape
+    for line in range(outer * step):
+        first = line // step * n * step + line % step
+        z, y = at(x, first), at(out, first)
+        peak, total = peak_of(z, n, step), 0.0
+        for i in range(n):
+            power = exp(z[i * step] - peak)
+            y[i * step] = power
+            total += power
+        if log:
+            # Stored first, or the two subtractions could be reordered and the smaller term lost.
+            for i in range(n):
+                y[i * step] = z[i * step] - peak
+            logarithm = math.log(total)
+            for i in range(n):
+                y[i * step] -= logarithm
+        else:
+            scale = 1 / total
+            for i in range(n):
+                y[i * step] *= scale
 
 
 @kernel
 def gradient(y: Array, dy: Array, dx: Array, log: bool) -> None:
-    outer, n, inner = y.shape
-    result, upstream, target = y.ravel(), dy.ravel(), dx.ravel()
-    for line in range(outer * inner):
-        at = line // inner * n * inner + line % inner
-        _line_gradient(result[at:], upstream[at:], target[at:], n, inner, log)
+    outer, n, step = y.shape
+    for line in range(outer * step):
+        first = line // step * n * step + line % step
+        p, q, out, total = at(y, first), at(dy, first), at(dx, first), 0.0
+        if log:
+            for i in range(n):
+                total += q[i * step]
+            for i in range(n):
+                out[i * step] = q[i * step] - exp(p[i * step]) * total
+        else:
+            for i in range(n):
+                total += p[i * step] * q[i * step]
+            for i in range(n):
+                out[i * step] = p[i * step] * (q[i * step] - total)

@@ -9,6 +9,7 @@ import numpy as np
 
 from simparallel.graph import Rule, Value
 from simparallel.graph.dtypes import BOOL, DType
+from simparallel.kernels.scalars import exp, tanh
 from simparallel.operators.arithmetic import LIBRARY, Abs, Exp
 from simparallel.operators.base import Array, Draw, Operator, Sample, Shape, floats
 from simparallel.operators.channel import ReLU
@@ -31,7 +32,7 @@ def logistic(x: Array) -> Array:
 
 
 def _sigmoid(x: float) -> float:
-    small = np.exp(-abs(x))
+    small = exp(-abs(x))
     return (small if x < 0 else 1.0) / (1 + small)
 
 
@@ -54,7 +55,7 @@ TanhGrad = pointwise(
     public=False,
     roundings=3,
 )
-Tanh = function("Tanh", np.tanh, lambda x: np.tanh(x), lambda x, out, dout: TanhGrad()(out, dout))
+Tanh = function("Tanh", np.tanh, lambda x: tanh(x), lambda x, out, dout: TanhGrad()(out, dout))
 
 
 def _gelu_slope(x: Array, dout: Array) -> Array:
@@ -63,7 +64,7 @@ def _gelu_slope(x: Array, dout: Array) -> Array:
 
 
 def _gelu_slope_scalar(x: float, dout: float) -> float:
-    small = np.exp(-2 * abs(x * (_LINEAR + _CUBIC * x * x)))
+    small = exp(-2 * abs(x * (_LINEAR + _CUBIC * x * x)))
     share = 1 / (1 + small)
     bend = 2 * x * (_LINEAR + 3 * _CUBIC * x * x) * (small * share * share)
     return dout * ((small * share if x < 0 else share) + bend)
@@ -86,7 +87,7 @@ GeLUGrad = function(
 GeLU = function(
     "GeLU",
     lambda x: x * ((1 + np.tanh(x * (_LINEAR + _CUBIC * x * x))) / 2),
-    lambda x: x / (1 + np.exp(-2 * x * (_LINEAR + _CUBIC * x * x))),
+    lambda x: x / (1 + exp(-2 * x * (_LINEAR + _CUBIC * x * x))),
     lambda x, out, dout: GeLUGrad()(x, dout),
     magnitude=np.abs,
     doc="The tanh approximation of GELU, as in MindSpore's kernels.",
@@ -101,7 +102,7 @@ def _fast_gelu_gradient(x: Value, out: Value, dout: Value) -> Value:
 FastGeLU = function(
     "FastGeLU",
     lambda x: x * logistic(_FAST * x),
-    lambda x: x / (1 + np.exp(-_FAST * x)),
+    lambda x: x / (1 + exp(-_FAST * x)),
     _fast_gelu_gradient,
     magnitude=np.abs,
     doc="x * sigmoid(1.702 * x).",

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from simparallel.graph import Rule, Value
+from simparallel.kernels.scalars import exp
 from simparallel.operators.base import POSITIVE, Array, Draw, Operator, Sample, Shape
 from simparallel.operators.pointwise import flat, pointwise, promoted
 from simparallel.operators.shape import same_shape
@@ -43,7 +44,7 @@ RealDiv = pointwise(
 Exp = pointwise(
     "Exp",
     np.exp,
-    lambda x: np.exp(x),
+    lambda x: exp(x),
     lambda x, out, dout: dout * out,
     result="float",
     roundings=LIBRARY,

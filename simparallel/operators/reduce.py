@@ -29,11 +29,11 @@ def plus(a: Any, b: Any) -> Any:
 
 
 def larger(a: Any, b: Any) -> Any:
-    return a if a >= b or a != a else b
+    return a if (a >= b) | (a != a) else b
 
 
 def smaller(a: Any, b: Any) -> Any:
-    return a if a <= b or a != a else b
+    return a if (a <= b) | (a != a) else b
 
 
 def truncated(a: Any, b: Any) -> Any:
