@@ -116,6 +116,8 @@ def _shortfall(shape: Shape, source: Layout, target: Layout) -> tuple[int, int]:
 
 def _bounds(layout: Layout, dim: int, size: int) -> NDArray[np.int64]:
     """The start and the stop of each position's interval, as two rows."""
+    if layout.parts:
+        layout.spans(dim, size)  # which refuses a strided dimension
     explicit = layout.ranges[dim] if layout.ranges else None
     return _intervals(len(layout.ranks), layout.dims[dim], size, layout.split, explicit)
 

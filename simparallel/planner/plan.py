@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Callable
 from functools import cached_property
+from typing import Any, ClassVar
 
 from simparallel.bus import Event
 from simparallel.graph import Graph
@@ -23,6 +25,11 @@ class Plan:
     Printing a plan explains it, and it draws itself in a notebook.
     """
 
+    # `report.explain`, which is a room above and sets this itself.
+    _explain: ClassVar[Callable[..., Any]]
+    # Each is shown every new plan.
+    _observers: ClassVar[list[Callable[[Plan], None]]] = []
+
     def __init__(self, graph: Graph, settings: Settings) -> None:
         if settings.strategies:
             strategy_file.impose(settings.strategies, graph)
@@ -34,6 +41,8 @@ class Plan:
         self._partition = Partition(graph, settings, chosen)
         if settings.memory_limit is not None and self.memory > settings.memory_limit:
             raise search.does_not_fit("This plan does not fit", "it", self.memory, settings)
+        for observer in self._observers:
+            observer(self)
 
     @property
     def devices(self) -> int:
@@ -96,6 +105,13 @@ class Plan:
     @cached_property
     def _ledger(self) -> Ledger:
         return Ledger(self._partition)
+
+    def __str__(self) -> str:
+        return str(Plan._explain(self))
+
+    def _repr_html_(self) -> str:
+        page: str = Plan._explain(self)._repr_html_()
+        return page
 
     def __repr__(self) -> str:
         return f"<Plan: {len(self.strategies)} operators on {self.devices} ranks>"
