@@ -38,6 +38,7 @@ from simparallel.layout.mesh import Mesh, Strided
 from simparallel.planner import Plan
 from simparallel.planner.cluster import Cluster
 from simparallel.planner.rulebook import Hazard
+from simparallel.report import Explanation, explain
 from simparallel.runtime import Run, ShardedArray
 from simparallel.runtime.sharded import shard
 
@@ -48,6 +49,7 @@ __all__ = [
     "CollectiveError",
     "Comm",
     "Event",
+    "Explanation",
     "Hazard",
     "Inconclusive",
     "Injection",
@@ -81,6 +83,7 @@ __all__ = [
     "context",
     "define_operator",
     "dtype",
+    "explain",
     "find_rules",
     "float16",
     "float32",

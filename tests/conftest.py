@@ -36,4 +36,5 @@ def pytest_terminal_summary(terminalreporter, config):
 def clean_context():
     sp.context.reset_auto_parallel_context()
     sp.parallel.reset_algo_parameters()
+    sp.parallel.reset_cost_model_context()
     sp.set_seed(0)
