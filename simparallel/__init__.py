@@ -2,6 +2,7 @@
 
 import sys as _sys
 
+from simparallel import engine
 from simparallel.api import Simulation, check, plan, simulate
 from simparallel.bus import Event
 from simparallel.bus.faults import Injection, inject_fault
@@ -83,6 +84,7 @@ __all__ = [
     "context",
     "define_operator",
     "dtype",
+    "engine",
     "explain",
     "find_rules",
     "float16",
