@@ -131,12 +131,13 @@ class _Lowering:
             return slot
         result = self.copies.get((slot, layout))
         if result is None:
-            result = slot
+            result = seen = slot
             for move in redistribute(slot.shape, slot.layout, layout, self.policy):
                 source, result = result, Slot(slot.shape, slot.dtype, move.target)
                 collective = Collective.of(move, slot.shape)
                 self.instructions.append(Transfer(move, collective, cause, [source], [result]))
+                if self.observed and not move.target.partial:
+                    self.instructions.append(Moved(cause, [seen, result]))
+                    seen = result
             self.copies[slot, layout] = result
-            if self.observed and result is not slot:
-                self.instructions.append(Moved(cause, [slot, result]))
         return result
