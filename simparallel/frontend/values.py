@@ -57,7 +57,7 @@ def write(parameter: Parameter, value: Value) -> None:
 def updating() -> Iterator[None]:
     """The nodes added inside belong to the update, so they follow their operands' layouts."""
     graph = tracing().graph
-    phase, graph.phase = graph.phase, "update"
+    phase, graph.phase, graph.site = graph.phase, "update", None
     try:
         yield
     finally:

@@ -73,7 +73,9 @@ class _Lowering:
             inputs = []
             for operand, (value, layout) in enumerate(zip(node.inputs, placement.inputs)):
                 slot = self.fetch(self.homes[value], layout, cause)
-                inputs.append(self.fetch(slot, placement.with_halo(operand), cause))
+                if node.rule.tied:
+                    slot = self.fetch(slot, placement.with_halo(operand), cause)
+                inputs.append(slot)
             outputs = [self.slot(*pair) for pair in zip(node.outputs, placement.outputs)]
             self.instructions.append(Compute(node, placement, inputs, outputs))
         for value, slot, home in zip(node.outputs, outputs, homes):

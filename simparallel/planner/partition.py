@@ -145,12 +145,14 @@ class Partition:
             # Optimizer state with one number per row or column of its parameter.
             sizes = zip(layout.dims, value.shape, value.like.shape)
             return layout.with_dims(tuple([axes if a == b else () for axes, a, b in sizes]))
-        layout = dataset.whole(value, self.ranks_of(value), self.settings.split)
+        ranks = self.ranks_of(value)
         if value in self._only_reshaped:
-            layout = dataset.batch_split(value, layout.ranks, layout.split)
+            layout = dataset.batch_split(value, ranks, self.settings.split)
         elif value in self._wanted and value not in self._constants:
-            ranks, layout = layout.ranks, self._wanted[value]
+            layout = self._wanted[value]
             layout = layout if layout.ranks == ranks else dataclasses.replace(layout, ranks=ranks)
+        else:
+            layout = dataset.whole(value, ranks, self.settings.split)
         if value in self._shardable and (
             parts := optimizer_shards.sharded(value, layout, self.settings)
         ):

@@ -11,6 +11,8 @@ from collections import Counter
 
 from simparallel.graph import Graph, Node, Value
 from simparallel.layout import Layout
+from simparallel.operators.accumulate import Accumulate
+from simparallel.operators.shape import Cast
 from simparallel.planner.placement import Placement
 from simparallel.planner.propagate import inherit
 from simparallel.planner.settings import Settings
@@ -24,7 +26,7 @@ def deferrable(graph: Graph, settings: Settings) -> dict[Value, Value]:
     With `gradient_fp32_sync`, a parameter's gradient is also reduced only once it is widened.
     """
     nodes = [node for node in graph.nodes if node.phase != "forward"]
-    if settings.devices == 1 or not any(node.kind in ("Accumulate", "Cast") for node in nodes):
+    if settings.devices == 1 or {Accumulate, Cast}.isdisjoint([type(node.op) for node in nodes]):
         return {}
     parameters = {leaf.value for leaf in graph.state.values()}
     uses = Counter([value for node in graph.nodes for value in node.inputs])
@@ -66,6 +68,7 @@ def expands(node: Node, placement: Placement) -> bool:
 
 def in_place(node: Node, layout: Layout) -> Placement:
     """A linear node that works on its inputs as they lie, and leaves their sum pending."""
+    assert isinstance(layout.ranks, range)
     known = dict.fromkeys(node.inputs, layout.dims)
     (plain,) = inherit([node], known, layout.ranks, layout.split)
     plain.keep_blocks(0, layout)

@@ -267,6 +267,7 @@ def test_clipping_takes_the_norm_of_all_tensors_together():
         (lambda p: nn.Adam(p, []), ValueError, "is empty"),
         (lambda p: nn.Adam(p, beta2=1.0), ValueError, "beta2 must be above 0 and below 1"),
         (lambda p: nn.Adam(p + p), ValueError, "'w' more than once"),
+        (lambda p: nn.SGD(p)((Tensor(X[0]),)), ValueError, r"but its gradient has \(16,\)"),
         (lambda p: nn.Adam([]), ValueError, "no parameters"),
         (lambda p: nn.Adam([{"params": p, "rate": 1}]), KeyError, "Group 0 has"),
         (lambda p: nn.Adam([{"params": p}, {"order_params": []}]), ValueError, "order_params"),

@@ -135,6 +135,12 @@ class Optimizer(Cell):
     def _trace(self, tracer: Tracer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if args and len(args[0]) != len(self.parameters):
             raise ValueError(f"{len(self.parameters)} gradients are needed, not {len(args[0])}.")
+        for parameter, gradient in zip(self.parameters, args[0] if args else ()):
+            if gradient.shape != parameter.shape:
+                raise ValueError(
+                    f"{parameter.name!r} has shape {parameter.shape}, but its gradient has "
+                    f"{gradient.shape}. Gradients go in the order of the optimizer's parameters."
+                )
         with updating():
             return super()._trace(tracer, args, kwargs)
 

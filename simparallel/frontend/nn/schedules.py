@@ -18,7 +18,7 @@ from simparallel.planner.settings import at_least
 
 def number(name: str, value: Any, *, positive: bool = False, below: float = math.inf) -> float:
     """A hyperparameter that is at least 0, or above it, and under `below`."""
-    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+    if type(value) is not float and (type(value) is bool or not isinstance(value, numbers.Real)):
         raise TypeError(f"{name} must be a number, not {value!r}.")
     result = float(value)
     if not 0 <= result < below or (positive and result == 0):
