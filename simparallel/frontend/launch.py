@@ -13,6 +13,7 @@ from simparallel.frontend.driver import Driver
 from simparallel.frontend.job import Job, as_input, is_data, load, map_nested
 from simparallel.frontend.tensor import Tensor
 from simparallel.planner import Plan, Settings
+from simparallel.planner.rulebook import wiring
 from simparallel.runtime import ShardedArray
 
 # Each is shown every job that is compiled or trained, before it runs, and says if it may run.
@@ -69,9 +70,20 @@ class _Repeated:
         return Tensor(shape=shape, dtype=item.dtype, init=_Repeated(item, counts))
 
 
+def require_wiring(job: Job) -> None:
+    """On Ascend, refuse strategies whose collectives need groups that its servers cannot join."""
+    settings = job.settings
+    ascend = settings.mindspore and context.get_context("device_target") == "Ascend"
+    # Every group among a power of 2 ranks is wired, and the search does not know of the wiring.
+    if ascend and settings.mode == "semi_auto_parallel" and settings.devices.bit_count() > 1:
+        graph = job.trace().graph
+        wiring.require_wiring(graph, Plan(graph, settings).collectives)
+
+
 def announce(job: Job) -> bool:
     """Show a job to every watcher. False if one of them wants it only planned."""
     verdicts = [watcher(job) for watcher in watchers]
+    require_wiring(job)
     return all(verdicts)
 
 

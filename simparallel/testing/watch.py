@@ -46,6 +46,7 @@ class Watch:
         """Check a job, and say whether it should go on to run."""
         job = _with_losses(job)
         try:
+            launch.require_wiring(job)
             if self._plan == "all":
                 plan = Plan(job.trace().graph, job.settings)
                 self.add("planned", devices=plan.devices, collectives=len(plan.collectives))
