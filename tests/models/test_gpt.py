@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import simparallel as sp
-from simparallel import nn
+from simparallel import cli, nn
 from simparallel.models import GPT
 
 SIZES = {"vocabulary": 32, "context": 8, "width": 32, "heads": 4}
@@ -108,3 +108,10 @@ def test_it_trains_in_float16_with_a_loss_scale():
 def test_impossible_sizes_are_named(arguments, message):
     with pytest.raises(ValueError, match=message):
         sp.plan(GPT(**arguments), *BATCH)
+
+
+def test_the_demo_trains_and_checks(capsys):
+    assert cli.main(["demo", "gpt", "--steps", "2"]) == 0
+    printed = capsys.readouterr().out
+    assert "send_recv" in printed
+    assert "Against the unsharded run, checked" in printed
