@@ -60,15 +60,15 @@ def judge(record: Record, labels: Iterable[Label]) -> Judgement:
         return Judgement(False, said["hollow"])
     raised = [*record.get("caught", ()), *record.get("errors", ())]
     if verdict == "unsupported" or any(error.startswith("Unsupported") for error in raised):
-        return Judgement(False, said.get("left") or f"Swallows Unsupported: {_cause(record)}")
+        return Judgement(False, f"Swallows Unsupported: {_cause(record)}")
     if verdict == "refused":
         found = f"{record['operator']} {record['rule']}".strip()
         if said.get("refused") != found:
-            return Judgement(False, said.get("left") or f"Unexpected refusal: {found}")
+            return Judgement(False, f"Unexpected refusal: {found}")
         return Judgement(True, "refused")
     if raised:
         if not all(re.search(said.get("rejected", "(?!)"), error) for error in raised):
-            return Judgement(False, said.get("left") or f"Unexpected error: {_cause(record)}")
+            return Judgement(False, f"Unexpected error: {_cause(record)}")
         return Judgement(True, "rejected")
     if "refused" in said or "rejected" in said:
         return Judgement(False, "Should have raised")
@@ -76,7 +76,11 @@ def judge(record: Record, labels: Iterable[Label]) -> Judgement:
         return Judgement(True, verdict)
     if "no job" in said and "message" not in record:
         return Judgement(True, "no job")
-    return Judgement(False, said.get("left") or f"Shows nothing: {_cause(record)}")
+    if "message" in record:
+        return Judgement(
+            False, "Passes, but all its outputs or gradients are zero, infinite or NaN"
+        )
+    return Judgement(False, "Passes, but has no job")
 
 
 def _cause(record: Record) -> str:
@@ -97,6 +101,9 @@ def tabulate(records: Mapping[str, Record], labels: list[Label], names: bool) ->
     mismatches = len(groups.get(Judgement(False, "MISMATCH"), ()))
     passed = sum(record["outcome"] == "passed" for record in records.values())
     yield f"{len(records)} tests: {passed} pass, {len(counted)} count, {mismatches} mismatch.\n"
+    if methods := [test for test in records if test.count("::") > 1]:
+        among = len(set(methods).intersection(counted))
+        yield f"{len(methods)} of the tests are methods of classes, and {among} of those count.\n"
     yield "| Counted as | Tests | Meaning |\n|---|---:|---|"
     for group, meaning in COUNTED.items():
         yield f"| {group} | {len(groups.get(Judgement(True, group), ()))} | {meaning} |"
@@ -112,7 +119,9 @@ def tabulate(records: Mapping[str, Record], labels: list[Label], names: bool) ->
     if checked:
         single = sum(record["devices"] == 1 for record in checked)
         worst = max(record["worst_error"] for record in checked)
-        yield f"\n{single} checked tests run on one rank. The worst error is {worst:.1e}."
+        moving = sum(record["collectives"] > 0 for record in checked)
+        yield f"\nOf the checked tests, {moving} communicate and {single} run on one rank."
+        yield f"The worst error is {worst:.1e}."
     commits = Counter(record.get("commit") or "unknown" for record in records.values())
     seconds = sum(record.get("seconds", 0) for record in records.values())
     listed = ", ".join(f"{commit} ({count})" for commit, count in commits.most_common())

@@ -39,6 +39,11 @@ class NeighborExchangeV2(_Collective):
         self.recv_rank_ids, self.recv_lens = recv_rank_ids, recv_lens
         self.data_format, self.group = data_format, group
 
+    def __call__(self, *inputs: Any) -> Any:  # type: ignore[override]
+        if len(inputs) != 1:
+            raise ValueError(f"{self.name} takes one tensor, not {len(inputs)}.")
+        return super().__call__(*inputs)
+
     def _validate(self, shape: Shape) -> None:
         require_name(self.group)
         for side in ("send", "recv"):
