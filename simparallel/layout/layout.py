@@ -162,6 +162,11 @@ class Layout:
         """A layout on the same ranks and with the same convention."""
         return Layout(self.ranks, dims, partial, self.reduction if partial else "sum", self.split)
 
+    def _repr_html_(self) -> str:
+        from simparallel.layout.drawing import figure  # which needs this module first
+
+        return figure(self)
+
     def __str__(self) -> str:
         if self.mesh is not None:
             return self.mesh._describe(self)
