@@ -81,7 +81,8 @@ class Judge:
             rank, right = next(iter(wrong.items()))
             raise Mismatch(
                 f"{what} has the wrong shape on {show_ranks(wrong)}: rank {rank} holds "
-                f"{held[rank].shape}, but its shard of {shape} in layout {layout} is {right}.",
+                f"{held[rank].shape}, but its shard of {shape} in layout {layout} is {right}."
+                + self._other_split(held, layout),
                 ranks=tuple(wrong),
                 cause="shape",
                 **fields,
@@ -89,6 +90,21 @@ class Judge:
         if finding := self.agrees(held, layout):
             return finding
         raise self._mismatch(held, layout, what, fields)
+
+    def _other_split(self, held: Held, layout: Layout) -> str:
+        """What can be said if the shards are split along another dimension than their label's."""
+        pairs = itertools.combinations(range(len(layout.dims)), 2)
+        for a, b in () if layout.ranges or layout.parts else pairs:
+            dims = list(layout.dims)
+            dims[a], dims[b] = dims[b], dims[a]
+            other = dataclasses.replace(layout, dims=tuple(dims))
+            with contextlib.suppress(ValueError):  # it does not fit the shape
+                if not misshapen(held, other, self.expected.shape):
+                    lead = f" The shapes fit layout {other}, and in that layout"
+                    if self.agrees(held, other):
+                        return f"{lead} it is right."
+                    return f"{lead} {self._mismatch(held, other, 'it', {})}"
+        return ""
 
     def _dtype(self, held: Held) -> DType | None:
         """The type whose rounding is allowed for; None if the values must be equal."""

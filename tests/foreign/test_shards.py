@@ -68,6 +68,11 @@ def test_nan_and_infinity_must_coincide():
         sp.assert_shards(sp.shard(np.abs(values), ROWS), values, ROWS)
 
 
+def test_shards_that_are_split_along_another_dimension_are_recognised():
+    with pytest.raises(sp.Mismatch, match=r"fit layout \(None, 'dp'\), and in that layout it is"):
+        sp.assert_shards(sp.shard(X, MESH.layout(None, "dp")), X, ROWS)
+
+
 def test_a_sum_that_is_labelled_pending_but_done_is_recognised():
     with pytest.raises(sp.Mismatch, match="sum has been carried out already"):
         sp.assert_shards(sp.shard(X, ROWS), X, MESH.layout("dp", None, partial="tp"))

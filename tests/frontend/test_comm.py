@@ -158,10 +158,12 @@ def test_what_would_hang_is_explained_with_each_ranks_line(function, message):
     assert f"at test_comm.py:{function.__code__.co_firstlineno}" in str(raised.value)
 
 
-def test_a_message_about_a_thousand_ranks_is_short():
+def test_a_message_about_a_thousand_ranks_is_short_and_the_collector_is_as_it_was():
+    threshold = gc.get_threshold()
     with pytest.raises(sp.CollectiveError) as raised:
         sp.spmd(lambda c: c.recv((c.rank + 1) % 1000), sp.Mesh(x=1000))
     assert len(str(raised.value)) < 2000
+    assert gc.get_threshold() == threshold
 
 
 @pytest.mark.parametrize("kind", [ZeroDivisionError, KeyboardInterrupt])

@@ -8,23 +8,27 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
+import gc
 import itertools
 import pickle
 import traceback
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 from greenlet import GreenletExit, getcurrent, greenlet
 
 from simparallel.bus import Bus, Cause, Collective, Shards
 from simparallel.bus.mpi import MpiBus
 from simparallel.errors import CollectiveError
 from simparallel.graph.ir import show_site
-from simparallel.host.buffers import Array
+from simparallel.host.buffers import Array, frozen
 from simparallel.layout import Piece, Route
 from simparallel.layout.mesh import Mesh
 from simparallel.runtime.ranks.matching import Match, Matcher
 from simparallel.runtime.ranks.posts import Ended, Group, Post
+
+_OBJECTS_PER_RANK = 64
 
 
 class Scheduler:
@@ -75,6 +79,11 @@ class Scheduler:
         for rank in ready:
             self._tasks[rank] = task = greenlet(function)
             task.gr_context = contextvars.copy_context()
+        # A round keeps a few dozen objects alive per rank. Collecting more often than that would
+        # walk over all of them many times a round, and free none.
+        young, *older = gc.get_threshold()
+        if patient := 0 < young < _OBJECTS_PER_RANK * len(ready):
+            gc.set_threshold(_OBJECTS_PER_RANK * len(ready), *older)
         try:
             while True:
                 failure = self._advance(ready, results)
@@ -89,6 +98,8 @@ class Scheduler:
                     break
                 ready = self._carry(matches)
         finally:
+            if patient:
+                gc.set_threshold(young, *older)
             self._close()
         for others in self._share(results):
             results = results | others
@@ -151,6 +162,12 @@ class Scheduler:
         for match in batch:
             for post in reversed(match):  # a rank may receive from itself
                 shards[post.rank] = self._data.pop((post.rank, post.serial), None)
+            if match[0].call.kind == "broadcast":  # the bus expects an array from every member
+                root = next(post for post in match if post.rank == post.call.peer)
+                blank = frozen(np.zeros(root.shape or (), root.dtype))
+                for post in match:
+                    if post.shape is None and post.rank in self._tasks:
+                        shards[post.rank] = blank
         return shards
 
 

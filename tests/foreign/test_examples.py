@@ -1,0 +1,8 @@
+from pathlib import Path
+
+from docs.examples import megatron_mlp
+
+
+def test_the_megatron_example_passes_in_twenty_lines():
+    assert len(Path(megatron_mlp.__file__).read_text().splitlines()) <= 20
+    megatron_mlp.test_mlp()
