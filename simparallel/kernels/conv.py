@@ -18,7 +18,7 @@ import numpy as np
 
 from simparallel.kernels import runs
 from simparallel.kernels.blas import product
-from simparallel.kernels.jit import Array, at, helper, kernel
+from simparallel.kernels.jit import Array, at, kernel
 
 Shape = tuple[int, ...]
 Geometry = tuple[int, int, int, int, int, int]
@@ -204,13 +204,6 @@ def _tiling(
     return _Tiling(tiles, x_scratch, y_scratch, pointwise)
 
 
-@helper
-def inside(shift: int, stride: int, size: int, count: int) -> tuple[int, int]:
-    """The range of i in [0, count) for which `i * stride + shift` lies in [0, size)."""
-    low = min(count, max(0, (stride - 1 - shift) // stride))
-    return low, max(low, min(count, (size - 1 - shift) // stride + 1))
-
-
 @kernel
 def _unfold(tensor: Array, matrix: Array, sweep: tuple[int, ...]) -> None:
     start, images, pitch, channels, height, width, first, rows, columns = sweep[:9]
@@ -219,8 +212,8 @@ def _unfold(tensor: Array, matrix: Array, sweep: tuple[int, ...]) -> None:
     for tap in range(taps):
         down = first * stride_h + tap // taps_w * dilation_h - top
         across = tap % taps_w * dilation_w - left
-        above, below = inside(down, stride_h, height, rows)
-        low, high = inside(across, stride_w, width, columns)
+        above, below = runs.inside(down, stride_h, height, rows)
+        low, high = runs.inside(across, stride_w, width, columns)
         corner = start + (above * stride_h + down) * width + low * stride_w + across
         for channel in range(channels):
             for image in range(images):
@@ -248,8 +241,8 @@ def _fold(matrix: Array, tensor: Array, sweep: tuple[int, ...], adding: bool) ->
     for tap in range(taps):
         down = first * stride_h + tap // taps_w * dilation_h - top
         across = tap % taps_w * dilation_w - left
-        above, below = inside(down, stride_h, height, rows)
-        low, high = inside(across, stride_w, width, columns)
+        above, below = runs.inside(down, stride_h, height, rows)
+        low, high = runs.inside(across, stride_w, width, columns)
         corner = start + (above * stride_h + down) * width + low * stride_w + across
         for channel in range(channels):
             for image in range(images):

@@ -23,7 +23,11 @@ from numpy.typing import NDArray
 Array = NDArray[Any]
 
 # Sums may be reordered and fused. The flags that assume no NaN or infinity stay off.
-_OPTIONS = {"fastmath": {"reassoc", "contract"}, "error_model": "numpy", "no_cfunc_wrapper": True}
+_OPTIONS: dict[str, Any] = {
+    "fastmath": {"reassoc", "contract"},
+    "error_model": "numpy",
+    "no_cfunc_wrapper": True,
+}
 # With NUMBA_BOUNDSCHECK or NUMBA_DISABLE_JIT, kernels index arrays where they would use pointers.
 CHECKED = bool(numba.config.BOUNDSCHECK or numba.config.DISABLE_JIT)
 _IMPORT = re.compile(rb"^from simparallel\.kernels(?:\.(\w+) import| import ([\w, ]+))", re.M)
@@ -32,8 +36,8 @@ _names: dict[int, str] = {}
 
 
 def helper(function: Callable[..., Any]) -> Any:
-    """Let kernels call a function. It is compiled, and cached, as part of them."""
-    return register_jitable(**_OPTIONS)(function)
+    """Let kernels call a function. It is inlined into them, and cached as part of them."""
+    return register_jitable(forceinline=True, **_OPTIONS)(function)
 
 
 def kernel(function: Callable[..., Any]) -> Any:
@@ -55,17 +59,20 @@ def kernel(function: Callable[..., Any]) -> Any:
     return dispatcher
 
 
-def specialise(template: Callable[..., Any], scalar: Callable[..., Any]) -> Any:
+def specialise(
+    template: Callable[..., Any], scalar: Callable[..., Any], reorder: bool = False
+) -> Any:
     """A kernel made of `template` with its global `SCALAR` bound to a function of numbers.
 
-    The scalar's code is part of the cached name, so editing it never leaves a stale kernel.
+    The scalar rounds as it is written, unless `reorder` lets a reduction over it be vectorised.
+    Its code is part of the cached name, so editing it never leaves a stale kernel.
     """
     # A copy, because Numba registers a function once for all its callers.
-    inlined = types.FunctionType(scalar.__code__, scalar.__globals__, closure=scalar.__closure__)
-    inlined.__defaults__ = scalar.__defaults__
-    register_jitable(error_model="numpy", fastmath=False, no_cfunc_wrapper=True)(inlined)
+    parts = scalar.__code__, scalar.__globals__, None, scalar.__defaults__, scalar.__closure__
+    options = _OPTIONS if reorder else _OPTIONS | {"fastmath": False}
+    inlined = register_jitable(forceinline=True, **options)(types.FunctionType(*parts))
     function = types.FunctionType(template.__code__, {**template.__globals__, "SCALAR": inlined})
-    function.__name__ = f"{template.__name__}_{_digest(_description(scalar))}"
+    function.__name__ = f"{template.__name__}_{_digest(_description(scalar), reorder)}"
     function.__qualname__ = function.__name__
     return kernel(function)
 
@@ -73,7 +80,7 @@ def specialise(template: Callable[..., Any], scalar: Callable[..., Any]) -> Any:
 @intrinsic
 def _pointer(typing: Any, data: Any, offset: Any) -> tuple[Any, Any] | None:
     whole = isinstance(data, numba.types.Array)
-    if whole and data.layout != "C":
+    if (whole and data.layout != "C") or data.dtype == numba.types.boolean:
         return None
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
@@ -93,6 +100,7 @@ def _tail(data: Array, offset: int) -> Array:
 
 # at(data, offset): the elements from a flat offset on, to be indexed from 0 or passed to `at`.
 # A pointer compiles several times faster than a slice does, and costs nothing to make.
+# Booleans have no pointers, because Numba stores them through one wrongly.
 at: Any = helper(_tail) if CHECKED else _pointer
 
 

@@ -6,6 +6,11 @@ positions from `first + i * stride`; the unpooled shard starts at `origin`, of `
 
 from __future__ import annotations
 
+import math
+
+import numpy as np
+
+from simparallel.kernels import runs
 from simparallel.kernels.jit import Array, at, helper, kernel
 
 Sweep = tuple[int, int, int, int, int]
@@ -20,28 +25,42 @@ def _window(sweep: Sweep, index: int, held: int) -> tuple[int, int, int]:
     return max(low - origin, 0), min(high - origin, held), high - low
 
 
+@helper
+def _compete(best: Array, winners: Array, line: Array, place: int, stride: int, count: int) -> None:
+    for j in range(count):
+        value, held, winner = line[j * stride], best[j], winners[j]
+        wins = (held == held) & (not value <= held)
+        best[j] = value if wins else held
+        winners[j] = np.int32(place + j * stride) if wins else winner
+
+
 @kernel
 def maximum(x: Array, y: Array, argmax: Array, rows: Sweep, columns: Sweep) -> None:
     """The first maximum wins, and so does the first NaN."""
     batch, channels, height, width = x.shape
-    tall, wide = y.shape[2:]
+    (tall, wide), (taps, stride, first, origin, full) = y.shape[2:], columns
     for plane in range(batch * channels):
         for i in range(tall):
             top, bottom, _ = _window(rows, i, height)
             start = (plane * tall + i) * wide
             values, places = at(y, start), at(argmax, start)
             for j in range(wide):
-                left, right, _ = _window(columns, j, width)
-                best = at(x, (plane * height + top) * width)[left]
-                winner = (top + rows[3]) * columns[4] + left
-                for h in range(top, bottom):
-                    line = at(x, (plane * height + h) * width)
-                    for w in range(left, right):
-                        # Without a branch, which random data would mispredict.
-                        wins = (best == best) & (not line[w] <= best)
-                        winner += wins * ((h + rows[3]) * columns[4] + w - winner)
-                        best = line[w] if wins else best
-                values[j], places[j] = best, winner + columns[3]
+                values[j] = -math.inf
+                places[j] = (top + rows[3]) * full + max(first + j * stride, 0)
+            # A whole row of windows takes one tap at a time, so that no window waits for itself.
+            for h in range(top, bottom):
+                for shift in range(first - origin, first - origin + taps):
+                    low, high = runs.inside(shift, stride, width, wide)
+                    if low == high:
+                        continue
+                    w = low * stride + shift
+                    line = at(x, (plane * height + h) * width + w)
+                    place = (h + rows[3]) * full + origin + w
+                    best, winners = at(values, low), at(places, low)
+                    if stride == 2:  # LLVM vectorises only a stride that it knows
+                        _compete(best, winners, line, place, 2, high - low)
+                    else:
+                        _compete(best, winners, line, place, stride, high - low)
 
 
 @kernel

@@ -18,6 +18,13 @@ from simparallel.kernels.jit import CHECKED, Array, helper
 _LANES = (8, 4, 1)
 
 
+@helper
+def inside(shift: int, stride: int, size: int, count: int) -> tuple[int, int]:
+    """The range of i in [0, count) for which `i * stride + shift` lies in [0, size)."""
+    low = min(count, max(0, (stride - 1 - shift) // stride))
+    return low, max(low, min(count, (size - 1 - shift) // stride + 1))
+
+
 def _vectorised(combine: Callable[[Any, Callable[[], Any], Callable[[], Any]], Any]) -> Any:
     """(target, source, count), where `combine(builder, old, new)` makes each vector to store."""
 
