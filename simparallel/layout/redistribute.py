@@ -113,7 +113,7 @@ def _as_broadcast(move: Move, shape: Shape) -> Move:
     return move
 
 
-@lru_cache(maxsize=8192)
+@lru_cache(maxsize=1 << 15)
 def _standard(source: Layout, target: Layout, policy: Policy) -> tuple[Move, ...] | None:
     """Standard collectives, for sizes that divide; None if an exchange is to be used."""
     axes = [*source.partial, *itertools.chain(*source.dims, *target.dims)]

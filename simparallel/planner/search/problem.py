@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from simparallel.graph import Graph, Node, Value
-from simparallel.layout import Layout
+from simparallel.layout import Layout, Shape
 from simparallel.planner import cost
 from simparallel.planner.demand import Demand, Lifetimes, Recorder
 from simparallel.planner.program import Slot
@@ -52,6 +52,8 @@ class Problem:
             for n, (node, options) in enumerate(candidates.items())
         }
         self._replay = replay = Replay(graph, settings, chosen, clock)
+        # Layers repeat, and one layer's moves can be more than `price` remembers.
+        self._prices: dict[tuple[Shape, int, Layout, Layout], cost.Price] = {}
         self._homes: dict[Value, Varying] = {}
         self._copies: dict[Node | Value, _Copies] = {}
         # For each node: its placement, its demand, and each output's (source, home).
@@ -81,8 +83,13 @@ class Problem:
         return self._homes[value]
 
     def _price(self, tensor: Value | Slot, source: Layout, target: Layout) -> cost.Price:
-        policy, cluster = self.settings.policy, self.settings.cluster
-        return cost.price(tensor.shape, tensor.dtype.itemsize, source, target, policy, cluster)
+        key = tensor.shape, tensor.dtype.itemsize, source, target
+        found = self._prices.get(key)
+        if found is None:
+            found = self._prices[key] = cost.price(
+                *key, self.settings.policy, self.settings.cluster
+            )
+        return found
 
     def _weigh(self, tensor: Value | Slot, source: Layout, target: Layout) -> float:
         price = self._price(tensor, source, target)

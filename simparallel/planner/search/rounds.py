@@ -14,6 +14,7 @@ from simparallel.host.memory import show_bytes
 from simparallel.planner import cost
 from simparallel.planner import strategy as strategies
 from simparallel.planner.partition import Partition, takes_strategy
+from simparallel.planner.placement import Placement
 from simparallel.planner.rulebook import Strategy, entry_for
 from simparallel.planner.search import solve
 from simparallel.planner.search.problem import Problem
@@ -61,8 +62,9 @@ class _Search:
         self.settled = False
         self.widest: Problem | None = None
         cluster, devices = settings.cluster, settings.devices
+        # No plan beats a perfect split of the work, with no communication.
         alone = [
-            2 * cost.work(node) / cluster.flops
+            cost.compute_seconds(node, Placement(node.rule, {}, range(1), "even"), cluster)
             for node in graph.nodes
             if node.op.kernel and not node.op.expand
         ]
