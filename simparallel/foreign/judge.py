@@ -126,10 +126,10 @@ class Judge:
             parts = [combine(group, layout.reduction) for group in terms]
             whole = np.empty(shape, np.result_type(*{part.dtype for part in parts}))
             slack: Any = np.zeros(shape) if sums else 0.0
-            for selector, part, group in zip(selectors, parts, terms):
+            for selector, part, summed in zip(selectors, parts, terms):
                 whole[selector] = part
                 if sums:  # each term was rounded once when it was stored
-                    total = combine([np.abs(x) for x in group], layout.reduction)
+                    total = combine([np.abs(x) for x in summed], layout.reduction)
                     slack[selector] = limits(dtype)[0] * np.nan_to_num(total, posinf=0)
             yield _Copy(whole, holders, slack)
 
@@ -146,8 +146,8 @@ class Judge:
                 allowed = bound + copy.slack
                 error, difference = compare(actual, expected, allowed)
                 if difference is None:
-                    return error, allowed, None
-        return error, allowed, difference.wrong
+                    break
+        return error, allowed, difference and difference.wrong
 
     def _mismatch(self, held: Held, layout: Layout, what: str, fields: dict[str, Any]) -> Mismatch:
         dtype, selectors = self._dtype(held), layout.selectors(self.expected.shape)

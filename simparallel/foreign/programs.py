@@ -11,7 +11,7 @@ import numpy as np
 from simparallel.checking import Report
 from simparallel.checking.data import is_constant
 from simparallel.errors import Inconclusive, Mismatch, Unsupported
-from simparallel.foreign.expectation import Expectation, undisturbed
+from simparallel.foreign.expectation import Expectation, coarsest, undisturbed
 from simparallel.foreign.judge import Finding, Judge
 from simparallel.foreign.shards import as_shards
 from simparallel.foreign.sides import Key, Operand, Sides, outputs_of, settled
@@ -20,7 +20,7 @@ from simparallel.frontend.comm import bus_for, run_ranks
 from simparallel.frontend.nn.layers import require_positive
 from simparallel.frontend.parameter import UNNAMED, Parameter
 from simparallel.frontend.tensor import Tensor
-from simparallel.graph.dtypes import is_float
+from simparallel.graph.dtypes import FLOAT64, is_float, limits
 from simparallel.host.buffers import Array
 from simparallel.layout import Layout
 from simparallel.layout.mesh import Mesh
@@ -188,6 +188,11 @@ def _require_trainable(sides: Sides) -> None:
     sources = [x.source for x in sides.operands]
     if sides.optimizer and not any(isinstance(x, Parameter) and x.requires_grad for x in sources):
         raise ValueError("optimizer= needs Parameters, as inputs or in a Cell, and there are none.")
+    if sides.traced and isinstance(sides.reference, np.ufunc):
+        raise TypeError(
+            f"The inputs are Tensors, so the reference must use their operators or sp.ops; NumPy's "
+            f"{sides.reference.__name__} cannot be differentiated."
+        )
     if not sides.traced and (sides.sync or sides.steps > 1):
         raise ValueError("sync= and steps= are for Tensors and Parameters, and there are none.")
     for x in sides.operands:
@@ -213,7 +218,16 @@ def _compare(
             f"{what} is missing on {show_ranks(absent)}.", ranks=tuple(absent), step=step
         )
     held = as_shards({rank: results[rank][key] for rank in sorted(layout.ranks)}, what)
-    dtypes = [] if sides.float64 else [x.dtype for x in sides.operands]
+    given = coarsest([FLOAT64, expectation.values[key].dtype, *sides.dtypes])
+    found = coarsest([FLOAT64, *[shard.dtype for shard in held.values()]])
+    if given and found and limits(found)[0] > limits(given)[0]:
+        raise Mismatch(
+            f"{what} is {found}, but the reference and its inputs are at least {given}.",
+            ranks=tuple(held),
+            step=step,
+            cause="dtype",
+        )
+    dtypes = [] if sides.float64 else list(sides.dtypes)
     return Judge(expectation, key, dtypes).require(held, layout, what, phase=phase, step=step)
 
 

@@ -88,6 +88,8 @@ class Sides:
         self.follows: dict[str, str] = {}
         self._upstream: dict[tuple[int, Any], ShardedArray] = {}
         self._several = False
+        # The dtypes that the inputs have, or that a reference on Tensors computes in.
+        self.dtypes = {x.dtype for x in self.operands}
 
     def whole(self, disturb: Disturb, float64: bool) -> dict[Key, Array]:
         """The reference's results."""
@@ -231,11 +233,17 @@ class _Training:
             raise ValueError(
                 "This function takes its own gradients, so it takes no optimizer= or sync=."
             )
+        for parameter in self.parameters.values():
+            graph.read(parameter)
         for name, versions in graph.versions.items():
-            if len(versions) > 1:
+            # Even a parameter that this side leaves alone, because the other side may write it.
+            if len(versions) > 1 or name in self.parameters:
                 found["state", name] = Tensor._traced(versions[-1], tracer)
-                if self.comm is None and (leader := graph.state[name].variable.follows) is not None:
-                    sides.follows[name] = leader.name
+                variable: Any = graph.state[name].variable
+                if self.comm is None and variable.follows is not None:
+                    sides.follows[name] = variable.follows.name
+        if self.comm is None:
+            sides.dtypes.update(x.dtype for node in graph.nodes for x in node.outputs)
         return {
             key: values.of(x._lift(tracer)) if isinstance(x, Tensor) else x
             for key, x in found.items()
@@ -255,6 +263,12 @@ class _Training:
         self, tracer: Tracer, step: int, items: Mapping[str, Any], outputs: Mapping[Any, Any]
     ) -> dict[str, Tensor]:
         sides, graph = self.sides, tracer.graph
+        for name, leaf in graph.state.items():
+            if name not in self.parameters and getattr(leaf.variable, "requires_grad", False):
+                raise ValueError(
+                    f"The parameter {name!r} is used, but is neither an input nor in the "
+                    "reference's Cell, so its gradient would go unchecked."
+                )
         seeds: list[tuple[Value, Value]] = []
         for name, x in outputs.items():
             if isinstance(x, Tensor) and is_float(x.dtype):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from typing import Any
@@ -57,7 +58,11 @@ def run_ranks(function: Callable[[Comm], Any], mesh: Mesh, bus: Bus) -> list[Any
     def enter(rank: int) -> Any:
         comm = Comm(scheduler, rank)
         running.set(comm)
-        return function(comm)
+        result = function(comm)
+        if inspect.isgenerator(result) or inspect.iscoroutine(result):
+            result.close()
+            raise TypeError("A per-rank function must be a plain one, with no yield or async.")
+        return result
 
     return scheduler.run(enter)
 

@@ -222,6 +222,38 @@ def test_an_optimizer_that_takes_norms_of_shards_is_caught_in_its_update():
     assert (raised.value.phase, raised.value.step) == ("update", 1)
 
 
+def test_no_parameter_escapes_the_check():
+    x, w = Tensor(normal(3, 3)), Parameter(normal(3, 3), "w")
+    with pytest.raises(ValueError, match="'w' is used, but is neither an input"):
+        sp.check_spmd(lambda x: x @ w, lambda _, x: x @ w, x, in_layouts=ROWS, out_layouts=ROWS)
+
+    def spoil(comm, x, w):
+        ops.assign(w, 2 * w)
+        return x
+
+    with pytest.raises(sp.Mismatch, match="The new value of w differs"):
+        sp.check_spmd(lambda x, w: x, spoil, x, w, in_layouts=[ROWS, None], out_layouts=ROWS)
+
+
+def test_a_cast_inside_both_sides_sets_the_native_tolerance():
+    def product(x, w):
+        return (x.astype(sp.float16) @ w.astype(sp.float16)).astype(sp.float32)
+
+    assert sp.check_spmd(
+        product,
+        lambda comm, x, w: comm.all_reduce(product(x, w)),
+        *(Tensor(normal(4, 6), sp.float32), Tensor(normal(6, 4), sp.float32)),
+        in_layouts=[COLUMNS, ROWS],
+        out_layouts=[None],
+        precision="native",
+    )
+
+
+def test_an_injected_fault_reaches_a_ranks_collectives():
+    with sp.inject_fault("drop"), pytest.raises(sp.Mismatch):
+        row_parallel(lambda comm, x, w: comm.all_reduce(x @ w), normal(2, 8), normal(8, 3))
+
+
 def test_a_pipeline_sends_activations_forward_and_gradients_back():
     first, second = (sp.Mesh(s=1, ranks=[rank]).layout(None, None) for rank in (0, 1))
 
@@ -264,6 +296,7 @@ def test_a_pipeline_sends_activations_forward_and_gradients_back():
         ({"param_layouts": {"w": ROWS}}, ValueError, "names 'w'"),
         ({"bus": "nccl"}, ValueError, "bus must be one of"),
         ({"function": lambda _, x: (x, x)}, sp.Mismatch, r"returns the outputs \[0, 1\]"),
+        ({"function": lambda _, x: x.astype("f4")}, sp.Mismatch, "The output is float32, but"),
         ({"function": lambda _, x: None}, sp.Mismatch, r"should return \[0\]"),
     ],
 )

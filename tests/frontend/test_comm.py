@@ -208,6 +208,7 @@ def test_an_exception_surfaces_with_its_rank_and_leaves_nothing_running(kind):
         (lambda c: c.all_to_all(X, sizes=(4, 0, 0, 0)), sp.Unsupported, "uneven all_to_all"),
         (lambda c: c.send(X, 4), ValueError, "to=4 is not a rank"),
         (lambda c: c.recv(-1, "x"), ValueError, "source=-1 is not a place"),
+        (lambda c: (yield c.barrier()), TypeError, "no yield"),
         (lambda c: c.broadcast(None), ValueError, "root of this broadcast"),
     ],
 )

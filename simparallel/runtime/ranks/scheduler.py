@@ -74,7 +74,8 @@ class Scheduler:
 
     def run(self, function: Callable[[int], Any]) -> list[Any]:
         """Every rank's result, from the lowest rank to the highest."""
-        self._main, matcher, results = getcurrent(), Matcher(self.mesh.ranks), {}
+        self._main, matcher = getcurrent(), Matcher(self.mesh.ranks)
+        results: dict[int, Any] = {}
         ready: dict[int, Any] = {r: r for r in self.everyone.ranks if r in self.bus.hosted}
         for rank in ready:
             self._tasks[rank] = task = greenlet(function)

@@ -106,7 +106,7 @@ def resolve(scheduler: Scheduler, rank: int, group: Any) -> Group:
     if not isinstance(group, tuple | list | range | np.ndarray):
         raise TypeError(f"A group is an axis, a tuple of axes or a list of ranks, not {group!r}.")
     if all(isinstance(name, str) for name in group):
-        return scheduler.group_along(tuple(group), rank)
+        return scheduler.group_along(tuple(map(str, group)), rank)
     found = scheduler.group(tuple([whole_number(member, "A group's rank") for member in group]))
     if len(found.index) != len(found.ranks):
         raise ValueError(f"The group {list(found.ranks)} lists a rank twice.")
