@@ -1,0 +1,83 @@
+"""What ten times the batch, or ten times the layers, costs. More than 12 times is a failure."""
+
+from __future__ import annotations
+
+import statistics
+import sys
+import tracemalloc
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+import simparallel as sp
+from bench import problems, with_simparallel
+from bench.measure import seconds
+from simparallel import nn
+from simparallel.models import ResNet50
+
+_MOST = 12
+Action = Callable[[], Any]
+
+
+def _perceptron(call: str, batch: int, layers: int) -> Action:
+    problem = problems.perceptron(8, 4096 * batch, 4 * layers)
+    if call == "check":
+        return partial(with_simparallel.check, problem)
+    return with_simparallel.Simulated(problem).step
+
+
+def _resnet(call: str, batch: int, layers: int) -> Action:
+    model = ResNet50(ways=(2, 4), width=16, blocks=(layers,) * 4)
+    images = np.random.default_rng(0).standard_normal((8 * batch, 3, 128, 128), np.float32)
+    optimizer = nn.Momentum(model.trainable_params(), 1e-6, problems.MOMENTUM)
+    if call == "plan":
+        return partial(sp.plan, model, images, devices=8, optimizer=optimizer)
+    return sp.Simulation(model, images, devices=8, optimizer=optimizer).step
+
+
+def _chain(call: str, batch: int, layers: int) -> Action:
+    def chain(x: Any) -> Any:
+        for _ in range(500 * layers):
+            x = -x
+        return x
+
+    x = np.random.default_rng(0).standard_normal((8 * batch, 8))
+    return partial(getattr(sp, call), chain, x, devices=8, input_grads=True)
+
+
+def _cost(make: Callable[[], Action]) -> tuple[float, int]:
+    """The median seconds of a call, and the peak bytes of building it and calling it twice."""
+    action = make()
+    action()
+    time = statistics.median(seconds(action) for _ in range(5))
+    del action
+    tracemalloc.start()
+    action = make()
+    action()
+    action()
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    return time, peak
+
+
+def _rows() -> Iterator[tuple[str, list[float]]]:
+    cases = [(_perceptron, "step"), (_perceptron, "check"), (_resnet, "step"), (_resnet, "plan")]
+    for network, call in [*cases, (_chain, "simulate"), (_chain, "check")]:
+        base, *grown = (_cost(partial(network, call, *by)) for by in [(1, 1), (10, 1), (1, 10)])
+        ratios = [after / before for cost in grown for after, before in zip(cost, base)]
+        yield f"{network.__name__[1:]}, {call}", ratios
+
+
+def main() -> int:
+    print("| Network | 10x batch: time | memory | 10x layers: time | memory |", flush=True)
+    worst = 0.0
+    for name, ratios in _rows():
+        print(f"| {name} | {' | '.join(f'{ratio:.1f}' for ratio in ratios)} |", flush=True)
+        worst = max(worst, *ratios)
+    return int(worst > _MOST)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,74 @@
+"""Cached kernels never go stale, and Numba's debugging switches work."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import simparallel as sp
+
+ROOT = Path(sp.__file__).parents[1]
+
+
+def printed(code, folder, **variables):
+    environment = {k: v for k, v in os.environ.items() if k != "PYTHONPATH"} | variables
+    command = [sys.executable, "-B", "-c", code]
+    done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done.stdout.split()
+
+
+def test_editing_a_helper_in_another_file_recompiles_the_kernel(tmp_path, monkeypatch):
+    monkeypatch.delenv("NUMBA_CACHE_LOCATOR_CLASSES", raising=False)
+    ignored = shutil.ignore_patterns("__pycache__")
+    folder = shutil.copytree(ROOT / "simparallel", tmp_path / "simparallel", ignore=ignored)
+    sources = {
+        "outer": "from simparallel.kernels import middle\n@kernel\ndef f(): return middle.g()",
+        "middle": "from simparallel.kernels.inner import N\n@helper\ndef g(): return N",
+    }
+    for name, source in sources.items():
+        text = f"from simparallel.kernels.jit import helper, kernel\n{source}"
+        (folder / "kernels" / f"{name}.py").write_text(text)
+    code = "from simparallel.kernels.outer import f; print(f(), len(f.stats.cache_hits))"
+    for number, hits in [("1", "0"), ("1", "1"), ("2", "0")]:
+        (folder / "kernels" / "inner.py").write_text(f"N = {number}")
+        assert printed(code, tmp_path, NUMBA_CACHE_DIR=str(tmp_path / "cache")) == [number, hits]
+
+
+def test_scalars_that_differ_only_in_what_they_call_get_different_kernels():
+    from simparallel.kernels import jit, loops
+
+    def calling(inner):
+        return lambda x: inner(x)
+
+    one, two, again = (
+        jit.specialise(loops._map1, calling(inner)).__name__
+        for inner in (lambda x: x + 1, lambda x: x + 2, lambda x: x + 1)
+    )
+    assert one == again != two
+
+
+UNEVEN = """
+import numpy as np, simparallel as sp
+from simparallel import ops
+from simparallel.kernels import conv
+
+conv.TILE, conv.SLAB = 24, 900
+tiles = (1, 1, 3, 2)
+
+def net(x, w):
+    y = ops.Conv2D(2, 3, pad_mode="same").shard((tiles, (1, 1, 1, 1)))(x, w)
+    return ops.MaxPool(3, 2, "same").shard((tiles,))(y)
+
+rng = np.random.default_rng(0)
+x, w = rng.normal(size=(3, 3, 4, 19)), rng.normal(size=(2, 3, 3, 3))
+print(sp.check(net, x, w, devices=6, rules="any").verdict)
+"""
+
+
+@pytest.mark.parametrize("switch", ["NUMBA_BOUNDSCHECK", "NUMBA_DISABLE_JIT"])
+def test_kernels_stay_inside_their_shards_when_every_index_is_checked(switch):
+    assert printed(UNEVEN, ROOT, **{switch: "1"}) == ["checked"]

@@ -1,0 +1,40 @@
+"""Long chains need no recursion, and memory grows no faster than the work."""
+
+import tracemalloc
+
+import numpy as np
+import pytest
+
+import simparallel as sp
+from simparallel import nn, ops
+
+
+def test_a_chain_of_5000_operators_plans_runs_and_checks():
+    def chain(x):
+        for _ in range(2500):
+            x = -x + 1
+        return x
+
+    x = np.arange(4.0)
+    assert len(sp.plan(chain, x, devices=2).strategies) == 5000
+    run = sp.simulate(chain, x, devices=2, input_grads=True)
+    np.testing.assert_array_equal(run.output.full(), x)
+    np.testing.assert_array_equal(run.input_grads[0].full(), np.ones(4))
+    assert sp.check(chain, x, devices=2)
+
+
+def peak_bytes(batch, layers):
+    net = nn.SequentialCell([nn.Dense(64, 64, activation=ops.ReLU()) for _ in range(layers)])
+    x, optimizer = np.ones((batch, 64), np.float32), nn.Momentum(net.trainable_params(), 0.0, 0.9)
+    tracemalloc.start()
+    try:
+        sp.simulate(net, x, devices=8, optimizer=optimizer, steps=3)
+        return tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.mark.parametrize("larger", [(10240, 3), (1024, 30)], ids=["batch", "layers"])
+def test_ten_times_the_work_takes_at_most_twelve_times_the_memory(larger):
+    peak_bytes(1024, 3)  # loads the kernels
+    assert 2 < peak_bytes(*larger) / peak_bytes(1024, 3) <= 12
