@@ -24,6 +24,7 @@ from simparallel.operators.base import (
     Sample,
     Shape,
     Site,
+    T,
     int_tuple,
     integers,
 )
@@ -195,8 +196,7 @@ class _Collecting(Operator):
     """
 
     reduction: ClassVar[str] = "sum"
-    # Which inputs the values and the indices are.
-    order: ClassVar[slice] = slice(None)
+    indices_first: ClassVar[bool] = False
     positional = additive = True
     ndims = range(1, 4)
 
@@ -204,52 +204,56 @@ class _Collecting(Operator):
         """The meaning of the indices, and the shape of the result."""
         return SLICES, values
 
-    def start(self, dtype: DType) -> Any:
+    def ordered(self, first: T, second: T) -> tuple[T, T]:
+        """From the order of the inputs to (values, indices), or back."""
+        return (second, first) if self.indices_first else (first, second)
+
+    def start(self) -> Any:
         """The value of a place that no index names."""
         return int(self.reduction == "prod")
 
     def rule(self, first: Value, second: Value) -> Rule:
-        values, indices = (first, second)[self.order]
+        values, indices = self.ordered(first, second)
         address, shape = self.table(values.shape, indices.shape)
         dims = address.letters(len(shape), indices.shape)
-        text = f"{','.join((dims.picked, dims.indices)[self.order])}->{dims.table}"
+        text = f"{','.join(self.ordered(dims.picked, dims.indices))}->{dims.table}"
         reduced: dict[str, Any] = {self.reduction: dims.listed}
         return Rule(text, whole=dims.whole, sizes=dict(zip(dims.table, shape)), **reduced)
 
     def dtypes(self, first: Value, second: Value) -> DType:
-        values, indices = (first, second)[self.order]
+        values, indices = self.ordered(first, second)
         integers(indices, "indices")
         if values.dtype == BOOL:
             raise TypeError("it needs numbers; Cast the booleans")
         return values.dtype
 
     def reference(self, first: Array, second: Array) -> Array:
-        values, indices = (first, second)[self.order]
+        values, indices = self.ordered(first, second)
         address, shape = self.table(values.shape, indices.shape)
         spare = (shape[0] + address.lenient, *shape[1:])
-        out = np.full(spare, self.start(values.dtype), values.dtype)
+        out = np.full(spare, self.start(), values.dtype)
         MERGES[self.reduction].ufunc.at(out, address.key(shape, indices), values)
         return out[: shape[0]]
 
     def kernel(self, first: Array, second: Array, out: Array, at: Site) -> None:
-        values, indices = (first, second)[self.order]
-        address, shape = self.table(*(at.shape(0), at.shape(1))[self.order])
-        out.fill(self.start(out.dtype))
+        values, indices = self.ordered(first, second)
+        address, shape = self.table(*self.ordered(at.shape(0), at.shape(1)))
+        out.fill(self.start())
         located = address.locate(out, indices, values, shape, at.offset(2))
         kernels.indexed.scatter(MERGES[self.reduction].scalar, *located)
 
     def gradient(self, first: Value, second: Value, out: Value, dout: Value) -> Any:
-        values, indices = (first, second)[self.order]
+        values, indices = self.ordered(first, second)
         address, _ = self.table(values.shape, indices.shape)
-        return (Take(address)(dout, indices), None)[self.order]
+        return self.ordered(Take(address)(dout, indices), None)
 
     def magnitude(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> Array:
         return self.reference(*[np.abs(x) if x.dtype.kind == "f" else x for x in inputs])
 
     def domains(self, first: Value, second: Value) -> Sequence[Domain | None]:
-        values, indices = (first, second)[self.order]
+        values, indices = self.ordered(first, second)
         address, shape = self.table(values.shape, indices.shape)
-        return (None, address.domain(shape, indices.shape))[self.order]
+        return self.ordered(None, address.domain(shape, indices.shape))
 
 
 class Collect(_Collecting):
@@ -270,7 +274,7 @@ class ScatterNd(_Collecting):
     shape: Shape = ()
 
     arguments = ("shape",)
-    order = slice(None, None, -1)
+    indices_first = True
 
     def __post_init__(self) -> None:
         self.normalise(shape=int_tuple(self.shape, "ScatterNd's shape"))
@@ -332,7 +336,7 @@ class _Extremes(_Segments):
 
     exact = True
 
-    def start(self, dtype: DType) -> Any:
+    def start(self) -> Any:
         return self.initial
 
     def gradient(self, x: Value, ids: Value, out: Value, dout: Value) -> Any:

@@ -165,7 +165,8 @@ class StridedSlice(_Cutting):
 
     @classmethod
     def sample(cls, draw: Draw, shape: Shape) -> Sample:
-        entries, masks = [], [0] * 5
+        entries: list[Shape] = []
+        masks = [0] * 5
         dims = list(shape[: draw.choice([len(shape), draw.integer(1, len(shape))])])
         while dims:
             mask = draw.choice([None] * 8 + [0, 1, 3, 4] + [2] * (not masks[2]))

@@ -114,14 +114,14 @@ class _Lookup(Primitive):
         return super()._apply(tracer, op, args)
 
     def _fields(self) -> tuple[Field, ...]:
-        plain, shifted = map(self.attrs.get, gather.MANUAL_SPLITS)
+        plain, shifted = (self.attrs.get(name, ()) for name in gather.MANUAL_SPLITS)
         pairs = shifted
-        if shifted is None and _all_ints(plain):
+        if not shifted and _all_ints(plain):
             pairs = tuple(zip(plain, itertools.accumulate((0, *plain))))
         if not (pairs and isinstance(pairs, tuple)) or not all(
             _all_ints(pair) and len(pair) == 2 and pair[0] > 0 and pair[1] >= 0 for pair in pairs
         ):
-            form = "positive row counts" if shifted is None else "(rows, offset) pairs"
+            form = "(rows, offset) pairs" if shifted else "positive row counts"
             raise self._refusal("manual-form", f"{shifted or plain!r} is not a tuple of {form}")
         return tuple(Field(*pair) for pair in pairs)
 
@@ -154,7 +154,7 @@ class EmbeddingLookup(_Lookup):
 
 class _Extremes(Primitive):
     def _apply(self, tracer: Tracer, op: Any, args: tuple[Any, ...]) -> Any:
-        dtype = getattr(args[0], "dtype", BOOL)
+        dtype: Any = getattr(args[0], "dtype", BOOL)
         if is_float(dtype):
             ends = -limits(dtype)[2], limits(dtype)[2]
         else:
@@ -200,8 +200,8 @@ class Range(Primitive):
         dtypes = {x.dtype for x in bounds}
         if len(dtypes) > 1 or BOOL in dtypes or any(x.ndim for x in bounds):
             raise TypeError("Range's start, limit and delta must be single numbers of one dtype.")
-        numbers = [x.asnumpy().item() for x in bounds]
-        result = self._apply(tracer, order.Range(*numbers, dtypes.pop()), ())
+        start, limit, delta = (x.asnumpy().item() for x in bounds)
+        result = self._apply(tracer, order.Range(start, limit, delta, dtypes.pop()), ())
         if result.size > self.maxlen:
             raise ValueError(f"Range has {result.size} elements, over its maxlen {self.maxlen}.")
         return result
