@@ -72,6 +72,7 @@ class Entry(NamedTuple):
     repeat_left: whether repeated calculation takes the first axis of the device matrix.
     device_order: the factors that lead the device matrix, where that depends on the strategy.
     scatters: whether, given no out_strategy, it scatters a pending sum on dimension 0.
+    out_limits: the rules for a strategy that comes with an out_strategy.
     out_strategy: whether it accepts one. hazards: what would go wrong with a placement.
     """
 
@@ -85,6 +86,7 @@ class Entry(NamedTuple):
     hazards: Callable[[Node, Placement], Iterable[Hazard]] | None = None
     device_order: Callable[[Node, Strategy], str] | None = None
     scatters: Callable[[Node, Strategy], bool] | None = None
+    out_limits: Limits = no_limits
 
 
 ENTRIES: dict[str, Entry] = {}

@@ -64,7 +64,10 @@ def _gather(node: Node, strategy: Strategy, devices: int) -> Iterator[Refusal]:
             "gather-repeat",
             f"splits its axis and its table's dimension 1, so it must use all {devices} ranks",
         )
-    if node.out_strategy is not None and (axis or table[0] == 1 or _lacks_rows(node, strategy)):
+
+
+def _gather_output(node: Node, strategy: Strategy, devices: int) -> Iterator[Refusal]:
+    if _axis(node) or strategy[0][0] == 1 or _lacks_rows(node, strategy):
         yield Refusal(
             "out_strategy",
             "takes an out_strategy only if it splits axis 0, by a divisor of its indices' rows",
@@ -137,6 +140,7 @@ ENTRIES["Gather"] = ENTRIES["SparseGatherV2"] = ENTRIES["EmbeddingLookup"] = Ent
     batch=_batch_of_indices,
     repeat_left=lambda node, strategy: math.prod(strategy[0]) > 1,
     out_strategy=True,
+    out_limits=_gather_output,
     device_order=_indices_first,
     scatters=_scatters,
 )
