@@ -11,6 +11,7 @@ from simparallel.bus import Bus, SimulatedBus
 from simparallel.bus.mpi import MpiBus
 from simparallel.checking import Checker, Report
 from simparallel.frontend.job import Job, input_name, is_data, load
+from simparallel.frontend.tensor import Tensor
 from simparallel.frontend.tracer import Known
 from simparallel.graph import Graph
 from simparallel.host.buffers import Array
@@ -150,6 +151,8 @@ def same_form(new: Sequence[Any], old: Sequence[Any]) -> bool:
     def alike(a: Any, b: Any) -> bool:
         if is_data(a) and is_data(b):
             return bool(a.shape == b.shape and a.dtype == b.dtype)
+        if isinstance(a, Tensor) or isinstance(b, Tensor):  # whose == is element-wise
+            return a is b
         return a is b or (not is_data(a) and not is_data(b) and type(a) is type(b) and a == b)
 
     return new is old or (len(new) == len(old) and all(map(alike, new, old)))

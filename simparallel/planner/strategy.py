@@ -237,6 +237,9 @@ def scattered_output(node: Node, placement: Placement, settings: Settings) -> La
     layout, wanted = placement.outputs[0], node.out_strategy
     if settings.mindspore and not entry_for(node).out_strategy:
         raise error(node, Refusal("G7", f"takes no out_strategy, but was given {wanted}"))
+    if settings.mindspore:
+        for refusal in entry_for(node).out_limits(node, placement.strategy, len(placement.ranks)):
+            raise error(node, refusal)
     options = [layout.with_dims(layout.dims)]
     for dim, size in enumerate(node.outputs[0].shape[: 1 if settings.mindspore else None]):
         axes = layout.dims[dim] + layout.partial
