@@ -42,7 +42,7 @@ def reduce(
 
 @cache
 def _compiled(template: Callable[..., Any], scalar: Callable[..., Any]) -> Any:
-    return specialise(template, scalar)
+    return specialise(template, scalar, reorder=template is _fold)
 
 
 @lru_cache(maxsize=4096)
