@@ -24,7 +24,6 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--bus",
         choices=BUSES,
-        default="simulated",
         help="mpi spreads the ranks over the processes that mpiexec started",
     )
     parser.add_argument(

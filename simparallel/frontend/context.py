@@ -150,12 +150,13 @@ def _settings(**overrides: Any) -> Settings:
     """The context as Settings."""
     found = {"devices": _parallel["device_num"], "mode": _parallel["parallel_mode"]}
     found |= {key: _parallel[key] for key in _SETTINGS}
-    return Settings(**found | _algorithm | _imposed | overrides)
+    return Settings(**found | _algorithm | overrides | _imposed)
 
 
 @contextmanager
 def _imposing(**options: Any) -> Iterator[None]:
-    """Within the block these Settings hold, whatever the context says."""
+    """Within the block these Settings hold, whatever the context or a call says. None is unset."""
+    options = {key: value for key, value in options.items() if value is not None}
     Settings(**options)
     _imposed.update(options)
     try:
