@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Iterable
 from typing import Any, NamedTuple, SupportsInt
 
@@ -14,6 +13,7 @@ from simparallel.checking.compare import Difference, Dissent, compare, identical
 from simparallel.errors import Mismatch
 from simparallel.host.buffers import Array
 from simparallel.layout import Layout, part
+from simparallel.layout.names import show_ranks
 from simparallel.reference import wide
 
 
@@ -130,13 +130,3 @@ def _mismatch(
         index=index,
         cause=cause,
     )
-
-
-def show_ranks(ranks: Iterable[int]) -> str:
-    """Sorted ranks as "rank 3" or "ranks 0-3, 6"."""
-    runs = [
-        [r for _, r in run] for _, run in itertools.groupby(enumerate(ranks), lambda p: p[1] - p[0])
-    ]
-    parts = [f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs]
-    text = ", ".join(parts[:8]) + (", ..." if len(parts) > 8 else "")
-    return f"rank{'s' * (sum(map(len, runs)) > 1)} {text}"
