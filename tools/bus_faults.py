@@ -2,7 +2,7 @@
 
     python tools/bus_faults.py [--cases 1000] [--seed 0]
 
-The exit status is 1 if a fault that changes a result passes, or is blamed on another operator.
+The exit status is 1 if a fault that changes any bit passes, or is blamed on another operator.
 """
 
 from __future__ import annotations
@@ -12,24 +12,22 @@ import random
 import sys
 from collections import Counter
 from collections.abc import Sequence
-from typing import Any
 
-from simparallel import Mismatch, Run
+from simparallel import Mismatch
 from simparallel.bus.faults import FAULTS, inject_fault
-from simparallel.frontend.job import flatten
 from simparallel.testing.campaign import Campaign
 from simparallel.testing.cases import Case
 
-FATES = ("pinned", "misplaced", "missed", "discarded", "harmless")
+FATES = ("pinned", "misplaced", "missed", "harmless")
 
 
 def fate(case: Case, fault: str, rng: random.Random) -> str | None:
     """What comes of the fault at a random collective; None if the case has none for it.
 
-    "harmless": every rank got the same bits anyway. "discarded": no rank kept what changed.
+    It is "harmless" if every rank got the same bits anyway, as when two replicas are swapped.
     """
     with inject_fault(fault, nth=sys.maxsize) as census:
-        clean = case.simulate(input_grads=True)
+        case.check(derivatives=False)
     if not census.met:
         return None
     nth = rng.randrange(census.met)
@@ -40,18 +38,7 @@ def fate(case: Case, fault: str, rng: random.Random) -> str | None:
         event = injection.event
         pinned = event and (error.operator, error.phase) == (event.operator, event.phase)
         return "pinned" if pinned else "misplaced"
-    if not injection.changed:
-        return "harmless" if injection.event else None
-    with inject_fault(fault, nth=nth) as again:
-        faulty = case.simulate(input_grads=True)
-    same = again.changed == injection.changed and _bits(faulty) == _bits(clean)
-    return "discarded" if same else "missed"
-
-
-def _bits(run: Run) -> list[bytes]:
-    arrays: list[Any] = [*flatten([run.output, run.grads, run.params, run.input_grads])]
-    held = [array for array in arrays if array is not None]
-    return [array.shard(rank).tobytes() for array in held for rank in array.layout.ranks]
+    return "missed" if injection.changed else "harmless"
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -198,6 +198,8 @@ def shardings(
     `keep=True` leaves the strategies that the network has. `options` are keywords of `sp.check`,
     as values or as strategies. Raises StrategyError if the options allow no sharding at all.
     """
+    if "strategies" in options or options.get("mode") not in (None, "semi_auto_parallel"):
+        raise ValueError("shardings draws the strategies of semi_auto_parallel itself.")
     _validated(options)
     sharders: dict[str, Sharder] = {}
 

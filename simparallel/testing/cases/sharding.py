@@ -73,8 +73,6 @@ class Sharder:
     ) -> None:
         self.network, self.inputs, self.keep = network, inputs, keep
         self.given = {key: value for key, value in given.items() if value is not None}
-        if "strategies" in given or given.get("mode", "semi_auto_parallel") != "semi_auto_parallel":
-            raise ValueError("shardings draws strategies for semi_auto_parallel itself.")
         self._graphs: dict[str, tuple[Graph, Settings]] = {}
 
     def draw(self, draw: Source) -> Sharding:

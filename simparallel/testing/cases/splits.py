@@ -20,6 +20,7 @@ DEVICES = {"mindspore": (2, 4, 8, 8, 4, 16), "any": (2, 3, 4, 6, 8, 12, 4, 6, 5,
 # About the most elements in a drawn shape.
 _ELEMENTS = 1200
 _SETTINGS = frozenset(field.name for field in dataclasses.fields(Settings))
+_OF_CALLS = {"optimizer", "steps", "input_grads", "precision", "randomize", "seed"}
 
 
 def options(draw: Source, given: Mapping[str, Any], plain: bool = False) -> dict[str, Any]:
@@ -49,6 +50,8 @@ def options(draw: Source, given: Mapping[str, Any], plain: bool = False) -> dict
 
 
 def settings_of(keywords: Mapping[str, Any]) -> Settings:
+    for name in keywords.keys() - _SETTINGS - _OF_CALLS:
+        raise TypeError(f"There is no option {name!r}.")
     return Settings(**{key: value for key, value in keywords.items() if key in _SETTINGS})
 
 

@@ -1,0 +1,59 @@
+import json
+
+import pytest
+
+import simparallel as sp
+from simparallel.cli import main
+from simparallel.operators import REGISTRY
+
+FEW = ["fuzz", "--cases", "45", "--operators", "MatMul,ReLU"]
+
+
+def test_a_clean_campaign_shows_its_coverage(capsys):
+    assert main([*FEW, "--rules", "any"]) == 0
+    out = capsys.readouterr().out
+    for words in ("all_reduce", "uneven shards", "MatMul", "45 cases:", "communicate"):
+        assert words in out
+
+
+def test_the_result_does_not_depend_on_the_jobs(tmp_path):
+    for jobs in "12":
+        assert main([*FEW, "--jobs", jobs, "--json", str(tmp_path / jobs)]) == 0
+    one, two = (json.loads((tmp_path / jobs).read_text()) for jobs in "12")
+    assert one == two
+    assert (one["version"], one["cases"], one["failures"]) == (1, 45, [])
+
+
+def test_a_failure_gives_a_reproducer_and_status_1(monkeypatch, capsys):
+    kernel = REGISTRY["MatMul"].kernel
+
+    def doubling(op, a, b, out):
+        kernel(op, a, b, out)
+        out *= 2
+
+    monkeypatch.setattr(REGISTRY["MatMul"], "kernel", doubling)
+    assert main(FEW) == 1
+    out = capsys.readouterr().out
+    script = out[out.index("import numpy") :]
+    with pytest.raises(sp.Mismatch, match="2 times the unsharded value"):
+        exec(script, {})
+    monkeypatch.undo()
+    exec(script, {})
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (["--cases", "0"], "cases"),
+        (["--jobs", "0"], "jobs"),
+        (["--operators", "Matmul"], "no operator named 'Matmul'"),
+        (["--operators", ","], "at least one"),
+        (["--devices", "0"], "devices"),
+        (["--devices", "6", "--rules", "mindspore"], "cannot run on 6"),
+        (["--kind", "illegal", "--operators", "Reshape"], "take no strategy"),
+        (["--json", "no/such/folder.json"], "cannot write"),
+    ],
+)
+def test_a_mistake_is_no_failing_case(capsys, arguments, words):
+    assert main(["fuzz", *arguments]) == 2
+    assert words in capsys.readouterr().err

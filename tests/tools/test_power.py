@@ -1,0 +1,31 @@
+"""The tools that measure the generated tests still work. Their full runs are in the docs."""
+
+import importlib
+from pathlib import Path
+
+import pytest
+
+
+@pytest.fixture
+def tool(monkeypatch):
+    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "tools")
+    return importlib.import_module
+
+
+def test_every_seeded_bug_fits_the_source_and_is_different(tool):
+    seeded = tool("seeded_bugs")
+    bugs = [bug for area in seeded.BUGS.values() for bug in area]
+    assert len({seeded.planted(bug) for bug in bugs}) == len({x.name for x in bugs}) >= 40
+    assert len({x.name for x in bugs}) == len(bugs)
+
+
+def test_a_seeded_bug_is_caught(tool):
+    seeded = tool("seeded_bugs")
+    bug = next(x for x in seeded.BUGS["redistribution"] if x.name == "all-gather-in-reverse")
+    assert seeded.hunt(bug, seeded.PACKAGE.parent, 0, 50).error == "Mismatch"
+
+
+def test_every_bus_fault_that_changes_a_value_is_pinned_on_its_operator(tool, capsys):
+    assert tool("bus_faults").main(["--cases", "16"]) == 0
+    _, injected, pinned, *_ = capsys.readouterr().out.splitlines()[-1].strip("| ").split(" | ")
+    assert int(injected) >= int(pinned) > 40
