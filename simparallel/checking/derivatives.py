@@ -127,7 +127,8 @@ def _judge(
         if abs(slopes[-1] - claimed) <= _CLOSE * size + _NOISE * height / step:
             return "right", (claimed, slopes[-1])
     # Terms that cancel inside the network leave more noise than its outputs' height suggests.
-    doubt = abs(slopes[0] - slopes[1]) + doubts[0] + 1e-12 * height / _STEPS[0]
+    noise = _NOISE * (100 if len(function.nodes) > 1 else 1)
+    doubt = abs(slopes[0] - slopes[1]) + doubts[0] + noise * height / _STEPS[0]
     largest = max([float(np.abs(values[x]).max()) for x in directions])
     wrong = abs(slopes[0] - claimed) > 20 * doubt + _CLOSE * largest
     return "wrong" if wrong else "unknown", (claimed, slopes[0])

@@ -67,10 +67,10 @@ def cause_among_terms(actual: Array, terms: Mapping[int, Array], allowed: Any) -
             return f"it is a partial sum, which lacks the term of rank {rank}"
         if _close(actual, total + term, slack):
             return f"the term of rank {rank} is counted twice"
-    running = itertools.accumulate(wide.values())
-    for count, (rank, start) in enumerate(zip(wide, running), 1):
-        if _close(actual, wide[rank], slack):
+    for rank, term in wide.items():
+        if _close(actual, term, slack):
             return f"it is a partial sum, of the term of rank {rank} alone"
+    for count, start in enumerate(itertools.accumulate(wide.values()), 1):
         if _close(actual, start, slack) or _close(actual, total - start, slack):
             return f"it is a partial sum, over a group that is cut after {count} of its ranks"
     for name, combine in (("mean", np.mean), ("maximum", np.max), ("minimum", np.min)):
@@ -239,10 +239,10 @@ def _listed(items: Iterable[str]) -> str:
 
 _PATTERNS: tuple[Callable[[_Evidence], str], ...] = (
     _not_finite,
+    _one_element,
     _scaled,
     _misplaced_shards,
     _reordered,
-    _one_element,
     _at_borders,
     _lost,
     _offset,

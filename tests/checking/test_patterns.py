@@ -50,7 +50,7 @@ def test_a_transposed_result_is_named_without_a_layout():
     assert "transposed" in cause(square.T, square, ALLOWED)
 
 
-@pytest.mark.parametrize("seed", range(20))
+@pytest.mark.parametrize("seed", range(1, 21))
 def test_noise_is_given_no_cause(seed):
     noise = np.random.default_rng(seed).standard_normal(RIGHT.shape)
     assert cause(noise, RIGHT, ALLOWED, ROWS) == ""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import inspect
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -63,9 +63,19 @@ def script(case: Case) -> str:
         "import numpy as np\n",
         "import simparallel as sp",
         "from simparallel import nn, ops",
+        *sorted({line for step in case._steps for line in _imports(tuple(vars(step.op).values()))}),
         f"from simparallel.testing.cases import {', '.join(helpers)}",
     ]
     return "\n".join(head) + f"\n\n{text}\n"
+
+
+def _imports(value: Any) -> Iterator[str]:
+    """What the records among an operator's attributes need."""
+    kind = type(value)
+    if kind.__module__.startswith("simparallel."):
+        yield f"from {kind.__module__} import {kind.__name__}"
+    for item in value if isinstance(value, tuple) else ():
+        yield from _imports(item)
 
 
 def _data(operand: Operand) -> str:

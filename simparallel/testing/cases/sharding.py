@@ -82,15 +82,22 @@ class Sharder:
         names = {leaf.value: name for name, leaf in graph.state.items()}
         chosen: dict[str, Strategy] = {}
         layouts: dict[str, Any] = {}
-        nodes = [node for node in graph.nodes if takes_strategy(node, settings)]
-        for node in sorted(nodes, key=lambda node: not self._is_kept(node)):
-            if node.follows and node.strategy is None:
-                continue
-            held = {i: names[v] for i, x in enumerate(node.inputs) if (v := _uncast(x)) in names}
+        nodes = [
+            (node, {i: names[v] for i, x in enumerate(node.inputs) if (v := _uncast(x)) in names})
+            for node in sorted(graph.nodes, key=lambda node: not self._is_kept(node))
+            if takes_strategy(node, settings)
+        ]
+        for place, (node, held) in enumerate(nodes, 1):
             if self._is_kept(node):
                 strategy = strategies.given(node)
             else:
-                strategy = splits.legal(draw, node, settings, held, layouts)
+                new = {*held.values()} - layouts.keys() if settings.mindspore else ()
+                later = (
+                    [x for x in nodes[place:] if not {*x[1].values()}.isdisjoint(new)]
+                    if new
+                    else []
+                )
+                strategy = splits.legal(draw, node, settings, held, layouts, later)
                 if strategy is None:
                     raise StrategyError(
                         f"{node} has no legal strategy on {settings.devices} ranks under "

@@ -14,7 +14,10 @@ from simparallel.layout import Shape, ways
 from simparallel.planner import Settings
 from simparallel.planner import strategy as strategies
 from simparallel.planner.rulebook import Strategy, entry_for
-from simparallel.testing.cases.draws import Source
+from simparallel.testing.cases.draws import Replayed, Source
+
+# The names of the parameters among a node's inputs, by position.
+Parameters = Mapping[int, str]
 
 DEVICES = {"mindspore": (2, 4, 8, 8, 4, 16), "any": (2, 3, 4, 6, 8, 12, 4, 6, 5, 9, 16)}
 # About the most elements in a drawn shape.
@@ -80,24 +83,26 @@ def legal(
     draw: Source,
     node: Node,
     settings: Settings,
-    parameters: Mapping[int, str],
+    parameters: Parameters,
     layouts: Mapping[str, Any],
+    later: Sequence[tuple[Node, Parameters]] = (),
 ) -> Strategy | None:
     """A legal strategy, if there is one. The simplest choice splits nothing.
 
-    MindSpore keeps a parameter in one layout, so the inputs that are `parameters` must lie as
-    `layouts` says they already do.
+    MindSpore keeps a parameter in one layout. So the inputs that are `parameters` must lie as
+    `layouts` says they already do, and so that the `later` nodes can take them too.
     """
     devices = settings.stage_devices
     searched = settings.mindspore and settings.mode == "auto_parallel" and entry_for(node).searched
     among = searched(node) if searched else ""
     candidates = list(strategies.conceivable(node, settings, devices, among))
-    start = draw.integer(0, len(candidates) - 1)
+    start = draw.integer(0, max(len(candidates) - 1, 0))
     for index in (*range(start, len(candidates)), *reversed(range(start))):
-        strategy = candidates[index]
-        if strategies.is_legal(node, strategy, settings, devices) and settle(
-            node, strategy, settings, parameters, dict(layouts)
-        ):
+        strategy, held = candidates[index], dict(layouts)
+        fits = strategies.is_legal(node, strategy, settings, devices)
+        if not (fits and settle(node, strategy, settings, parameters, held)):
+            continue
+        if not later or legal(Replayed([]), later[0][0], settings, later[0][1], held, later[1:]):
             return strategy
     return None
 
@@ -106,7 +111,7 @@ def settle(
     node: Node,
     strategy: Strategy,
     settings: Settings,
-    parameters: Mapping[int, str],
+    parameters: Parameters,
     layouts: dict[str, Any],
 ) -> bool:
     """Record how a strategy lays out parameters. False if one lies otherwise already."""
