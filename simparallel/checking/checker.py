@@ -111,6 +111,7 @@ class Checker:
             self.stepper.plan,
             self.stepper.plan.devices,
             tuple(self._unproven),
+            self.stepper.program,
         )
         if silent or not self._silent:
             raise Inconclusive(reason, report=report)

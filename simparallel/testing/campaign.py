@@ -68,11 +68,8 @@ class Tally:
         self.communicating += bool(report.trace)
         self.collectives.update({event.kind for event in report.trace})
         placements = report.plan._partition.placements
-        kinds = {node.kind for node in placements}
-        if any(node.op.expand for node in placements):
-            program = report.plan._program
-            kinds.update(x.node.kind for x in program.instructions if isinstance(x, Compute))
-        self.operators.update(kinds)
+        computed = [x.node for x in report._program.instructions if isinstance(x, Compute)]
+        self.operators.update({node.kind for node in (*placements, *computed)})
         found = {kind for pair in placements.items() for kind in _split_kinds(*pair)}
         settings = report.plan._partition.settings
         found.update(["pipeline stages"] * (settings.pipeline_stages > 1))

@@ -160,7 +160,7 @@ def test_a_sum_that_is_never_reduced_is_named(monkeypatch):
         return found
 
     monkeypatch.setattr(REGISTRY["MatMul"], "rule", forgetful)
-    with pytest.raises(sp.Mismatch, match="replicas differ.*partial sum that was never") as caught:
+    with pytest.raises(sp.Mismatch, match=r"replicas differ.*partial sum that was never") as caught:
         sp.check(product, normal(4, 32), normal(32, 6), devices=8)
     assert caught.value.ranks == tuple(range(8))
 

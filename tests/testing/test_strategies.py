@@ -108,7 +108,7 @@ def test_a_network_that_mindspore_cannot_shard_is_refused_or_left_to_the_other_r
 
     x = normal(3, 2, 4, 4)
     assert find(sps.shardings(net, x, devices=8), bool, settings=seeded).options["rules"] == "any"
-    with pytest.raises(sp.StrategyError, match="MaxPoolWithArgmax.*no legal strategy on 8 ranks"):
+    with pytest.raises(sp.StrategyError, match=r"MaxPoolWithArgmax.*no legal strategy on 8 ranks"):
         find(sps.shardings(net, x, devices=8, rules="mindspore"), bool, settings=seeded)
 
 
