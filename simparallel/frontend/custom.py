@@ -59,4 +59,5 @@ def define_operator(
         kernel,
         gradient,
     )
-    return primitive_for(custom.register(defined))
+    operator: Any = custom.register(defined)
+    return primitive_for(operator)

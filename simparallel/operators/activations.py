@@ -36,7 +36,7 @@ def _sigmoid(x: float) -> float:
     return (small if x < 0 else 1.0) / (1 + small)
 
 
-SigmoidGrad = pointwise(
+SigmoidGrad: Any = pointwise(
     "SigmoidGrad",
     lambda out, dout: dout * out * (1 - out),
     lambda out, dout: dout * out * (1 - out),
@@ -46,7 +46,7 @@ SigmoidGrad = pointwise(
     roundings=3,
 )
 Sigmoid = function("Sigmoid", logistic, _sigmoid, lambda x, out, dout: SigmoidGrad()(out, dout))
-TanhGrad = pointwise(
+TanhGrad: Any = pointwise(
     "TanhGrad",
     lambda out, dout: dout * (1 - out * out),
     lambda out, dout: dout * (1 - out * out),

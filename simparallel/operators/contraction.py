@@ -198,7 +198,7 @@ class Cdist(Operator):
         elif self.p == math.inf:
             norm = ReduceMax(False, -1)(gaps)
         elif self.p == 0:
-            norm = total(Sign()(gaps))
+            norm = total(1 - Indicator()(gaps, 0))
         else:
             norm = Pow()(total(Pow()(gaps, self.p)), 1 / self.p)
         return Cast(x.dtype)(norm)

@@ -13,9 +13,9 @@ from simparallel.operators.conv import Conv2D, Conv2DBackpropInput
 
 
 class Conv2DTranspose(Operator):
-    """Called with (x, weight, input_sizes). The attributes describe the convolution that it undoes:
+    """Called with (x, weight, input_sizes). Its result has the shape `input_sizes`.
 
-    one from a tensor of shape `input_sizes`, which is the result's, to x with `out_channel`.
+    The attributes describe the convolution from that shape to x's, so `out_channel` is x's.
     """
 
     out_channel: int
@@ -39,9 +39,8 @@ class Conv2DTranspose(Operator):
             raise Unsupported("Conv2DTranspose's pad_list is not supported; give pad_mode and pad.")
         self.normalise(input_sizes=int_tuple(self.input_sizes, "input_sizes"))
         names = [field.name for field in dataclasses.fields(self) if field.name != "pad_list"]
-        self.normalise(
-            _backprop=Conv2DBackpropInput(**{name: getattr(self, name) for name in names})
-        )
+        inner = Conv2DBackpropInput(**{name: getattr(self, name) for name in names})
+        self.normalise(**{name: getattr(inner, name) for name in names}, _backprop=inner)
 
     @property
     def backprop(self) -> Conv2DBackpropInput:

@@ -166,7 +166,7 @@ class _ElementLoss(_Reducing):
         floats(*inputs)
         return inputs[0].dtype
 
-    def reduced(self, losses: Array) -> Array:
+    def reduced(self, losses: Any) -> Array:
         return losses if self.reduction == "none" else getattr(np, self.reduction)(losses)
 
     def reference(self, *inputs: Array) -> Array:

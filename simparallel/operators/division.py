@@ -133,7 +133,7 @@ class Pow(_TwoWays):
         return dout * power * lower, dout * out * Log()(where(Greater()(x, 0), x, 1))
 
 
-DivNoNan = pointwise(
+DivNoNan: Any = pointwise(
     "DivNoNan",
     lambda a, b: np.where(b == 0, 0, a / b),
     lambda a, b: a / b if b != 0 else b - b,
@@ -141,7 +141,7 @@ DivNoNan = pointwise(
     doc="a / b, or 0 where b is 0.",
     **_GUARDED,
 )
-MulNoNan = pointwise(
+MulNoNan: Any = pointwise(
     "MulNoNan",
     lambda a, b: np.where(b == 0, 0, a * b),
     lambda a, b: a * b if b != 0 else b,
@@ -149,7 +149,7 @@ MulNoNan = pointwise(
     result="number",
     doc="a * b, or 0 where b is 0.",
 )
-Xdivy = pointwise(
+Xdivy: Any = pointwise(
     "Xdivy",
     lambda a, b: np.where(a == 0, 0, a / b),
     lambda a, b: a / b if a != 0 else a,

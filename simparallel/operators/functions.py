@@ -29,7 +29,7 @@ Log1p = function(
     domain=(Domain(-0.5, 2),),
 )
 Sin = function("Sin", np.sin, lambda x: np.sin(x), lambda x, out, dout: dout * Cos()(x))
-Cos = function("Cos", np.cos, lambda x: np.cos(x), lambda x, out, dout: -(dout * Sin()(x)))
+Cos: Any = function("Cos", np.cos, lambda x: np.cos(x), lambda x, out, dout: -(dout * Sin()(x)))
 Tan = function(
     "Tan",
     np.tan,
@@ -53,7 +53,7 @@ ACos = function(
 )
 Atan = function("Atan", np.arctan, lambda x: np.arctan(x), lambda x, out, dout: dout / (x * x + 1))
 Sinh = function("Sinh", np.sinh, lambda x: np.sinh(x), lambda x, out, dout: dout * Cosh()(x))
-Cosh = function("Cosh", np.cosh, lambda x: np.cosh(x), lambda x, out, dout: dout * Sinh()(x))
+Cosh: Any = function("Cosh", np.cosh, lambda x: np.cosh(x), lambda x, out, dout: dout * Sinh()(x))
 Asinh = function(
     "Asinh", np.arcsinh, lambda x: np.arcsinh(x), lambda x, out, dout: dout / Cosh()(out)
 )
@@ -136,7 +136,7 @@ BesselI0e = function(
     roundings=64,
     doc="The modified Bessel function of order 0, times exp(-|x|).",
 )
-BesselI1e = function(
+BesselI1e: Any = function(
     "BesselI1e",
     _special("i1e"),
     _scaled_bessel(1),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import numbers
 from collections.abc import Callable, Sequence
 from functools import lru_cache
@@ -82,12 +83,12 @@ class _Tuned(_Pointwise):
     result = "float"
 
     def __post_init__(self) -> None:
-        ((name, value),) = vars(self).items()
-        self.normalise(**{name: real(value, f"{type(self).__name__}'s {name}")})
+        (name,) = [field.name for field in dataclasses.fields(self)]
+        value = real(getattr(self, name), f"{type(self).__name__}'s {name}")
+        self.normalise(**{name: value}, _tuning=np.array(value))
 
     def kernel(self, *operands: Array) -> None:
-        (value,) = vars(self).values()
-        kernels.loops.apply(self.scalar, *operands[:-1], np.array(value), operands[-1])
+        kernels.loops.apply(self.scalar, *operands[:-1], vars(self)["_tuning"], operands[-1])
 
     @classmethod
     def sample(cls, draw: Draw, shape: Shape) -> Sample | None:

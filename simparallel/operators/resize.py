@@ -45,15 +45,17 @@ class Stretch(NamedTuple):
         return [(np.clip(at, 0, self.size - 1), share / self.divisor) for at, share in pairs]
 
 
-class Resize(Operator):
-    """Resizes height and width by two stretches. A split one exchanges halos."""
-
+class _Stretching(Operator):
     rows: Stretch
     columns: Stretch
 
     public = False
     linear = positional = True
     roundings = 8
+
+
+class Resize(_Stretching):
+    """Resizes height and width by two stretches. A split one exchanges halos."""
 
     def rule(self, x: Value) -> Rule:
         tied = {"H": self.rows.reads("h"), "W": self.columns.reads("w")}
@@ -72,7 +74,7 @@ class Resize(Operator):
         return ResizeGrad(self.rows, self.columns)(dy)
 
 
-class ResizeGrad(Resize):
+class ResizeGrad(_Stretching):
     """The transpose of Resize. A rank fetches the halo of dy that reads its tile."""
 
     def rule(self, dy: Value) -> Rule:
@@ -93,7 +95,7 @@ class ResizeGrad(Resize):
             lines = dy.swapaxes(axis, -1)
             total = np.zeros((*lines.shape[:-1], stretch.size))
             for at, share in stretch.weighted():
-                np.add.at(total, (..., at), lines * share)
+                np.add.at(total.T, at, (lines * share).T)
             dy = total.swapaxes(axis, -1)
         return dy
 
