@@ -10,7 +10,7 @@ from simparallel import reference
 from simparallel.bus import Bus, Shards
 from simparallel.checking import diagnosis
 from simparallel.checking.compare import compare, within
-from simparallel.checking.data import Revealer, is_constant, replaceable
+from simparallel.checking.data import Revealer, is_constant, is_filler, replaceable
 from simparallel.checking.local import LocalCheck
 from simparallel.checking.tolerance import EXACT, Tolerance, magnitudes
 from simparallel.checking.verdict import Report
@@ -54,7 +54,7 @@ class Checker:
             array = None
             if leaf.kind == "upstream":
                 array = np.asarray(self.rng.standard_normal(leaf.value.shape))
-            elif randomize is not False and replaceable(leaf):
+            elif (randomize is not False and replaceable(leaf)) or (randomize and is_filler(leaf)):
                 array = None if randomize else leaf.load()
                 if array is None or is_constant(array):
                     revealer = revealer or Revealer(self.graph, self.rng, positive)

@@ -49,6 +49,11 @@ def replaceable(leaf: Leaf) -> bool:
     return leaf.variable.requires_grad or math.prod(leaf.value.shape) > 1
 
 
+def is_filler(leaf: Leaf) -> bool:
+    """A constant tensor with one value everywhere, such as indices that all name the same row."""
+    return leaf.kind == "constant" and math.prod(leaf.value.shape) > 1 and is_constant(leaf.load())
+
+
 class Revealer:
     """Draws leaves within the domains of the operators that take them."""
 
