@@ -17,10 +17,11 @@ from simparallel.checking.tolerance import (
     Tolerance,
     could_hide_a_term,
     magnitudes,
+    reduction_tolerance,
     tolerance,
 )
 from simparallel.graph import Node, Value
-from simparallel.graph.dtypes import DType
+from simparallel.graph.dtypes import DType, is_float
 from simparallel.host.buffers import Array, Buffers
 from simparallel.layout import ways
 from simparallel.planner.program import Finished, Slot
@@ -55,7 +56,9 @@ class LocalCheck(ShardCheck):
         pending = max([ways(slot.layout.partial) for slot in slots[:count]], default=1)
         allowed = [EXACT] * len(node.outputs) if op.exact else self._tolerances(mark, pending)
         sizes = None
-        if pending > 1 and not op.exact:
+        if pending > 1:
+            if op.exact and is_float(slots[-1].dtype):  # but the sum may be carried out after it
+                allowed = [reduction_tolerance(pending, slots[-1].dtype)] * len(allowed)
             terms = [self.terms(*x, where) for x in zip(slots[:count], shards)]
             sizes = reference.evaluate(node, [np.abs(stack).sum(0) for stack in terms])
         held = list(zip(slots[count:], shards[count:]))
