@@ -70,7 +70,8 @@ def tests_in(path: Path) -> list[str]:
 
 def gather(options: argparse.Namespace) -> dict[str, tally.Record]:
     """One record for each test. Those of a file that cannot be imported all get its error."""
-    stored, records = recorder.load(options.results), {}
+    stored = recorder.load(options.results)
+    records: dict[str, tally.Record] = {}
     for name in options.files:
         absent = stored.get(name, {"outcome": recorder.NOT_RUN, "error": "Not run."})
         found = {test: x for test, x in stored.items() if test.startswith(f"{name}::")}

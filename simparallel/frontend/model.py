@@ -46,6 +46,7 @@ class Model:
             raise ValueError(f"Model has no option {name!r}.")
         self._loss_fn, self._optimizer, self._metrics = loss_fn, optimizer, get_metrics(metrics)
         self.predict_network = self._predict_network = self._network = network
+        step: Cell
         if optimizer is not None:
             step = build_train_network(network, optimizer, loss_fn, level=amp_level, **options)
         elif options.get("loss_scale_manager") is not None:

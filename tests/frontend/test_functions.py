@@ -25,6 +25,11 @@ def test_functions_compute_inside_and_outside_a_trace():
     np.testing.assert_allclose(sp.simulate(net, X, devices=4).output.full(), expected)
 
 
+def test_matmul_takes_batches_as_numpy_does():
+    a, b = X.reshape(2, 2, 2, 4), X.reshape(2, 4, 4)
+    np.testing.assert_allclose(ops.matmul(Tensor(a), Tensor(b)).asnumpy(), a @ b)
+
+
 def test_python_numbers_become_32_bit_tensors():
     assert ops.tuple_to_array((1, 2)).dtype == ops.scalar_to_array(1).dtype == np.int32
     assert ops.tuple_to_array((1.0, 2.0)).dtype == ops.scalar_to_array(1.0).dtype == np.float32

@@ -79,6 +79,19 @@ def test_a_callback_sees_fresh_parameters_and_its_changes_take_effect():
     np.testing.assert_allclose(trained.predict_network.weight.asnumpy(), expected)
 
 
+def test_callbacks_change_neither_dropouts_masks_nor_the_optimizers_steps():
+    def trained(callbacks):
+        sp.set_seed(0)
+        net = nn.SequentialCell(nn.Dense(4, 4, Tensor(W), has_bias=False), nn.Dropout(0.5))
+        Model(net, nn.MSELoss(), nn.Adam(net.trainable_params())).train(
+            2, Dataset(BATCHES), callbacks
+        )
+        return net[0].weight.asnumpy()
+
+    np.testing.assert_array_equal(trained(Callback()), trained(None))
+    assert not np.array_equal(trained(None), W)
+
+
 def test_a_sink_size_cuts_epochs_across_the_datasets_passes():
     trained, log, expected = model(), Log(), W
     trained.train(2, Dataset(BATCHES), [log], sink_size=2)

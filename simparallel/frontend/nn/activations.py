@@ -10,14 +10,7 @@ from simparallel.frontend.cell import Cell
 from simparallel.frontend.initializer import initializer
 from simparallel.frontend.parameter import Parameter
 from simparallel.frontend.tensor import Tensor
-
-
-def require_positive(**sizes: Any) -> None:
-    for name, size in sizes.items():
-        if isinstance(size, bool) or not hasattr(size, "__index__"):
-            raise TypeError(f"{name} must be an int, not {size!r}.")
-        if size < 1:
-            raise ValueError(f"{name} must be positive, not {size}.")
+from simparallel.planner.settings import at_least
 
 
 class _Activation(Cell):
@@ -39,6 +32,7 @@ class ReLU(_Activation):
     """max(x, 0). Its primitive is `.relu`."""
 
     _holds = "relu", "ReLU"
+    relu: Any
 
 
 class ReLU6(_Activation):
@@ -81,6 +75,7 @@ class GELU(_Activation):
     """x * Phi(x), by the tanh approximation (the primitive `.gelu`) or exactly (through `.erf`)."""
 
     _holds = "gelu", "GeLU"
+    gelu: Any
 
     def __init__(self, approximate: bool = True) -> None:
         self._hold()
@@ -134,7 +129,7 @@ class PReLU(Cell):
 
     def __init__(self, channel: int = 1, w: Any = 0.25) -> None:
         super().__init__()
-        require_positive(channel=channel)
+        at_least("channel", channel, 1)
         self.w = Parameter(initializer(Tensor(w) if isinstance(w, list) else w, (channel,)), "a")
         self.prelu, self.relu, self.assign = ops.PReLU(), ops.ReLU(), ops.Assign()
 

@@ -56,6 +56,7 @@ _PYTHON: dict[str, Callable[..., Any]] = {
     "list_len": len,
     "make_range": lambda *bounds: tuple(range(*bounds)),
     "make_tuple": lambda *items: items,
+    "matmul": operator.matmul,
     "tuple_getitem": operator.getitem,
     "tuple_len": len,
 }
