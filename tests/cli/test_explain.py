@@ -119,3 +119,10 @@ def test_every_model_is_explained_at_any_batch(model, capsys):
 def test_a_mistake_gets_a_message_and_status_2(folder, capsys, words, message):
     assert main(["explain", *words]) == 2
     assert message in capsys.readouterr().err
+
+
+def test_options_override_the_keywords_of_a_scripts_own_call(folder, capsys):
+    call = "sp.check(sp.ops.ReLU(), sp.initializer('normal', (8, 8)), devices=2)"
+    (folder / "own.py").write_text(f"import simparallel as sp\n{call}\n")
+    found = explained(capsys, "own.py", "--devices", "4", "--mode", "auto_parallel")
+    assert (found["devices"], found["mode"]) == (4, "auto_parallel")

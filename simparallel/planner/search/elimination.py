@@ -9,10 +9,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from simparallel.planner.search.sums import Sum, Table
-from simparallel.planner.search.varying import MAX_CELLS, Clock, joint, spread
+from simparallel.planner.search.varying import MAX_CELLS, joint, spread
 
 
-def eliminate(objective: Sum, sizes: Sequence[int], clock: Clock) -> tuple[list[int], float] | None:
+def eliminate(objective: Sum, sizes: Sequence[int]) -> tuple[list[int], float] | None:
     """The best choice and its value; None if the graph is too tangled. Low numbers win ties."""
     order = _order(list(objective.tables), sizes)
     if order is None:
@@ -27,7 +27,6 @@ def eliminate(objective: Sum, sizes: Sequence[int], clock: Clock) -> tuple[list[
         file(Table(*item))
     replies = {}
     for choice, bucket in zip(order, buckets):
-        clock.check()
         if bucket:
             scope, shape = joint(bucket)
             total = np.zeros(shape)

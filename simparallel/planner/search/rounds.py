@@ -35,7 +35,8 @@ class Found(NamedTuple):
 
 def choose(graph: Graph, settings: Settings, fixed: Mapping[Node, Strategy]) -> Found:
     """The cheapest strategies that keep the fixed ones and fit in the memory limit."""
-    clock = Clock(settings.time_limit)
+    # Each MPI process searches for itself, and all must arrive at one plan.
+    clock = Clock(None if settings.bus == "mpi" else settings.time_limit)
     everything = _all_candidates(graph, settings, fixed)
     if all(len(options) == 1 for options in everything.values()):
         return Found({node: options[0] for node, options in everything.items()}, 0.0)
@@ -68,7 +69,7 @@ class _Search:
             for node in graph.nodes
             if node.op.kernel and not node.op.expand
         ]
-        self.bound = sum(alone) / devices
+        self.ideal = self.bound = sum(alone) / devices
         self.byte_seconds = 0.0
         if settings.search_mode == "sharding_propagation":
             # One byte less outweighs any difference in time that strategies can plausibly make.
@@ -124,7 +125,7 @@ class _Search:
         needed, choice, proven = solve.smallest(problem, start, clock)
         if needed <= limit:
             self.best = problem.objective.at(choice), problem.strategies(choice)
-            self.settled, self.bound = False, min(self.bound, self.best[0])
+            self.settled, self.bound = False, self.ideal
             return self.result(clock)
         if proven and problem.candidates is self.everything:
             raise does_not_fit("No plan fits", "the smallest", needed, self.settings)

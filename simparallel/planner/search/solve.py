@@ -72,7 +72,7 @@ def smallest(problem: Problem, start: Choice, clock: Clock) -> tuple[int, Choice
 def unconstrained(problem: Problem, clock: Clock) -> Solution:
     objective, best = problem.objective, Solution(None, 0.0, False)
     for cells in (_SHARED_CELLS, 0):
-        if found := eliminate(objective.relaxed(cells), problem.sizes, clock):
+        if found := eliminate(objective.relaxed(cells), problem.sizes):
             choice, bound = found
             if bound == math.inf:
                 return Solution(None, bound, True)
