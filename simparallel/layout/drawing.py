@@ -43,9 +43,9 @@ def draw(layout: Layout, shape: Shape | None = None) -> str:
     """
     splits = layout.splits
     holders: list[list[int]] = [[] for _ in range(min(math.prod(splits), _MOST))]
-    for rank, block in zip(layout.ranks, layout.blocks):
-        if block < _MOST:
-            holders[block].append(rank)
+    for rank, number in zip(layout.ranks, layout.blocks):
+        if number < _MOST:
+            holders[number].append(rank)
     cut = [dim for dim, count in enumerate(splits) if count > 1]
     across = cut[len(cut) // 2 :] if len(cut) > 1 or cut[:1] != [0] else []
     columns = math.prod([splits[dim] for dim in across])

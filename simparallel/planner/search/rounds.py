@@ -116,7 +116,7 @@ class _Search:
     def _without_a_plan(self, clock: Clock) -> Found:
         problem, limit = self.widest, self.settings.memory_limit
         clock = Clock(max(clock.left, 10))
-        start = problem and solve.unconstrained(problem, clock).choice
+        start = solve.unconstrained(problem, clock).choice if problem else None
         if problem is None or start is None or limit is None:
             # The partitioner says what is wrong with the plainest plan, if anything is.
             plain = {node: options[0] for node, options in self.everything.items()}
