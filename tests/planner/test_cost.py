@@ -78,7 +78,8 @@ def held_by_the_program(program):
     live, peak = set(program.leaves.values()) & set(sum(program.releases, program.results)), 0
     for instruction, released in zip(program.instructions, program.releases):
         live.update(instruction.writes)
-        peak = max(peak, sum(cost.shard_bytes(slot, slot.layout) for slot in live))
+        held = [cost.shard_bytes(slot, slot.layout) for slot in live if 0 in slot.layout.ranks]
+        peak = max(peak, sum(held))
         live.difference_update(released)
     return peak
 
