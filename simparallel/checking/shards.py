@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from typing import Any
 
 import numpy as np
@@ -92,6 +93,8 @@ class ShardCheck:
         """The terms of a slot's pending sum, stacked. There is one if no sum is pending."""
         layout = slot.layout
         stacked = layout.with_dims((layout.partial, *layout.dims))
+        if layout.ranges:
+            stacked = dataclasses.replace(stacked, ranges=(None, *layout.ranges))
         stack = Slot((stacked.splits[0], *slot.shape), slot.dtype, stacked)
         shards = [None if shard is None else shard[None] for shard in shards]
         return reference.wide(self.whole(stack, shards, where))
