@@ -38,6 +38,9 @@ class _Fields(Operator):
     positional = True
     ndims = range(2, 3)
 
+    def __post_init__(self) -> None:
+        self.normalise(fields=tuple([Field(*field) for field in self.fields]))
+
     @property
     def edges(self) -> Shape:
         return (0, *itertools.accumulate([field.rows for field in self.fields]))

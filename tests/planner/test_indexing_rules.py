@@ -84,6 +84,29 @@ def test_a_manual_split_trains_in_uneven_shards_without_communication():
     assert "input 0" in report.randomized
 
 
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"enable_parallel_optimizer": True, "parallel_optimizer_threshold": 0},
+        {"gradients_mean": True},
+    ],
+)
+def test_the_gradients_of_a_manual_split_used_twice_are_summed_across_its_copies(options):
+    net = Fields(strategy=((2, 1), (2, 2)))
+    optimizer = nn.AdamWeightDecay(net.trainable_params())
+    report = sp.check(
+        lambda ids: net(ids) * net(ids[::-1]),
+        IDS,
+        optimizer=optimizer,
+        steps=2,
+        devices=4,
+        rules="any",
+        **options,
+    )
+    assert report.verdict == "checked"
+
+
 def test_each_field_counts_from_its_own_offset():
     net = Fields(((3, 0), (9, 100)))
     run = sp.simulate(net, np.array([[1, 100], [2, 108]]), **FULL)
@@ -193,6 +216,21 @@ def test_the_default_strategy_is_mindspores(primitive, arguments, strategy):
 def test_hazards_are_reported_where_mindspore_would_be_wrong(call, kinds):
     found = {hazard.kind for hazard in sp.plan(call, X, devices=8, input_grads=True).hazards}
     assert found - {"repeated_loss", "input_gradient_shares"} == kinds
+
+
+def test_compiling_for_ascend_refuses_a_group_of_three():
+    class Net(nn.Cell):
+        def construct(self, x):
+            return ops.Gather().shard(((3, 1), (1,)))(x, ints(3), 0)
+
+    sp.context.set_auto_parallel_context(
+        parallel_mode="semi_auto_parallel", device_num=24, full_batch=True
+    )
+    net = Net()
+    net.set_auto_parallel()
+    with pytest.raises(sp.StrategyError, match=r"joins the ranks \(0, 1, 2\)") as refusal:
+        net(floats(6, 8))
+    assert (refusal.value.operator, refusal.value.rule) == ("Gather", "wiring")
 
 
 def test_ascend_joins_only_groups_that_its_servers_wire():
