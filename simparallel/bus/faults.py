@@ -6,6 +6,7 @@ import operator as operators
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -98,8 +99,8 @@ def _strike_group(
     group = next(group for group in planned.groups if victim in group)
     own, reduces = shards[victim], planned.kind in _REDUCING
 
-    def rerun(sent: Shards = shards, **changes: object) -> Shards:
-        return bus.carry(planned._replace(**changes), sent)[0]  # type: ignore[arg-type]
+    def rerun(sent: Shards = shards, **changes: Any) -> Shards:
+        return bus.carry(planned._replace(**changes), sent)[0]
 
     if fault == "corrupt":
         return _with(clean, victim, _corrupted(clean[victim])) if clean[victim].size else None
@@ -107,13 +108,13 @@ def _strike_group(
         return None
     twin = next((r for r in group if r != victim and shards[r].shape == own.shape), None)
     if fault == "drop":
-        neutral = np.full_like(own, planned.reduction == "prod")
+        neutral: Any = np.full_like(own, planned.reduction == "prod")
         if reduces and planned.reduction in ("max", "min"):
             neutral = shards[twin] if twin is not None else neutral
         return rerun(_with(shards, victim, neutral))
     if fault == "duplicate":
         if reduces:
-            twice = {"sum": own + own, "prod": own * own}.get(planned.reduction, own)
+            twice: Any = {"sum": own + own, "prod": own * own}.get(planned.reduction, own)
             return rerun(_with(shards, victim, twice))
         return None if twin is None else rerun(_with(shards, twin, own))
     if fault == "reorder":

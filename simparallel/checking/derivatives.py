@@ -90,7 +90,10 @@ def _parts(adjoints: Mapping[Node, Adjoint], values: Arrays) -> Iterator[tuple[N
         pairs = list(zip(node.inputs, adjoint.gradients))
         lost = {x for x, dx in pairs if dx and dx not in values}
         if all(dx in values for _, dx in upstream):
-            yield node, _Function([node], upstream, [p for p in pairs if p[1] and p[0] not in lost])
+            yield (
+                node,
+                _Function([node], upstream, [(x, dx) for x, dx in pairs if dx and x not in lost]),
+            )
 
 
 def _judge(

@@ -119,14 +119,14 @@ def _shard_difference(
 def _mismatch(
     subject: Subject, ranks: Iterable[int], cause: str, index: Iterable[SupportsInt], detail: str
 ) -> Mismatch:
-    ranks, index = tuple(sorted(ranks)), tuple(map(int, index))
+    ranks, place = tuple(sorted(ranks)), tuple(map(int, index))
     return Mismatch(
         f"{subject.what} differs on {show_ranks(ranks)} in the {subject.phase} pass of step "
-        f"{subject.step}{': ' + cause if cause else ''}. Worst element {list(index)}: {detail}.",
+        f"{subject.step}{': ' + cause if cause else ''}. Worst element {list(place)}: {detail}.",
         operator=subject.operator,
         phase=subject.phase,
         step=subject.step,
         ranks=ranks,
-        index=index,
+        index=place,
         cause=cause,
     )

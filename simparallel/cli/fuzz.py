@@ -173,6 +173,6 @@ def _show_coverage(campaign: Campaign, tally: Tally, console: Console) -> None:
 
 def _save(path: Path, campaign: Campaign, tally: Tally) -> None:
     counts = {item.name: getattr(tally, item.name) for item in dataclasses.fields(tally)}
-    counts["failures"] = [failure._asdict() for failure in tally.failures]
+    counts["failures"] = [dataclasses.asdict(failure) for failure in tally.failures]
     document = {"version": FORMAT_VERSION, "seed": campaign.seed, "cases": tally.cases, **counts}
     write_atomically(path, (json.dumps(document, indent=1) + "\n").encode())

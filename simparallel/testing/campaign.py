@@ -7,7 +7,7 @@ import traceback
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 from simparallel.checking import Report
 from simparallel.errors import Mismatch, StrategyError
@@ -20,6 +20,8 @@ from simparallel.testing.cases.draws import Replayed, Seeded, Source, Tape
 
 KINDS = ("operator", "network", "illegal")
 _CYCLE = (*KINDS[:2] * 10, *[KINDS[1]] * 4, KINDS[2])
+# One network in a cycle is left to the search, which can take seconds on more operators than this.
+_SEARCHED = 3
 SPLIT_KINDS = (
     "free dimension",
     "reduced dimension",
@@ -35,7 +37,8 @@ SPLIT_KINDS = (
 )
 
 
-class Failure(NamedTuple):
+@dataclass(frozen=True)
+class Failure:
     """A case that went wrong. `script` is empty if the case could not even be built."""
 
     index: int
@@ -136,6 +139,9 @@ class Campaign:
             cycle = [kind for kind in cycle if kind != "illegal"] or cycle
         rounds, place = divmod(index, len(cycle))
         if cycle[place] == "network":
+            if place == 1 and not self.options.keys() & {"mode", "strategies"}:
+                searched = {"mode": "auto_parallel", **self.options}
+                return build.network(draw, kinds, searched, self.dtype, _SEARCHED)
             return build.network(draw, kinds, self.options, self.dtype)
         if cycle[place] == "illegal":
             return build.illegal(draw, kinds, self.options)

@@ -34,8 +34,6 @@ MAX_OPERATORS = 12
 _ELEMENTS, _MAGNITUDE = 6000, 12.0
 _INTEGERS = Domain(1, 9)
 _ATTEMPTS = 12
-# The exact search can take seconds on a larger network, so it gets one only if it is asked for.
-_SEARCHED = 3
 
 
 def single(
@@ -77,8 +75,6 @@ def network(
     """Up to `most` operators, with branches and shared parameters."""
     builder = _Builder(draw, given, dtype)
     arrives, stages = draw.one_in(3), draw.choice((1, 1, 1, 1, 1, 1, 2, 3))
-    if builder.is_searched() and not given.get("mode"):
-        most = min(most, _SEARCHED)
     for turn in range(2 * most):
         if len(builder.steps) >= most or not draw.section(most if turn else 0):
             break
@@ -287,7 +283,7 @@ class _Builder:
         )
         for x in tensors:
             self.unused.pop(x.name, None)
-        made = [_Tensor(name, "result", *pair) for name, *pair in zip(names, results, arrays)]
+        made = [_Tensor(name, "result", x, a) for name, x, a in zip(names, results, arrays)]
         return self.offer(made, _differentiable(graph, main, len(made)), pooled)
 
     def offer(self, made: list[_Tensor], differentiable: int, pooled: bool) -> _Tensor | None:

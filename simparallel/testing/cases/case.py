@@ -122,7 +122,7 @@ class Case:
         for name, hyperparameters in self._optimizer:
             inner = keywords.get("optimizer") or net.trainable_params()
             keywords["optimizer"] = getattr(nn, name)(inner, **hyperparameters)
-        return function(net, *self.inputs, **keywords | options)
+        return function(net, *self.inputs, **{**keywords, **options})
 
 
 def check_derivatives(report: Report) -> bool:

@@ -9,10 +9,11 @@ from functools import cache, lru_cache
 from typing import Any
 
 from simparallel.frontend import nn
-from simparallel.operators import REGISTRY, Operator
+from simparallel.operators import REGISTRY
 from simparallel.testing.cases.draws import Replayed, Source
 
-Kind = type[Operator]
+# A subclass of Operator. mypy does not take a dataclass's type to be hashable.
+Kind = Any
 # The names and keywords of an optimizer, and of those that wrap it.
 Recipe = tuple[tuple[str, dict[str, Any]], ...]
 
@@ -62,7 +63,7 @@ def _weight(kind: Kind) -> int:
 @lru_cache(maxsize=64)
 def _families(kinds: tuple[Kind, ...]) -> list[list[Kind]]:
     """Each module's operators. Both are repeated by weight."""
-    modules = defaultdict(list)
+    modules: dict[str, list[Kind]] = defaultdict(list)
     for kind in kinds:
         modules[kind.__module__] += [kind] * _weight(kind)
     return [family for family in modules.values() for _ in range(max(map(_weight, family)))]

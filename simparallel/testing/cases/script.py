@@ -87,7 +87,8 @@ def _data(operand: Operand) -> str:
 
 def _construction(step: Step) -> tuple[str, list[str]]:
     """The expression that makes a step's primitive, and the arguments that follow its tensors."""
-    op, kind = step.op, type(step.op)
+    op = step.op
+    kind: Any = type(op)
     fields = {field.name: field for field in dataclasses.fields(op) if field.init}
     changed = {
         name: getattr(op, name)

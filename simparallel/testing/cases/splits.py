@@ -29,7 +29,7 @@ _OF_CALLS = {"optimizer", "steps", "input_grads", "precision", "randomize", "see
 def options(draw: Source, given: Mapping[str, Any], plain: bool = False) -> dict[str, Any]:
     """Keywords for the public calls. Those that are `given`, and not None, stay.
 
-    `plain` options neither search for strategies nor scale gradients.
+    `plain` options do not scale gradients.
     """
     given = {key: value for key, value in given.items() if value is not None}
     uneven = given.get("split", "even") != "even"
@@ -41,8 +41,6 @@ def options(draw: Source, given: Mapping[str, Any], plain: bool = False) -> dict
     found = {"devices": draw.choice(DEVICES.get(rules, (1,))), "rules": rules}
     if rules == "any":
         found["split"] = draw.choice(("balanced", "ceil", "nested", "even"))
-        if draw.one_in(16) and not (plain or given.keys() & {"mode", "strategies"}):
-            found["mode"] = "auto_parallel"
     elif draw.one_in(2):
         found["enable_alltoall"] = True
     if draw.one_in(6):

@@ -25,6 +25,7 @@ def revealing(
     may differ by column.
     """
     dtype = checked(dtype)
+    array: Array
     if dtype.kind == "b":
         array = rng.random(shape) < 0.5
     elif is_float(dtype):
