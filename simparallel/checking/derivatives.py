@@ -100,7 +100,11 @@ def _judge(
     function: _Function, values: Arrays, rng: np.random.Generator
 ) -> tuple[str, tuple[float, float]]:
     """The verdict on one random direction, with the claimed and the measured slope."""
-    directions = {x: rng.standard_normal(x.shape) for x, _ in function.gradients}
+    # It leads uphill, so that the slope's terms do not cancel and hide an error of scale.
+    directions = {}
+    for x, gradient in function.gradients:
+        along, slope = rng.standard_normal(x.shape), values[gradient]
+        directions[x] = np.where(slope * along < 0, -along, along)
     terms = [values[gradient] * directions[x] for x, gradient in function.gradients]
     claimed = float(sum([term.sum() for term in terms]))
     size = float(sum([np.abs(term).sum() for term in terms]))
@@ -122,16 +126,18 @@ def _judge(
         changes = [moved.get(x, values[x]) - values[x] for x, _ in function.upstream]
         return float(sum([(change * weight).sum() for change, weight in zip(changes, weights)]))
 
-    slopes, doubts = [], []
+    slopes, bends = [], []
     for step in _STEPS:
         right, left = rise(step) / step, -rise(-step) / step
         slopes.append((right + left) / 2)
-        doubts.append(abs(right - left))  # large at a kink
+        bends.append(right - left)
         if abs(slopes[-1] - claimed) <= _CLOSE * size + _NOISE * height / step:
             return "right", (claimed, slopes[-1])
     # Terms that cancel inside the network leave more noise than its outputs' height suggests.
     noise = _NOISE * (100 if len(function.nodes) > 1 else 1)
-    doubt = abs(slopes[0] - slopes[1]) + doubts[0] + noise * height / _STEPS[0]
+    # A smooth function's bend is proportional to the step. What is left of it comes from a kink.
+    kink = abs(bends[0] - bends[1] * _STEPS[0] / _STEPS[1])
+    doubt = abs(slopes[0] - slopes[1]) + kink + noise * height / _STEPS[0]
     largest = max([float(np.abs(values[x]).max()) for x in directions])
     wrong = abs(slopes[0] - claimed) > 20 * doubt + _CLOSE * largest
     return "wrong" if wrong else "unknown", (claimed, slopes[0])

@@ -74,7 +74,7 @@ def network(
 ) -> Case:
     """Up to `most` operators, with branches and shared parameters."""
     builder = _Builder(draw, given, dtype)
-    arrives, stages = draw.one_in(3), draw.choice((1, 1, 1, 1, 1, 1, 2, 3))
+    arrives, stages = draw.one_in(2), draw.choice((1, 1, 1, 1, 1, 1, 2, 3))
     for turn in range(2 * most):
         if len(builder.steps) >= most or not draw.section(most if turn else 0):
             break

@@ -43,7 +43,7 @@ def options(draw: Source, given: Mapping[str, Any], plain: bool = False) -> dict
         found["split"] = draw.choice(("balanced", "ceil", "nested", "even"))
     elif draw.one_in(2):
         found["enable_alltoall"] = True
-    if draw.one_in(6):
+    if draw.one_in(12):
         found["dataset_strategy"] = draw.choice(("full_batch", "as_used"))
     if draw.one_in(12) and not plain:
         found["gradients_mean"] = True
