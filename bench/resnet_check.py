@@ -55,10 +55,10 @@ def main() -> int:
     sp.set_seed(0)
     rng, model = np.random.default_rng(0), ResNet50(ways=arguments.ways)
     devices, start = int(np.prod(arguments.ways)), time.perf_counter()
-    images = rng.standard_normal((arguments.batch, 3, 224, 224))
+    images = rng.standard_normal((arguments.batch, 3, 224, 224), np.float32)
     labels = rng.integers(1001, size=arguments.batch)
     if arguments.pytorch:
-        error = distance_from_pytorch(model, images, labels, devices)
+        error = distance_from_pytorch(model, images.astype(float), labels, devices)
         passed, summary = error < ALLOWED, f"worst relative error against PyTorch {error:.1e}"
     else:
         optimizer = nn.Momentum(model.trainable_params(), RATE, MOMENTUM)
