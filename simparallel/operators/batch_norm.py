@@ -38,7 +38,9 @@ def _channel_rule(form: str, x: Value, kind: str = "") -> Rule:
 
 
 def _standardised(x: Array, mean: Array, variance: Array, epsilon: float) -> Array:
-    return (x - along_channels(mean, x.ndim)) / along_channels(np.sqrt(variance + epsilon), x.ndim)
+    unit: Array = x - along_channels(mean, x.ndim)
+    unit /= along_channels(np.sqrt(variance + epsilon), x.ndim)
+    return unit
 
 
 def _count(shape: Shape) -> int:
@@ -84,8 +86,10 @@ class BatchNorm(Operator):
                 (1 - self.momentum) * old + self.momentum * new
                 for old, new in zip(moving, (mean, variance))
             )
-        y = _standardised(x, mean, variance, self.epsilon) * along_channels(gamma, x.ndim)
-        return (y + along_channels(beta, x.ndim), mean, variance, *moving)
+        y = _standardised(x, mean, variance, self.epsilon)
+        y *= along_channels(gamma, x.ndim)
+        y += along_channels(beta, x.ndim)
+        return (y, mean, variance, *moving)
 
     def expand(self, x: Value, gamma: Value, beta: Value, *moving: Value) -> tuple[Value, ...]:
         mean, variance = moving
@@ -107,7 +111,8 @@ class BatchNorm(Operator):
     def magnitude(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> tuple[Array, ...]:
         x, gamma, beta, old_mean, old_variance = map(np.abs, inputs)
         mean = x.mean(other_than_channels(x.ndim)) if self.is_training else old_mean
-        y = _standardised(x, -mean, outputs[2], self.epsilon) * along_channels(gamma, x.ndim)
+        y = _standardised(x, -mean, outputs[2], self.epsilon)
+        y *= along_channels(gamma, x.ndim)
         # An error e in the mean adds e * e to the variance, even where that is exactly 0.
         variance = np.abs(outputs[2]) + mean * mean
         y += along_channels(beta, x.ndim)
@@ -143,12 +148,15 @@ class BatchNormGrad(Operator):
         return x.dtype, computable(x.dtype), computable(x.dtype)
 
     def _formula(self, dy: Array, unit: Array, scale: Array, sign: int) -> tuple[Array, ...]:
-        axes = other_than_channels(dy.ndim)
-        dgamma, dbeta = (dy * unit).sum(axes), dy.sum(axes)
+        """It overwrites `unit`, because fresh memory costs more than the arithmetic does."""
+        dgamma = np.einsum("ncp,ncp->c", fold(dy, 1, 2), fold(unit, 1, 2))
+        dbeta = dy.sum(other_than_channels(dy.ndim))
         if self.is_training:
-            shares = along_channels(dbeta, dy.ndim) + unit * along_channels(dgamma, dy.ndim)
-            dy = dy + shares * (sign / _count(dy.shape))
-        return dy * along_channels(scale, dy.ndim), dgamma, dbeta
+            share = sign / _count(dy.shape)
+            unit *= along_channels(dgamma * share, dy.ndim)
+            unit += along_channels(dbeta * share, dy.ndim)
+            dy = np.add(unit, dy, out=unit)
+        return np.multiply(dy, along_channels(scale, dy.ndim), out=unit), dgamma, dbeta
 
     def reference(
         self, dy: Array, x: Array, gamma: Array, mean: Array, variance: Array
@@ -158,7 +166,8 @@ class BatchNormGrad(Operator):
 
     def magnitude(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> tuple[Array, ...]:
         dy, x, gamma, mean, variance = inputs
-        unit = np.abs(_standardised(x, mean, variance, self.epsilon))
+        unit = _standardised(x, mean, variance, self.epsilon)
+        np.abs(unit, out=unit)
         return self._formula(np.abs(dy), unit, np.abs(gamma) / np.sqrt(variance + self.epsilon), 1)
 
     def expand(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from typing import Any
 
 import numpy as np
@@ -24,6 +25,9 @@ from simparallel.operators.base import (
     require_nchw,
 )
 from simparallel.operators.sliding import Slide
+
+# The references take as many images at once as have about this many elements in their patches.
+_PATCHES = 1 << 20
 
 
 class _Convolution(Operator):
@@ -109,13 +113,26 @@ class _Convolution(Operator):
         pads = [slide.before + source - target * slide.stride for slide, source, target in starts]
         return (*self.stride[2:], *self.dilation[2:], *pads)
 
-    def by_group(self, images: Array) -> Array:
-        """NCHW as (batch, group, channel, position), for the references."""
-        return images.reshape(len(images), self.group, images.shape[1] // self.group, -1)
+    # The rest serves the references.
 
-    def tap(self, w: Array, i: int, j: int) -> Array:
-        """One position of the filter as (group, output, input), for the references."""
-        return np.ascontiguousarray(w[:, :, i, j]).reshape(self.group, -1, w.shape[1])
+    def by_group(self, images: Array) -> Array:
+        """(batch, channel, ..., height, width) as (batch, group, row, position)."""
+        return images.reshape(len(images), self.group, -1, math.prod(images.shape[-2:]))
+
+    def filters(self, w: Array) -> Array:
+        """The filter as (group, output, row)."""
+        return w.reshape(self.group, len(w) // self.group, -1)
+
+    def batches(self, x: Shape) -> list[slice]:
+        """A few images at a time, so that their patches need little memory."""
+        count = max(1, _PATCHES // math.prod((*x[1:], *self.kernel_size)))
+        return [slice(start, start + count) for start in range(0, x[0], count)]
+
+    def patches(self, x: Array) -> Array:
+        """What each output position reads, `by_group`."""
+        slides = self.slides(x.shape)
+        views = [view for _, _, view in sliding.taps(sliding.padded(x, *slides), *slides)]
+        return self.by_group(np.stack(views, 2) if len(views) > 1 else views[0])
 
 
 class Conv2D(_Convolution):
@@ -126,10 +143,10 @@ class Conv2D(_Convolution):
 
     def reference(self, x: Array, w: Array) -> Array:
         rows, columns = self.slides(x.shape)
-        y: Any = 0
-        for i, j, view in sliding.taps(sliding.padded(x, rows, columns), rows, columns):
-            y += self.tap(w, i, j) @ self.by_group(view)
-        return y.reshape(len(x), len(w), rows.count, columns.count)
+        y = np.empty((len(x), len(w), rows.count, columns.count))
+        for some in self.batches(x.shape):
+            np.matmul(self.filters(w), self.patches(x[some]), out=self.by_group(y[some]))
+        return y
 
     def kernel(self, x: Array, w: Array, y: Array, at: Site) -> None:
         kernels.conv.forward(x, w, y, self.geometry(at, 0, 2))
@@ -166,8 +183,11 @@ class Conv2DBackpropInput(_Convolution):
     def reference(self, dy: Array, w: Array) -> Array:
         rows, columns = self.slides(self.input_sizes)
         dx = sliding.padded(np.zeros(self.input_sizes), rows, columns)
-        for i, j, view in sliding.taps(dx, rows, columns):
-            view += (self.tap(w, i, j).swapaxes(1, 2) @ self.by_group(dy)).reshape(view.shape)
+        for some in self.batches(self.input_sizes):
+            shares = self.filters(w).swapaxes(1, 2) @ self.by_group(dy[some])
+            shares = shares.reshape(-1, dx.shape[1], *self.kernel_size, *dy.shape[2:])
+            for i, j, view in sliding.taps(dx[some], rows, columns):
+                view += shares[:, :, i, j]
         return sliding.cropped(dx, rows, columns)
 
     def kernel(self, dy: Array, w: Array, dx: Array, at: Site) -> None:
@@ -193,13 +213,13 @@ class Conv2DBackpropFilter(_Convolution):
         return rule
 
     def reference(self, dy: Array, x: Array) -> Array:
-        rows, columns = self.slides(x.shape)
-        dw = np.empty(self.filter_sizes)
-        for i, j, view in sliding.taps(sliding.padded(x, rows, columns), rows, columns):
-            products = zip(self.by_group(dy), self.by_group(view))
-            dw[:, :, i, j] = np.reshape(
-                sum(a @ b.swapaxes(1, 2) for a, b in products), dw.shape[:2]
+        dw = np.zeros(self.filter_sizes)
+        for some in self.batches(x.shape):
+            upstream, patches = (
+                part.transpose(1, 2, 0, 3).reshape(*part.shape[1:3], -1)
+                for part in (self.by_group(dy[some]), self.patches(x[some]))
             )
+            dw += (upstream @ patches.swapaxes(1, 2)).reshape(dw.shape)
         return dw
 
     def kernel(self, dy: Array, x: Array, dw: Array, at: Site) -> None:

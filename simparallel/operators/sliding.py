@@ -73,7 +73,10 @@ def pad_mode(value: Any, allowed: tuple[str, ...]) -> str:
 
 
 def padded(x: Array, rows: Slide, columns: Slide, value: float = 0) -> Array:
+    """A padded copy, or x itself if there is no padding."""
     height, width = (s.before + s.size + s.after for s in (rows, columns))
+    if (height, width) == x.shape[-2:]:
+        return x
     result = np.full((*x.shape[:-2], height, width), value, x.dtype)
     cropped(result, rows, columns)[...] = x
     return result

@@ -10,6 +10,7 @@ from simparallel.bus import collectives
 from simparallel.host import buffers, threads
 from simparallel.kernels import conv
 from simparallel.models import ConvNet
+from simparallel.operators import conv as convolutions
 from tests.operators.test_every_operator import checks
 
 TUNED = ["AvgPool", "BatchNorm", "BiasAdd", "Conv2D", "LayerNorm", "MatMul", "MaxPool", "ReduceMax"]
@@ -37,6 +38,7 @@ def test_operators_match_the_reference_on_threads_tiles_and_reused_buffers(name,
     lower_thresholds(monkeypatch)
     monkeypatch.setattr(conv, "TILE", 6)
     monkeypatch.setattr(conv, "SLAB", 400)
+    monkeypatch.setattr(convolutions, "_PATCHES", 500)
     options = {"devices": 6, "rules": "any"}
     reports = [x for seed in range(4, 10) for x in checks(name, seed, np.float64, 2, **options)]
     assert reports
