@@ -109,8 +109,11 @@ class _Lowering:
                 self.fetch(
                     self.homes[terms[0]], placement.outputs[0], Cause(maker.owner, cause.phase)
                 )
-        result = add(sums, placement.outputs[0])
-        self.homes[node.outputs[0]] = self.fetch(self.homes[result], homes[0], cause)
+        # Even a single group's sum goes through the placement, as the cost model expects.
+        result = self.fetch(
+            self.homes[add(sums, placement.outputs[0])], placement.outputs[0], cause
+        )
+        self.homes[node.outputs[0]] = self.fetch(result, homes[0], cause)
 
     def expansion(
         self, node: Node, placement: Placement, homes: Sequence[Layout], cause: Cause
