@@ -46,8 +46,18 @@ class _Trace:
         self.job, self.traced = job, job.trace(known=known)
         self.graph = self.traced.graph
         self.stepper = Stepper(Plan(self.graph, job.settings), bus)
+        # Hand-written collectives met while this was traced, so it holds that one step's data.
+        self._single = any(node.op.remote for node in self.graph.nodes)
+        self.used = False
+
+    def serves(self, inputs: Sequence[Any]) -> bool:
+        """Whether a step on these inputs needs no new trace."""
+        if self._single and (self.used or any(a is not b for a, b in zip(inputs, self.job.inputs))):
+            return False
+        return same_form(inputs, self.job.inputs)
 
     def attempt(self, known: Known) -> Outcome:
+        self.used = True
         given = {leaf.value: known[leaf[:2]] for leaf in self.graph.leaves if leaf[:2] in known}
         return self.stepper.attempt(given)
 
@@ -79,7 +89,7 @@ class Driver:
         trace = self._trace
         job = dataclasses.replace(trace.job, inputs=tuple(inputs)) if inputs else trace.job
         fresh = {("input", input_name(i)): load(x) for i, x in enumerate(inputs) if is_data(x)}
-        outcome = trace.attempt(fresh) if same_form(job.inputs, trace.job.inputs) else None
+        outcome = trace.attempt(fresh) if trace.serves(job.inputs) else None
         dormant = self._dormant
         guards = _flipped(trace.graph, outcome) if outcome else {}
         if outcome is None or guards:
@@ -134,6 +144,7 @@ class Driver:
     def assign(self, arrays: Mapping[str, Array]) -> None:
         """Replace the committed values of these variables."""
         self._trace.stepper.assign(arrays)
+        self._trace.used = True
         unused = arrays.keys() - self._trace.graph.state.keys()
         self._dormant = self._dormant | {("state", name): arrays[name] for name in unused}
 
