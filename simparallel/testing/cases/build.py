@@ -159,7 +159,7 @@ class _Builder:
         draw, devices = self.draw, self.settings.devices
         sizes = draw.sizes
         draw.section(0)
-        for attempt in range(_ATTEMPTS):
+        for attempt in range(8 * _ATTEMPTS):
             shape = splits.shape(draw, draw.choice(_ndims(kind.ndims)))
             if attempt % 2 and shape:
                 shape = (devices, *shape[1:])
