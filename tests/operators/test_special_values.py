@@ -40,7 +40,7 @@ ELEMENT_WISE = [
     for name, kind in sorted(REGISTRY.items())
     if issubclass(kind, _Pointwise)
     and kind.public
-    and name != "Select"
+    and name not in ("Select", "MaskedFill")  # these take booleans, and only copy
     and kind.result not in ("integer", "logical")
 ]
 
