@@ -26,7 +26,7 @@ _TAYLOR = tuple([1 / math.factorial(n) for n in range(13, 1, -1)])
 
 
 @register_jitable(**_OPTIONS)
-def _reduced(x: float) -> tuple[int, float]:
+def _reduced(x: float) -> tuple[Any, float]:
     """k and m such that exp(x) = 2**k * (1 + m), with |m| below 0.42."""
     k = np.rint(x * (1 / _LOG2_HIGH))
     r = (x - k * _LOG2_HIGH) - k * _LOG2_LOW

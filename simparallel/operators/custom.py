@@ -55,7 +55,11 @@ def register(defined: Definition) -> type[Operator]:
     _validate(defined)
     first = defined.inputs[0]
     least = len(first.lstrip("."))
-    members = {"defined": defined, "__module__": "<user>", "__doc__": defined.function.__doc__}
+    members: dict[str, Any] = {
+        "defined": defined,
+        "__module__": "<user>",
+        "__doc__": defined.function.__doc__,
+    }
     members["ndims"] = range(least, least + (3 if first.startswith(".") else 1))
     members["backward"] = type(f"_{defined.name}Grad", (_Backward,), members)
     members["backward"].__name__ = f"{defined.name}Grad"
