@@ -9,11 +9,13 @@ import numpy as np
 
 from simparallel import autodiff
 from simparallel.frontend import launch
+from simparallel.frontend.cell import Cell
 from simparallel.frontend.job import flatten
 from simparallel.frontend.parameter import Parameter
 from simparallel.frontend.tensor import Tensor
 from simparallel.frontend.tracer import Call, Tracer, active
-from simparallel.graph import Result, Spec, Value
+from simparallel.frontend.values import tracing
+from simparallel.graph import Graph, Result, Spec, Value
 from simparallel.graph.dtypes import is_float
 from simparallel.operators.shape import Cast, Identity, Reshape, filled
 from simparallel.operators.state import MeanOverCopies
@@ -44,9 +46,10 @@ class GradOperation:
             if tracer is None:
                 return launch.run_alone(gradient, *args)
             args, sens = (args[:-1], args[-1]) if self.sens_param else (args, None)
-            call = traced_call(tracer, fn, args)
-            positions = [i for i, x in enumerate(call.args) if isinstance(x, Tensor)]
+            args = tuple([Tensor(x) if isinstance(x, np.ndarray) else x for x in args])
+            positions = [i for i, x in enumerate(args) if isinstance(x, Tensor)]
             positions = positions[: None if self.get_all else 0 if self.get_by_list else 1]
+            call = traced_call(tracer, fn, args, positions)
             listed = list(flatten(weights)) if self.get_by_list else []
             of_inputs, of_weights = differentiate(tracer, call, positions, listed, sens)
             if self.get_by_list:
@@ -56,24 +59,62 @@ class GradOperation:
         return gradient
 
 
-def traced_call(tracer: Tracer, fn: Callable[..., Any], args: Sequence[Any]) -> Call:
-    """The call `fn(*args)`. One just made is reused, or BatchNorm would update twice."""
-    graph = tracer.graph
-    args = [Tensor(x) if isinstance(x, np.ndarray) else x for x in args]
-    values = [x._lift(tracer, True) for x in args if isinstance(x, Tensor)]
-    distinct = len(set(values)) == len(values)
+def remembered(fn: Callable[..., Any], args: Sequence[Any]) -> Any:
+    """`fn(*args)`, kept for a gradient that follows. A cell keeps its call by itself."""
+    tracer = tracing()
+    graph, start = tracer.graph, len(tracer.graph.nodes)
+    output = fn(*args)
+    tracer.calls[id(fn)] = fn, Call(tuple(args), output, start, len(graph.nodes), graph.writes)
+    return output
+
+
+def traced_call(
+    tracer: Tracer, fn: Callable[..., Any], args: Sequence[Any], positions: Sequence[int] = ()
+) -> Call:
+    """The call `fn(*args)`. One just made is reused, or BatchNorm would update twice.
+
+    An argument at `positions` that `fn` might reach in another way too is passed as a copy, so
+    that its gradient counts only its uses as that argument.
+    """
+    graph, args = tracer.graph, list(args)
+    values = {i: x._lift(tracer, True) for i, x in enumerate(args) if isinstance(x, Tensor)}
+    shared = [
+        i
+        for i in positions
+        if not isinstance(fn, Cell)  # so it may be a closure
+        or isinstance(args[i], Parameter)
+        or [*values.values()].count(values[i]) > 1
+    ]
     _, last = tracer.calls.pop(id(fn), (None, None))
-    if last and last.writes == graph.writes and list(map(id, last.args)) == list(map(id, args)):
-        return last
-    if not distinct or any(isinstance(x, Parameter) for x in args):
-        args = [
-            Tensor._traced(Identity()(x._lift(tracer)), tracer) if isinstance(x, Tensor) else x
-            for x in args
-        ]
-    start = len(graph.nodes)
+    if last and list(map(id, last.args)) == list(map(id, args)) and _is_current(graph, last):
+        if not shared:
+            return last
+        _take_back_writes(graph, last)
+    # A parameter's copy belongs to the call, because the parameter's own gradient passes through.
+    start = len(graph.nodes) + sum(not isinstance(args[i], Parameter) for i in shared)
+    for i in sorted(shared, key=lambda i: isinstance(args[i], Parameter)):
+        args[i] = Tensor._traced(Identity()(values[i]), tracer)
     output = fn(*args)
     tracer.calls.pop(id(fn), None)
     return Call(tuple(args), output, start, len(graph.nodes), graph.writes)
+
+
+def _is_current(graph: Graph, call: Call) -> bool:
+    """Whether no state that a call used has been written since."""
+    if call.writes == graph.writes:
+        return True
+    nodes = graph.nodes[call.start : call.stop]
+    used = {value for node in nodes for value in (*node.inputs, *node.outputs)}
+    used.update(result.value for result in graph.results if result.role == "guard")
+    return all(x[-1] in used or used.isdisjoint(x) for x in graph.versions.values())
+
+
+def _take_back_writes(graph: Graph, call: Call) -> None:
+    """Let the call be traced again with the same statistics and the same random draws."""
+    nodes = set(graph.nodes[call.start : call.stop])
+    for versions in graph.versions.values():
+        while versions[-1].node in nodes:
+            versions.pop()
 
 
 def differentiate(

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from simparallel.frontend.cell import Cell
+from simparallel.frontend.grad import remembered
 from simparallel.frontend.job import map_nested
 from simparallel.frontend.nn.schedules import number
 from simparallel.frontend.nn.wrap import TrainOneStepCell
@@ -93,7 +94,10 @@ class TrainOneStepWithLossScaleCell(TrainOneStepCell):
             self.loss_scaling_manager = manager
             scale_sense = Tensor(manager.get_loss_scale(), FLOAT32)
         elif not isinstance(scale_sense, Tensor):
-            raise TypeError(f"scale_sense must be an update cell or a Tensor, not {scale_sense!r}.")
+            raise TypeError(
+                "scale_sense must be a Tensor or an update cell, such as a manager's "
+                f"get_update_cell(), not {type(scale_sense).__name__}."
+            )
         if scale_sense.shape not in ((), (1,)):
             raise ValueError(f"scale_sense must have one element, not shape {scale_sense.shape}.")
         self.scale_sense = Parameter(scale_sense, "scale_sense", False)
@@ -121,7 +125,7 @@ class TrainOneStepWithLossScaleCell(TrainOneStepCell):
             return self.loss_scaling_manager(self.scale_sense, overflow)
 
     def construct(self, *inputs: Tensor) -> Any:
-        loss, scale = self.network(*inputs), tensor_of(value_of(self.scale_sense))
+        loss, scale = remembered(self.network, inputs), tensor_of(value_of(self.scale_sense))
         scaled = self.grad(self.network, self.weights)(*inputs, map_nested(lambda _: scale, loss))
         with updating():
             unscaled = [Cast(g.dtype)(wide(g) / scalar(scale, wide(g).dtype)) for g in scaled]

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from simparallel.frontend.cell import Cell
-from simparallel.frontend.grad import GradOperation
+from simparallel.frontend.grad import GradOperation, remembered
 from simparallel.frontend.job import flatten, map_nested
 from simparallel.frontend.parameter import ParameterTuple
 from simparallel.frontend.tensor import Tensor
@@ -84,7 +84,7 @@ class ForwardValueAndGrad(Cell):
         self.grad = GradOperation(get_all, get_by_list, sens_param)
 
     def construct(self, *inputs: Tensor) -> Any:
-        output = self.network(*(inputs[:-1] if self.grad.sens_param else inputs))
+        output = remembered(self.network, inputs[:-1] if self.grad.sens_param else inputs)
         return output, self.grad(self.network, self.weights)(*inputs)
 
 
@@ -93,6 +93,9 @@ class TrainOneStepCell(Cell):
 
     def __init__(self, network: Cell, optimizer: Any, sens: Any = 1.0) -> None:
         super().__init__(auto_prefix=False)
+        if not hasattr(optimizer, "parameters"):
+            given = type(optimizer).__name__
+            raise TypeError(f"optimizer must be an optimizer such as nn.Momentum, not {given}.")
         self.network, self.optimizer, self.sens = network, optimizer, sens
         self.weights = optimizer.parameters
         self.grad = GradOperation(get_by_list=True, sens_param=True)
@@ -102,7 +105,7 @@ class TrainOneStepCell(Cell):
         return gradients
 
     def construct(self, *inputs: Tensor) -> Any:
-        loss = self.network(*inputs)
+        loss = remembered(self.network, inputs)
         sens = map_nested(lambda _: self.sens, loss)
         self.optimizer(self.grad(self.network, self.weights)(*inputs, sens))
         return loss
