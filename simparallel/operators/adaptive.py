@@ -82,6 +82,10 @@ class SquareSum(Operator):
         return cls(), [shape]
 
 
+class ScheduleEnded(ValueError):
+    """An update has no entry in the list of learning rates."""
+
+
 class Scheduled(Operator):
     """The entry of `values` for a 0-d step number, counted from 0."""
 
@@ -98,7 +102,7 @@ class Scheduled(Operator):
 
     def reference(self, step: Array) -> float:
         if not 0 <= step < len(self.values):
-            raise ValueError(
+            raise ScheduleEnded(
                 f"The list of learning rates has {len(self.values)} entries, and none for update "
                 f"{step + 1}."
             )

@@ -20,7 +20,7 @@ from simparallel.operators.accumulate import total
 from simparallel.operators.adaptive import AdamDirection, SquareSum
 from simparallel.operators.arithmetic import Exp, Sqrt
 from simparallel.operators.division import Pow
-from simparallel.operators.logic import Greater, Maximum, Minimum, where
+from simparallel.operators.logic import Greater, LogicalOr, Maximum, Minimum, NotEqual, where
 from simparallel.operators.reduce import ReduceMean
 from simparallel.operators.shape import Identity, filled
 from simparallel.operators.state import Choose
@@ -47,8 +47,11 @@ def one_unless_positive(ratio: Value, first: Value, second: Value) -> Value:
     return trust
 
 
-def _keep_unread_rows(parameter: Parameter, *states: Parameter) -> None:
-    """Undo the latest update in the rows that no index named, if only sparse lookups read it."""
+def _keep_unread_rows(gradient: Tensor, parameter: Parameter, *states: Parameter) -> None:
+    """Undo the latest update in the rows that no index named, if only sparse lookups read it.
+
+    It stays wherever `gradient` is not 0, because that may hold the gradients of earlier steps.
+    """
     graph = tracing().graph
     table = graph.state_of(parameter)
     readers = [node for node in graph.differentiated if table in node.inputs]
@@ -61,7 +64,7 @@ def _keep_unread_rows(parameter: Parameter, *states: Parameter) -> None:
     ]
     counts = total(reads)
     counts.like = table
-    read = Greater()(counts, 0)
+    read = LogicalOr()(Greater()(counts, 0), NotEqual()(wide(gradient), 0))
     for state in (parameter, *states):
         old, new = graph.versions[state.name][-2:]
         write(state, where(read, new, old))
@@ -105,6 +108,8 @@ class Adam(_Moments):
     The weight decay is added to the gradient. `use_locking` changes no result.
     """
 
+    _lazy = False
+
     def __init__(
         self,
         params: Iterable[Any],
@@ -124,20 +129,19 @@ class Adam(_Moments):
     def construct(self, gradients: Sequence[Tensor]) -> bool:
         bias1, bias2 = self._biases()
         updates = self._updates(gradients, l2=True)
-        for index, step in enumerate(self._directions(updates, Sqrt()(bias2) / bias1, 1)):
-            self._descend(index, *step)
+        directions = self._directions(updates, Sqrt()(bias2) / bias1, 1)
+        for index, (update, direction) in enumerate(directions):
+            update.descend(direction)
+            if self._lazy:
+                moments = self.moments1[index], self.moments2[index]
+                _keep_unread_rows(gradients[index], update.parameter, *moments)
         return True
-
-    def _descend(self, index: int, update: Update, direction: Value) -> None:
-        update.descend(direction)
 
 
 class LazyAdam(Adam):
     """Adam, but a table that only sparse lookups read changes only in the rows that they name."""
 
-    def _descend(self, index: int, update: Update, direction: Value) -> None:
-        update.descend(direction)
-        _keep_unread_rows(update.parameter, self.moments1[index], self.moments2[index])
+    _lazy = True
 
 
 class AdamWeightDecay(_Moments):
@@ -223,7 +227,9 @@ class FTRL(Optimizer):
 
     def construct(self, gradients: Sequence[Tensor]) -> bool:
         updates = self._updates(gradients, l2=True)
-        for update, squares, linear in zip(updates, self.moments, self.linear, strict=True):
+        for update, given, squares, linear in zip(
+            updates, gradients, self.moments, self.linear, strict=True
+        ):
             _, weight, gradient, rate, _ = update
             old = wide(squares)
             new = old + gradient * gradient
@@ -234,7 +240,7 @@ class FTRL(Optimizer):
             write(linear, z)
             # Where nothing has accumulated the quotient would be 0 / 0.
             write(update.parameter, (within - z) / Maximum()(after + 2 * self.l2, 1e-37))
-            _keep_unread_rows(update.parameter, squares, linear)
+            _keep_unread_rows(given, update.parameter, squares, linear)
         return True
 
 

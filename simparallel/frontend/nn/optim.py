@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import functools
+import numbers
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, ClassVar, NamedTuple
 
-from simparallel.errors import StrategyError
+from simparallel.errors import StrategyError, Unsupported
 from simparallel.frontend import context
 from simparallel.frontend.cell import Cell
 from simparallel.frontend.nn.schedules import Listed, number
@@ -65,7 +66,7 @@ class Optimizer(Cell):
         loss_scale: float = 1.0,
     ) -> None:
         super().__init__(auto_prefix=False)
-        listed = list(parameters)
+        listed = _listed(parameters, type(self).__name__)
         self.loss_scale = number("loss_scale", loss_scale, positive=True)
         self.learning_rate = _rate(learning_rate, "learning_rate")
         self.weight_decay = _decay(weight_decay)
@@ -83,6 +84,20 @@ class Optimizer(Cell):
         self.dynamic_lr = any(isinstance(group.rate, Cell) for group in self._groups)
         self.global_step = Parameter(Tensor([0], INT32), "global_step", False)
         self._require_shardable()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """The groups hold the rates and decays, so to rebind their attributes would do nothing."""
+        held = vars(self).get(name)
+        if isinstance(held, Parameter) and isinstance(value, numbers.Real):
+            value = Tensor(number(name, value), held.dtype)
+        elif "_groups" in vars(self) and name in ("learning_rate", "weight_decay"):
+            writes = isinstance(held, Parameter) and type(value) is Tensor
+            if not (writes or value is held or (isinstance(value, numbers.Real) and value == held)):
+                raise Unsupported(
+                    f"Replacing an optimizer's {name} is not supported. A fixed learning rate "
+                    "takes a new number; for anything else, make a new optimizer."
+                )
+        super().__setattr__(name, value)
 
     def _default(self, parameter: Any) -> Group:
         name = getattr(parameter, "name", "")
@@ -105,7 +120,9 @@ class Optimizer(Cell):
                 setattr(self, name, rate := _rate(given["lr"], name))
             decay = _decay(given.get("weight_decay", self.weight_decay))
             group = Group(rate, decay, bool(given.get("grad_centralization")))
-            pairs += [(parameter, group) for parameter in given["params"]]
+            pairs += [
+                (parameter, group) for parameter in _listed(given["params"], f"Group {index}")
+            ]
         if order is None:
             return pairs
         if order.keys() != {id(parameter) for parameter, _ in pairs}:
@@ -210,6 +227,15 @@ class Optimizer(Cell):
             yield Update(parameter, weight, gradient, as_scalar(rate, dtype), decay)
         graph.label = ""
         self._count()
+
+
+def _listed(parameters: Any, taker: str) -> list[Any]:
+    if isinstance(parameters, Tensor | dict) or not isinstance(parameters, Iterable):
+        raise TypeError(
+            f"{taker} takes a list of Parameters, such as net.trainable_params(), not "
+            f"{type(parameters).__name__}."
+        )
+    return list(parameters)
 
 
 def _rate(given: Any, name: str) -> Any:

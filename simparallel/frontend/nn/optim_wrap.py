@@ -27,6 +27,8 @@ class _Wrapper(Optimizer):
         if not isinstance(optimizer, Optimizer):
             raise TypeError(f"{type(self).__name__} wraps an optimizer, not {optimizer!r}.")
         self.optimizer, self.parameters = optimizer, optimizer.parameters
+        for name in ("learning_rate", "weight_decay", "is_group", "is_group_lr", "dynamic_lr"):
+            setattr(self, name, getattr(optimizer, name))
         self._groups, self.loss_scale = optimizer._groups, optimizer.loss_scale
         self.global_step = optimizer.global_step
 

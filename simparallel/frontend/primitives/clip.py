@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 from simparallel.frontend import launch
@@ -24,8 +25,8 @@ def clip_by_global_norm(
     """Each tensor times `clip_norm / max(norm, clip_norm)`, with the norm of all together."""
     if use_norm is not None:
         raise ValueError("use_norm must be None: the norm is always computed.")
-    if not clip_norm > 0:
-        raise ValueError(f"clip_norm must be above 0, not {clip_norm}.")
+    if not 0 < float(clip_norm) < math.inf:
+        raise ValueError(f"clip_norm must be above 0 and finite, not {clip_norm}.")
     if not isinstance(x, tuple | list) or not x:
         raise TypeError(f"clip_by_global_norm takes a tuple or a list of tensors, not {x!r}.")
     if active() is None:
