@@ -7,9 +7,12 @@ from collections.abc import Callable, Iterable
 from contextlib import nullcontext
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from simparallel.api import Simulation
 from simparallel.frontend.cell import Cell
 from simparallel.frontend.parameter import Parameter
+from simparallel.frontend.state import DRAWS, state_of
 from simparallel.graph.dtypes import is_float
 from simparallel.host import tensor_files
 from simparallel.host.buffers import Array
@@ -28,6 +31,8 @@ def save(path: Location, *holders: Simulation | Cell) -> None:
     whole or not at all. With bus="mpi" every process calls this, and the first one writes.
     """
     entries, simulation = _state(path, holders)
+    if (suffix := os.path.splitext(path)[1].lower()) in (".npz", ".npy", ".ckpt"):
+        raise ValueError(f"A checkpoint is a safetensors file, which {suffix} would misname.")
     bus = simulation._driver.bus if simulation else None
     writes = bus is None or 0 in bus.hosted
     with bus.together() if bus else nullcontext():
@@ -49,6 +54,8 @@ def load(path: Location, *holders: Simulation | Cell, strict: bool = True) -> li
     entries, simulation = _state(path, holders)
     together = simulation._driver.bus.together() if simulation else nullcontext()
     with together, tensor_files.opened(path) as file:
+        if not file.versioned:  # plain weights say nothing of random draws
+            entries = {k: x for k, x in entries.items() if k in file.names or not k.endswith(DRAWS)}
         missing = [name for name in entries if name not in file.names]
         if missing and (strict or len(missing) == len(entries)):
             advice = " Pass strict=False to load the rest." * (len(missing) < len(entries))
@@ -79,10 +86,9 @@ def _state(path: Any, holders: tuple[Any, ...]) -> tuple[dict[str, _Entry], Simu
     if not holders or not all(isinstance(holder, Cell) for holder in holders):
         raise TypeError("After the path come one Simulation, or a network and its optimizer.")
     parameters: dict[str, Parameter] = {}
-    for holder in holders:
-        for parameter in holder.get_parameters():
-            if parameters.setdefault(parameter.name, parameter) is not parameter:
-                raise ValueError(f"Two parameters are named {parameter.name!r}.")
+    for parameter in state_of(*holders):
+        if parameters.setdefault(parameter.name, parameter) is not parameter:
+            raise ValueError(f"Two parameters are named {parameter.name!r}.")
     return {name: _Entry(found, found.load) for name, found in parameters.items()}, None
 
 
@@ -95,7 +101,13 @@ def _fitting(path: Location, file: TensorFile, name: str, parameter: Any) -> Arr
             f"{name!r} is {array.dtype}{list(array.shape)} in {path}, but "
             f"{parameter.dtype}{list(parameter.shape)} here."
         )
-    return array.astype(parameter.dtype, copy=False)
+    if array.dtype == parameter.dtype:
+        return array
+    with np.errstate(over="ignore"):
+        converted = array.astype(parameter.dtype)
+    if (np.isfinite(converted) != np.isfinite(array)).any():
+        raise ValueError(f"{name!r} in {path} has values that {parameter.dtype} cannot hold.")
+    return converted
 
 
 def _some(names: Iterable[str]) -> str:

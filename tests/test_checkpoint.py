@@ -46,7 +46,7 @@ def test_training_resumes_on_other_ranks_with_another_strategy(tmp_path):
     expected = [unsharded.step() for _ in range(4)][-1].params
     assert {"moments.body.w1", "norm.moving_variance"} < set(expected) == set(resumed)
     for name, array in expected.items():
-        allowed = 1e3 * np.finfo(array.dtype).eps
+        allowed = 1e3 * np.finfo(array.dtype).eps if array.dtype.kind == "f" else 0
         np.testing.assert_allclose(resumed[name].full(), array.full(), allowed, allowed)
 
 
@@ -148,3 +148,33 @@ sp.save(sys.argv[1], net)
 """
     assert subprocess.run([sys.executable, "-c", program, tmp_path / "state"]).returncode < 0
     assert (tmp_path / "state").read_bytes() == before
+
+
+def dropping():
+    net = nn.SequentialCell(Mlp(), nn.Dropout(0.5))
+    return net, nn.Momentum(net.trainable_params(), 0.01, 0.9)
+
+
+def test_plain_weights_need_no_count_of_draws(tmp_path):
+    np.savez(tmp_path / "weights.npz", **{"0.w1": np.ones((16, 32)), "0.w2": np.ones((32, 8))})
+    for holder in (dropping()[0], sp.Simulation(dropping()[0], X)):
+        assert sp.load(tmp_path / "weights.npz", holder) == ["0.w1", "0.w2"]
+
+
+def test_weights_that_overflow_their_new_dtype_are_refused(tmp_path):
+    net = nn.Cell()
+    net.w = Parameter(np.ones(2, np.float16))
+    np.savez(tmp_path / "weights.npz", w=np.array([1e6, 2]))
+    with pytest.raises(ValueError, match=r"'w'.*float16 cannot hold"):
+        sp.load(tmp_path / "weights.npz", net)
+
+
+@pytest.mark.parametrize(
+    ("file", "name", "message"), [("a.npz", "w", "misname"), ("a", "__metadata__", "reserves")]
+)
+def test_a_file_that_would_not_open_is_not_written(tmp_path, file, name, message):
+    net = nn.Cell()
+    net.w = Parameter(np.ones(2), name)
+    with pytest.raises(ValueError, match=message):
+        sp.save(tmp_path / file, net)
+    assert not list(tmp_path.iterdir())

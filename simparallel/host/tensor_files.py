@@ -32,6 +32,8 @@ def write(path: Location, arrays: Mapping[str, Array]) -> None:
     from safetensors import SafetensorError
     from safetensors.numpy import save_file
 
+    if "__metadata__" in arrays:
+        raise ValueError("safetensors reserves the name '__metadata__'. Rename that parameter.")
     packed = {name: np.asarray(array, order="C") for name, array in arrays.items()}
     checksums = {name: _checksum(array) for name, array in packed.items()}
     metadata = {"schema": FORMAT, "version": str(VERSION), "crc32": json.dumps(checksums)}
