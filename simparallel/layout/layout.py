@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from dataclasses import dataclass, field
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -56,7 +56,7 @@ def part(array: Any, box: Box) -> Any:
     return array[(*box, ...)]
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Layout:
     """How a tensor lies on ranks.
 
@@ -78,7 +78,15 @@ class Layout:
     parts: tuple[tuple[int, ...] | None, ...] | None = None
     mesh: Mesh | None = field(default=None, compare=False, repr=False)
 
-    @property
+    def __hash__(self) -> int:
+        return self._hash
+
+    @cached_property
+    def _hash(self) -> int:
+        """Of integers alone, so that it is still right after pickling."""
+        return hash((len(self.ranks), *self.ranks[:1], self.dims, self.partial))
+
+    @cached_property
     def splits(self) -> tuple[int, ...]:
         """How many ways each dimension is split."""
         return tuple([ways(axes) for axes in self.dims])
@@ -88,7 +96,7 @@ class Layout:
         """How many ranks hold each shard."""
         return len(self.ranks) // (math.prod(self.splits) * ways(self.partial))
 
-    @property
+    @cached_property
     def blocks(self) -> tuple[int, ...]:
         """For each position in `ranks`, the index of its box in `boxes`."""
         return coordinates(len(self.ranks), sum(self.dims, ()))
@@ -101,12 +109,11 @@ class Layout:
             return tuple([slice(start, stop) for start, stop in explicit])
         return cut(size, self.dims[dim], self.split)
 
-    def boxes(self, shape: Shape) -> list[Box]:
+    def boxes(self, shape: Shape) -> tuple[Box, ...]:
         """The distinct boxes, in row-major order of blocks."""
         if self.ranges or self.parts:
-            return list(itertools.product(*map(self.spans, range(len(shape)), shape)))
-        split = self.split
-        return list(itertools.product(*[cut(n, axes, split) for n, axes in zip(shape, self.dims)]))
+            return tuple(itertools.product(*map(self.spans, range(len(shape)), shape)))
+        return _boxes(shape, self.dims, self.split)
 
     def box(self, shape: Shape, rank: int) -> Box:
         """The slices of a tensor of this shape that `rank` holds."""
@@ -160,7 +167,7 @@ class Layout:
 
     def with_dims(self, dims: tuple[Axes, ...], partial: Axes = ()) -> Layout:
         """A layout on the same ranks and with the same convention."""
-        return Layout(self.ranks, dims, partial, self.reduction if partial else "sum", self.split)
+        return interned(self.ranks, dims, partial, self.reduction if partial else "sum", self.split)
 
     def _repr_html_(self) -> str:
         from simparallel.layout.drawing import figure  # which needs this module first
@@ -176,6 +183,15 @@ class Layout:
 
         pending = f", pending {self.reduction} over {show(self.partial)}" if self.partial else ""
         return f"({', '.join(map(show, self.dims))}) on {len(self.ranks)} ranks{pending}"
+
+
+# Layout, giving one object for equal arguments: it compares by identity, and keeps what it derives.
+interned = lru_cache(maxsize=4096)(Layout)
+
+
+@lru_cache(maxsize=512)
+def _boxes(shape: Shape, dims: tuple[Axes, ...], split: str) -> tuple[Box, ...]:
+    return tuple(itertools.product(*[cut(size, axes, split) for size, axes in zip(shape, dims)]))
 
 
 @lru_cache(maxsize=1024)
