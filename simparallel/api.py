@@ -7,16 +7,17 @@ from collections.abc import Callable
 from typing import Any
 
 from simparallel.checking import Report
+from simparallel.errors import Unsupported
 from simparallel.frontend import context, driver
 from simparallel.frontend.cell import Cell
 from simparallel.frontend.grad import differentiate, traced_call
-from simparallel.frontend.job import Job, as_input, is_data
+from simparallel.frontend.job import Job, as_input, flatten, is_data
 from simparallel.frontend.nn.layers import require_positive
 from simparallel.frontend.nn.optim import Optimizer
-from simparallel.frontend.tensor import Tensor
+from simparallel.frontend.state import state_of
 from simparallel.frontend.tracer import active
 from simparallel.planner import Plan, Settings
-from simparallel.planner.settings import one_of
+from simparallel.planner.settings import at_least, one_of
 from simparallel.runtime import Run
 
 Network = Callable[..., Any]
@@ -49,7 +50,11 @@ class Simulation:
         input_grads: bool = False,
         **options: Any,
     ) -> None:
-        self._driver = driver.Driver(_job(net, inputs, optimizer, input_grads, options))
+        job = _job(net, inputs, optimizer, input_grads, options)
+        # A checkpoint needs the state that this trace does not read, too.
+        state = state_of(*[holder for holder in (net, optimizer) if isinstance(holder, Cell)])
+        self._driver = driver.Driver(dataclasses.replace(job, parameters=state))
+        self._driver.place()
 
     @property
     def plan(self) -> Plan:
@@ -100,6 +105,9 @@ def check(
     """
     require_positive(steps=steps)
     one_of("precision", precision, ("float64", "native"))
+    at_least("seed", int(seed) if hasattr(seed, "__index__") else seed, 0)
+    if randomize not in (None, True, False):
+        raise TypeError(f"randomize must be None, True or False, not {randomize!r}.")
     job = _job(net, inputs, optimizer, input_grads, options)
     return driver.check(
         job, steps=steps, float64=precision == "float64", randomize=randomize, seed=seed
@@ -119,6 +127,13 @@ def _job(
         raise TypeError(f"optimizer must be an optimizer such as nn.Momentum, not {optimizer!r}.")
     for name in options.keys() - _OPTIONS:
         raise TypeError(f"There is no option {name!r}. There are: {', '.join(sorted(_OPTIONS))}.")
+    if input_grads not in (True, False):
+        raise TypeError(f"input_grads must be True or False, not {input_grads!r}.")
+    for index, item in enumerate(inputs):
+        if not is_data(item) and any(map(is_data, flatten(item))):
+            raise Unsupported(
+                f"Input {index} is a {type(item).__name__} of tensors. Pass each as its own input."
+            )
 
     def step(*args: Any) -> Any:
         tracer = active()
@@ -132,7 +147,7 @@ def _job(
         trained = [*optimizer.parameters] if optimizer else []
         listed = set(map(id, trained))
         others = [p for p in state if p.requires_grad and p.follows is None and id(p) not in listed]
-        positions = [i for i, x in enumerate(args) if input_grads and isinstance(x, Tensor)]
+        positions = [i for i, x in enumerate(args) if input_grads and is_data(x)]
         _, gradients = differentiate(tracer, call, positions, trained + others)
         if optimizer:
             optimizer(gradients[: len(trained)])

@@ -189,3 +189,29 @@ def test_no_error_passes_for_another():
     assert not issubclass(sp.Unsupported, RuntimeError | AssertionError)
     with pytest.raises(sp.Unsupported, match="NoSuchOperator"):
         ops.NoSuchOperator()
+
+
+def test_a_simulation_ignores_later_changes_to_its_inputs_and_parameters():
+    w, x = sp.Parameter(np.full(2, 3.0), "w"), np.ones(2)
+    simulation = sp.Simulation(lambda a: a * w, x)
+    x[:] = 0
+    w.set_data(x)
+    assert simulation.step().output.full().tolist() == [3, 3]
+
+
+@pytest.mark.parametrize("kind", [tuple, list])
+def test_tensors_inside_an_input_are_refused(kind):
+    with pytest.raises(sp.Unsupported, match="Pass each as its own input"):
+        sp.check(lambda pair: pair[0] * pair[1], kind([sp.Tensor([1.0]), sp.Tensor([2.0])]))
+
+
+@pytest.mark.parametrize("option", [{"seed": -1}, {"randomize": "no"}, {"input_grads": [0]}])
+def test_a_bad_option_of_check_is_named(option):
+    with pytest.raises((TypeError, ValueError), match=next(iter(option))):
+        sp.check(lambda a: a * 2, np.ones(2), **option)
+
+
+def test_an_optimizer_takes_a_list_of_gradients_of_any_shapes():
+    a, b = sp.Parameter(np.zeros(2), "a"), sp.Parameter(np.zeros(3), "b")
+    sp.nn.SGD([a, b], 1.0)([sp.Tensor(np.full(2, 0.1)), sp.Tensor(np.full(3, 0.2))])
+    assert a.asnumpy().tolist() == [-0.1] * 2

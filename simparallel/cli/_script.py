@@ -15,6 +15,7 @@ _PACKAGE = os.path.dirname(os.path.dirname(__file__))
 _EXPLAINED = (
     errors.StrategyError,
     errors.Mismatch,
+    errors.Inconclusive,
     errors.Unsupported,
     errors.TooLarge,
     errors.CollectiveError,

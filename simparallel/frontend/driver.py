@@ -84,6 +84,10 @@ class Driver:
     def inputs(self) -> tuple[Any, ...]:
         return self._trace.job.inputs
 
+    def place(self) -> None:
+        """Copy the inputs and parameters now, so that later changes to them have no effect."""
+        self._trace.stepper.place()
+
     def step(self, inputs: Sequence[Any] = ()) -> Run:
         """One step, on new inputs or on the last ones. If it fails, nothing has changed."""
         trace = self._trace

@@ -70,11 +70,11 @@ def is_data(item: Any) -> bool:
 
 
 def as_input(item: Any) -> Any:
-    """Lists and other libraries' arrays become tensors. Python numbers, strings and None stay."""
+    """Lists of numbers and other libraries' arrays become tensors. Anything else stays."""
     if isinstance(item, Tensor | np.ndarray) or item is None:
         return item
     if isinstance(item, list):
-        return Tensor(item)
+        return item if any(isinstance(x, Tensor) for x in flatten(item)) else Tensor(item)
     return np.asarray(item) if hasattr(item, "__array__") else item
 
 

@@ -87,6 +87,16 @@ class Stepper:
         results = list(map(self._wrap, self.program.results, shards))
         return Outcome(results, tuple(bus.trace), leaves)
 
+    def place(self) -> None:
+        """Load the leaves. One that has only a shape waits for `attempt` or `assign`."""
+        with self.bus.together():
+            for leaf in self.graph.leaves:
+                try:
+                    array = leaf.load()
+                except ValueError:
+                    continue
+                self._held[self.program.leaves[leaf.value]] = self._scatter(leaf, array)
+
     def assign(self, arrays: Mapping[str, Array]) -> None:
         """Replace the committed values of these variables, or none of them."""
         leaves = [leaf for name, leaf in self.graph.state.items() if name in arrays]

@@ -74,7 +74,8 @@ def test_set_seed_repeats_a_layer_and_simulate_leaves_its_count():
     first, again, other = (sp.simulate(n, X, devices=2, steps=2) for n in (net, net, layer()))
     np.testing.assert_array_equal(first.output.full(), again.output.full())
     np.testing.assert_array_equal(first.output.full(), other.output.full())
-    assert [count.full() for count in first.params.values()] == [2, 2]
+    earlier = sp.simulate(net, X).params
+    assert [count.full() - earlier[k].full() for k, count in first.params.items()] == [1, 1]
     assert 0.15 < np.mean(first.output.full() != 0) < 0.35
     assert sp.check(net, X, devices=2, steps=3).verdict == "checked"
 

@@ -20,20 +20,18 @@ __all__ = ["Dropout", "DropoutGenMask", "UniformReal"]
 
 
 class _Random(Primitive):
-    """If both seeds are 0, one is drawn when the primitive is made; `set_seed` fixes that one.
+    """If both seeds are 0, the count starts at a random number, which `set_seed` fixes.
 
-    The count is state, named "<path>.draws". A failed step leaves it as it was, and a checkpoint
-    of a Simulation holds it.
+    The count is state, named "<path>.draws". So a failed step leaves it as it was, a checkpoint
+    resumes the same stream, and MPI processes compare it.
     """
 
     _op: Any
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        if not any(self._op.seeds):
-            seed = {self._op.seed_fields[0]: int(np.random.randint(1, 2**31))}
-            self._op = dataclasses.replace(self._op, **seed)
-        self._draws = Parameter(Tensor(0, INT64), requires_grad=False)
+        start = 0 if any(self._op.seeds) else int(np.random.randint(1, 2**31)) << 21
+        self._draws = Parameter(Tensor(start, INT64), requires_grad=False)
 
     def _count(self, tracer: Tracer) -> Parameter:
         state, draws = tracer.graph.state, self._draws
