@@ -7,6 +7,7 @@ import math
 from simparallel.errors import StrategyError
 from simparallel.graph import Leaf, Value
 from simparallel.layout import Axis, Layout
+from simparallel.layout.layout import interned
 from simparallel.planner.placement import device_matrix
 from simparallel.planner.settings import Settings
 
@@ -38,11 +39,11 @@ def batch_split(value: Value, ranks: range, split: str) -> Layout:
     dims: list[tuple[Axis, ...]] = [()] * value.ndim
     if dims and len(ranks) > 1 and (split != "even" or value.shape[0] % len(ranks) == 0):
         dims[0] = (Axis(len(ranks), 1),)
-    return Layout(ranks, tuple(dims), (), "sum", split)
+    return interned(ranks, tuple(dims), (), "sum", split)
 
 
 def whole(value: Value, ranks: range, split: str) -> Layout:
-    return Layout(ranks, ((),) * value.ndim, (), "sum", split)
+    return interned(ranks, ((),) * value.ndim, (), "sum", split)
 
 
 def _by_batch(leaf: Leaf, settings: Settings, ranks: range) -> Layout:
