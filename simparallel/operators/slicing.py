@@ -298,4 +298,6 @@ class Pad(_Pasting):
     @classmethod
     def sample(cls, draw: Draw, shape: Shape) -> Sample:
         pairs = [(draw.choice([0, 0, 1, 2]), draw.choice([0, 0, 1, 4])) for _ in shape]
+        # MindSpore splits dimension 0 over all ranks, which a multiple of its size allows.
+        pairs[0] = draw.choice([(0, 0), (0, 0), (1, shape[0] - 1), pairs[0]])
         return cls(pairs), [shape]
