@@ -84,17 +84,22 @@ def held_by_the_program(program):
     return peak
 
 
-def compare_with_the_trace(case):
-    """Returns the number of collectives."""
-    plan, run = case.plan(), case.simulate(steps=1)
-    assert plan.collectives == run.trace
-    itemised = Counter(
+def itemised(plan):
+    return Counter(
         (move.kind, move.elements(shift.tensor.shape) * shift.tensor.dtype.itemsize)
         for shift in plan._ledger.shifts
         for move in shift.moves
         if move.elements(shift.tensor.shape)
     )
-    assert itemised == Counter((event.kind, event.bytes) for event in run.trace if event.bytes)
+
+
+def compare_with_the_trace(case):
+    """Returns the number of collectives."""
+    plan, run = case.plan(), case.simulate(steps=1)
+    assert plan.collectives == run.trace
+    assert itemised(plan) == Counter(
+        (event.kind, event.bytes) for event in run.trace if event.bytes
+    )
     return len(run.trace)
 
 
@@ -131,3 +136,21 @@ def test_a_cluster_refuses_impossible_figures(options, error, message):
 )
 def test_a_memory_limit_may_have_a_unit(text, size):
     assert sp.planner.Settings(memory_limit=text).memory_limit == size
+
+
+def test_a_sum_of_gradients_that_goes_back_to_an_earlier_stage_is_itemised_as_it_runs():
+    class Twice(nn.Cell):
+        def __init__(self):
+            super().__init__()
+            self.add = ops.Add().shard(((1, 2), (1, 2)))
+            self.neg = ops.Neg().shard(((1, 2),))
+            self.abs = ops.Abs().shard(((1, 2),))
+
+        def construct(self, x):
+            return self.add(self.neg(x), self.abs(x))
+
+    net = nn.SequentialCell([nn.ReLU(), Twice()])
+    net[0].pipeline_stage, net[1].pipeline_stage = 0, 1
+    options = {"devices": 4, "rules": "any", "pipeline_stages": 2, "input_grads": True}
+    run = sp.simulate(net, normal(4, 4), **options)
+    assert itemised(run.plan) == Counter((event.kind, event.bytes) for event in run.trace)
