@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Callable
 
 import numpy as np
@@ -55,20 +54,12 @@ def arrival(
     backward: Callable[[Value | None], Value | None] | None,
 ) -> Value:
     """Record that a collective turned `sent` into what `load` gives."""
-    runs = itertools.count()
-
-    def on_run() -> None:
-        if next(runs):
-            raise Unsupported(
-                f"A trace with a hand-written {name} runs once, so Model.train and Simulation "
-                "cannot step it. Call the training cell in a loop."
-            )
 
     def refuse(_: Value | None) -> None:
         raise Unsupported(f"A second derivative through {name} is not supported.")
 
     received = graph.leaf("constant", f"{name} {len(graph.leaves)}", spec, load)
     label, graph.label = graph.label, graph.label or name
-    result: Value = _Remote(backward=backward or refuse, on_run=on_run)(sent or received, received)
+    result: Value = _Remote(backward=backward or refuse)(sent or received, received)
     graph.label = label
     return result

@@ -13,12 +13,11 @@ from simparallel.operators.base import Array, Operator, Shape
 class _Remote(Operator):
     """(what was sent, what came back) to the latter. The ranks met while this was being traced.
 
-    `backward` takes the upstream gradient, or None, and meets them again. `on_run` is called
-    whenever a program runs the node.
+    `backward` takes the upstream gradient, or None, and meets them again. A graph that has
+    this node holds one step's data, so it is traced anew for every step.
     """
 
     backward: Callable[[Value | None], Value | None]
-    on_run: Callable[[], None]
 
     follows = exact = remote = True
 
@@ -33,7 +32,6 @@ class _Remote(Operator):
         return received
 
     def view(self, sent: Array, received: Array, shape: Shape) -> Array:
-        self.on_run()
         return received
 
     def gradient(self, sent: Value, received: Value, out: Value, dout: Value | None) -> Any:

@@ -93,7 +93,38 @@ def test_a_cell_is_built_on_each_rank_and_gets_its_shards_of_the_parameters():
         check(RowParallel, param_layouts={})
 
 
-def test_a_training_cell_steps_in_a_loop_and_not_from_one_trace():
+class Batches(list):
+    def get_dataset_size(self):
+        return len(self)
+
+    def create_tuple_iterator(self, **_):
+        return self
+
+
+def test_every_step_of_a_model_or_a_simulation_communicates_anew():
+    class Scale(nn.Cell):
+        def __init__(self):
+            super().__init__()
+            self.w = Parameter(np.ones(1, "f4"), "w")
+
+        def construct(self, x):
+            return ops.square(ops.AllReduce()(x * self.w)) / 4
+
+    def rank(comm):
+        net, batches = Scale(), [np.float32([k * (comm.rank + 1)]) for k in (1, 2)]
+        optimizer = nn.Momentum(net.trainable_params(), 0.125, 0.0)
+        simulation = sp.Simulation(net, 100 * batches[0], optimizer=optimizer)
+        simulated = [simulation.step(x) for x in batches][-1].params["w"].full()
+        sp.Model(net, optimizer=optimizer).train(1, Batches([(Tensor(x),) for x in batches]))
+        return simulated.item(), net.w.asnumpy().item()
+
+    w = np.ones(2)
+    for x in np.array([[1, 2], [2, 4]]):
+        w -= 0.125 * (x @ w) * x
+    assert sp.spmd(rank, TWO) == list(zip(w, w))
+
+
+def test_a_training_cell_steps_in_a_loop():
     def trainer():
         net = RowParallel()
         return net, nn.TrainOneStepCell(net, nn.Momentum(net.trainable_params(), 1.0, 0.0))
@@ -104,12 +135,7 @@ def test_a_training_cell_steps_in_a_loop_and_not_from_one_trace():
             step(Tensor(np.full((2, 2), comm.rank + 1), sp.float32))
         return net.w.asnumpy()[0, 0]
 
-    def reuse(comm):
-        return sp.simulate(trainer()[1], np.ones((2, 2), "f4"), steps=2)
-
     assert sp.spmd(loop, TWO) == [1 - 2 * 2, 1 - 2 * 4]
-    with pytest.raises(sp.Unsupported, match="runs once"):
-        sp.spmd(reuse, TWO)
 
 
 def test_a_neighbour_that_sends_another_shape_is_named():
