@@ -21,7 +21,7 @@ from simparallel.graph.ir import user_site
 from simparallel.host.buffers import Array
 from simparallel.layout.mesh import Mesh
 from simparallel.planner.settings import one_of
-from simparallel.runtime.arrays import as_array
+from simparallel.runtime.arrays import as_array, read_only
 from simparallel.runtime.ranks.matching import Match
 from simparallel.runtime.ranks.posts import Call, Group
 from simparallel.runtime.ranks.scheduler import Scheduler
@@ -38,11 +38,12 @@ def spmd(function: Callable[..., Any], mesh: Mesh, *args: Any, bus: str = "simul
 
     Ranks take turns in a fixed order. Calls that do not match, or could never finish, raise
     CollectiveError at once. An exception on a rank is raised here, with a note that names the rank.
+    All ranks share `args`, so arrays among them are read-only.
     With `bus="mpi"` each process of an MPI job hosts a block of ranks, and all get the whole list.
     """
     if not callable(function):
         raise TypeError(f"spmd takes a function of comm and then a Mesh, not {function!r}.")
-    return run_ranks(lambda comm: function(comm, *args), mesh, bus_for(mesh, bus))
+    return run_ranks(lambda comm: function(comm, *read_only(args)), mesh, bus_for(mesh, bus))
 
 
 def bus_for(mesh: Mesh, name: str) -> Bus:

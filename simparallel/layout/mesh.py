@@ -220,7 +220,7 @@ def _ranges(sizes: Mapping[int, Sequence[int]], dims: Sequence[Axes]) -> tuple[R
     for dim, listed in sizes.items():
         if dim not in range(-len(dims), len(dims)):
             raise ValueError(f"sizes names dimension {dim!r}, but the layout has {len(dims)}.")
-        if np.shape(listed) != (ways(dims[dim]),):
+        if np.array(listed, object).shape != (ways(dims[dim]),):
             raise ValueError(
                 f"Dimension {dim} is split {ways(dims[dim])} ways, so it needs as many sizes, "
                 f"not {listed!r}."

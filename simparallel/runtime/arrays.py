@@ -8,7 +8,7 @@ import numpy as np
 
 from simparallel.errors import Unsupported
 from simparallel.graph.dtypes import checked
-from simparallel.host.buffers import Array
+from simparallel.host.buffers import Array, frozen
 
 
 def as_array(item: Any, what: str) -> Array:
@@ -29,6 +29,21 @@ def as_array(item: Any, what: str) -> Array:
     except TypeError:
         found = type(item).__name__ if array.ndim == 0 else f"an array of {array.dtype}"
         raise TypeError(f"{what} must hold floats, integers or booleans, but is {found}.") from None
+
+
+def read_only(item: Any) -> Any:
+    """An argument that all ranks share. Its arrays, also in tuples, lists and dicts, become views
+    that refuse writes. A container that has none stays the same object.
+    """
+    if isinstance(item, np.ndarray):
+        return frozen(item.view())
+    if type(item) not in (tuple, list, dict):
+        return item
+    old = list(item.values() if isinstance(item, dict) else item)
+    new = list(map(read_only, old))
+    if all(a is b for a, b in zip(old, new)):
+        return item
+    return dict(zip(item, new)) if isinstance(item, dict) else type(item)(new)
 
 
 def _from_torch(tensor: Any, what: str) -> Any:

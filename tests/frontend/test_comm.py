@@ -1,3 +1,4 @@
+import contextlib
 import gc
 import threading
 import traceback
@@ -247,3 +248,34 @@ def test_a_second_derivative_through_a_collective_is_refused():
 
     with pytest.raises(sp.Unsupported, match="second derivative through all_reduce"):
         sp.spmd(gradient, TWO)
+
+
+@pytest.mark.parametrize("value", [np.int8(100), np.float16(60000)])
+def test_a_mean_does_not_overflow_where_the_sum_would(value):
+    assert results(lambda c: c.all_reduce(value, op="mean")) == [value] * 4
+
+
+def test_no_rank_can_write_to_an_argument_that_all_share():
+    def spoil(comm, weights):
+        weights["w"][0] += 1
+
+    weights, log = {"w": np.zeros(1)}, []
+    with pytest.raises(ValueError, match="read-only"):
+        sp.spmd(spoil, TWO, weights)
+    sp.spmd(lambda comm, log: log.append(comm.rank), TWO, log)
+    assert (weights["w"].flags.writeable, log) == (True, [0, 1])
+
+
+def test_an_empty_list_of_ranks_is_no_group():
+    with pytest.raises(ValueError, match=r"Rank 0 is not in the group that it names, \[\]"):
+        sp.spmd(lambda c: c.all_reduce(1, []), TWO)
+
+
+def test_a_rank_that_retries_after_any_exception_does_not_hang():
+    def retry(comm):
+        while comm.rank == 0:
+            with contextlib.suppress(BaseException):
+                return comm.barrier()
+
+    with pytest.raises(sp.CollectiveError, match="rank 1 returned"):
+        sp.spmd(retry, TWO)

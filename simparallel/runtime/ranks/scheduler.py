@@ -12,6 +12,7 @@ import gc
 import itertools
 import pickle
 import traceback
+from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
@@ -29,6 +30,10 @@ from simparallel.runtime.ranks.matching import Match, Matcher
 from simparallel.runtime.ranks.posts import Ended, Group, Post
 
 _OBJECTS_PER_RANK = 64
+# A rank that catches this many GreenletExits retries in a loop with a bare `except`. It is kept
+# suspended for good, because freeing a greenlet would resume it.
+_MOST_REFUSALS = 1000
+_abandoned: list[greenlet] = []
 
 
 class Scheduler:
@@ -43,7 +48,7 @@ class Scheduler:
         self._tasks: dict[int, greenlet] = {}
         self._news: list[Post | Ended] = []
         self._data: dict[tuple[int, int], Array | None] = {}
-        self._closed = False
+        self._closed, self._refusals = False, Counter[int]()
 
     def group(self, ranks: tuple[int, ...]) -> Group:
         if ranks not in self._groups:
@@ -64,6 +69,10 @@ class Scheduler:
                 "thread, while it runs."
             )
         if self._closed:
+            self._refusals[post.rank] += 1
+            if self._refusals[post.rank] > _MOST_REFUSALS:
+                _abandoned.append(getcurrent())
+                self._main.switch()
             raise GreenletExit
         self._news.append(post)
         self._data[post.rank, post.serial] = data

@@ -47,10 +47,15 @@ class Wire(NamedTuple):
         if x.dtype.kind == "b" and op not in ("max", "min"):
             raise TypeError(f"Booleans have a max and a min, but no {op}; cast them first.")
         kind = "reduce_scatter" if sizes else "all_reduce"
-        total: Array = self.post(Call(kind, op, divided=dim, sizes=sizes), group, x)[0]
+        call, count = Call(kind, op, divided=dim, sizes=sizes), len(group.ranks)
         if op != "mean":
-            return total
-        return np.asarray(total / len(group.ranks), x.dtype if is_float(x.dtype) else None)
+            return np.asarray(self.post(call, group, x)[0])
+        # A mean must not overflow where only the sum would.
+        if not is_float(x.dtype):
+            return np.asarray(self._replace(dtype=x.dtype).post(call, group, x * 1.0)[0] / count)
+        if x.dtype == np.float16:
+            return np.asarray(self.post(call, group, np.asarray(x / count, x.dtype))[0])
+        return np.asarray(self.post(call, group, x)[0] / count, x.dtype)
 
     def join(
         self,
@@ -74,7 +79,8 @@ def whole_number(value: Any, name: str) -> int:
 
 def dimension(dim: Any, shape: tuple[int, ...], name: str = "dim") -> int:
     if not -len(shape) <= whole_number(dim, name) < len(shape):
-        raise IndexError(f"{name}={dim} is out of range for an array of shape {shape}.")
+        hint = "" if shape else " A scalar has no dimension; pass [x]."
+        raise IndexError(f"{name}={dim} is out of range for an array of shape {shape}.{hint}")
     return int(dim) % len(shape)
 
 
@@ -105,7 +111,8 @@ def resolve(scheduler: Scheduler, rank: int, group: Any) -> Group:
         return scheduler.group_along((group,), rank)
     if not isinstance(group, tuple | list | range | np.ndarray):
         raise TypeError(f"A group is an axis, a tuple of axes or a list of ranks, not {group!r}.")
-    if all(isinstance(name, str) for name in group):
+    # An empty tuple names no axis, and so this rank alone; an empty list names no rank.
+    if all(isinstance(name, str) for name in group) and (len(group) or isinstance(group, tuple)):
         return scheduler.group_along(tuple(map(str, group)), rank)
     found = scheduler.group(tuple([whole_number(member, "A group's rank") for member in group]))
     if len(found.index) != len(found.ranks):
