@@ -30,7 +30,7 @@ def layer(x: Any, w: Any, fault: str) -> Any:
 def passes(result: Any, expected: Any, **options: Any) -> bool:
     try:
         sp.assert_shards([result] * RANKS, expected, LAYOUT, **options)
-    except sp.Mismatch:
+    except (sp.Mismatch, sp.Inconclusive):
         return False
     return True
 

@@ -12,7 +12,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 from torch.distributed.tensor.placement_types import _StridedShard
 
 from simparallel.errors import Mismatch, Unsupported
-from simparallel.foreign import assert_shards
+from simparallel.foreign.shards import judge_of, require_right
 from simparallel.layout import Layout
 from simparallel.layout.mesh import Mesh, Strided, mesh_of
 from simparallel.runtime.arrays import as_array
@@ -97,8 +97,8 @@ def check(tensor: Any, expected: Any, *, inputs: Any = None, exact: bool = False
         parts: list[Any] = [None] * mesh.size(dim)
         dist.all_gather_object(parts, held, group=mesh.get_group(dim))
         held = {rank: item for part in parts for rank, item in part.items()}
-    whole = expected(*[as_array(x, "An input") for x in inputs]) if inputs else expected
-    shape = as_array(whole, "expected").shape
+    judge = judge_of(expected, inputs, exact)
+    shape = judge.expected.shape
     for rank, ((claimed, placements), _) in sorted(held.items()):
         if claimed != shape or placements != held[min(held)][0][1]:
             raise Mismatch(
@@ -109,7 +109,7 @@ def check(tensor: Any, expected: Any, *, inputs: Any = None, exact: bool = False
             )
     layout = to_layout(mesh, tensor.placements, len(shape))
     shards = {rank: array for rank, (_, array) in held.items()}
-    assert_shards(shards, expected, layout, inputs=inputs, exact=exact)
+    require_right(judge, shards, layout)
 
 
 def _held(layout: Layout, dim: int, size: int) -> list[list[int]]:

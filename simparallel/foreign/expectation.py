@@ -7,6 +7,7 @@ no reference to run, taken to be the size of the tensor's other elements.
 
 from __future__ import annotations
 
+import copy
 import math
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -17,6 +18,7 @@ from simparallel.checking.tolerance import largest_finite
 from simparallel.graph.dtypes import FLOAT32, FLOAT64, DType, is_float, limits
 from simparallel.host.buffers import Array
 from simparallel.reference import wide
+from simparallel.runtime.arrays import as_array
 
 Results = Mapping[Any, Array]
 Disturb = Callable[[Array], Array]
@@ -46,6 +48,16 @@ def prepared(array: Array, disturb: Disturb, float64: bool) -> Array:
     return np.array(disturb(wide(array)), FLOAT64 if float64 else FLOAT32)
 
 
+def kept(result: Any, what: str) -> Array:
+    """A copy of a function's result, whose buffer the next call may fill again."""
+    return as_array(result, what).copy()
+
+
+def snapshot(shard: Any, what: str) -> Any:
+    """`kept`, except that lists and numbers, which have no dtype, stay so."""
+    return kept(shard, what) if hasattr(shard, "dtype") else copy.deepcopy(shard)
+
+
 def undisturbed(array: Array) -> Array:
     return array
 
@@ -59,8 +71,13 @@ class Expectation:
         self.values = values
         self._inputs = [x for x in inputs if is_float(x.dtype) and x.size]
         self._rerun = rerun if self._inputs else None
-        self._probes: dict[DType, list[Results]] = {}
+        self._probes: dict[tuple[DType, int, int], Results] = {}
         self._responses: dict[tuple[Hashable, DType], tuple[int, Any]] = {}
+
+    @property
+    def measured(self) -> bool:
+        """Whether each element has a tolerance of its own."""
+        return self._rerun is not None
 
     def allowances(self, key: Hashable, actual: Array, dtype: DType, ranks: int) -> Iterator[Array]:
         """Growing bounds on each element's error. A result is wrong if it exceeds the last."""
@@ -69,8 +86,8 @@ class Expectation:
         relative = relative_tolerance(dtype, ranks)
         own = relative * size + (ranks + 1) * limits(dtype)[1]
         yield own
-        if self._rerun is None:
-            yield own + relative * _typical(size, actual != expected)
+        if not self.measured:
+            yield own + _cancelled(size, np.abs(actual - expected), dtype, relative)
             return
         gain = relative / (_NUDGE * limits(dtype)[0])
         count, response = self._responses.get((key, dtype), (0, 0.0))
@@ -84,32 +101,44 @@ class Expectation:
 
     def _respond(self, key: Hashable, dtype: DType, probe: int, size: Array) -> Any:
         """How far one disturbance moves each element. A jump, as of a floor, is no rounding."""
+        roundoff = limits(dtype)[0]
+        scale = _NUDGE * max(largest_finite(np.abs(wide(x))) for x in (size, *self._inputs))
+        response = self._move(key, dtype, probe, 1)
+        if np.any(large := response > _NUDGE * roundoff * scale):
+            # A slope shows in both directions, and a step on which an input stands only in one.
+            both = np.minimum(response, self._move(key, dtype, probe, -1))
+            response = np.where(large, both, response)
+        return np.where(response <= roundoff ** (2 / 3) * scale, response, 0)
+
+    def _move(self, key: Hashable, dtype: DType, probe: int, sign: int) -> Any:
         assert self._rerun is not None
-        roundoff, probes = limits(dtype)[0], self._probes.setdefault(dtype, [])
-        if probe == len(probes):
-            rng = np.random.default_rng(probe)
+        if (dtype, probe, sign) not in self._probes:
+            rng, nudge = np.random.default_rng(probe), sign * _NUDGE * limits(dtype)[0]
 
             def disturb(x: Array) -> Array:
-                return np.asarray(x * (1 + _NUDGE * roundoff * rng.standard_normal(x.shape)))
+                return np.asarray(x * (1 + nudge * rng.standard_normal(x.shape)))
 
             try:
-                probes.append(self._rerun(disturb, dtype == FLOAT64))
+                self._probes[dtype, probe, sign] = self._rerun(disturb, dtype == FLOAT64)
             except Exception:  # the disturbed inputs left the reference's domain
-                probes.append({})
-        found = probes[probe].get(key)
-        if found is None or found.shape != size.shape:
+                self._probes[dtype, probe, sign] = {}
+        found, right = self._probes[dtype, probe, sign].get(key), self.values[key]
+        if found is None or found.shape != right.shape:
             return 0.0
-        response = np.abs(found.astype(FLOAT64) - self.values[key].astype(FLOAT64))
-        scale = max(largest_finite(np.abs(wide(x))) for x in (size, *self._inputs))
-        return np.where(response <= _NUDGE * roundoff ** (2 / 3) * scale, response, 0)
+        return np.abs(found.astype(FLOAT64) - right.astype(FLOAT64))
 
 
-def _typical(size: Array, inexact: Array) -> float:
-    """The size of the elements that were rounded. A mask's -1e9 is met exactly, so is left out."""
-    distinct = np.unique(size[size > 0])
-    if not distinct.size:
+def _cancelled(size: Array, error: Array, dtype: DType, relative: float) -> float:
+    """The error that cancellation may leave, going by the size of the tensor's other elements.
+
+    Those that are met to the last bit count for less: one may be a mask's -1e9.
+    """
+    roundoff, _, largest = limits(dtype)
+    distinct = np.unique(np.minimum(size, largest).astype(dtype).astype(FLOAT64))
+    if not (distinct := distinct[distinct > 0]).size:
         return 0.0
-    rounded = size[inexact & (size > 0)]
+    rounded = size[(error > 2 * roundoff * size) & (size > 0)]
     peak = float(rounded.max(initial=0))
     spread = peak and peak * math.sqrt(np.mean(np.square(rounded / peak)))
-    return max(spread, float(np.exp(np.median(np.log(distinct)))))
+    median = float(np.exp(np.median(np.log(distinct))))
+    return max(relative * spread, math.sqrt(relative * roundoff) * median)

@@ -10,6 +10,7 @@ import numpy as np
 from simparallel.errors import Inconclusive, Mismatch
 from simparallel.foreign.shards import as_shards, by_rank
 from simparallel.layout import Layout
+from simparallel.layout.names import show_ranks
 
 # The chance that independent shards are reported.
 _FALSE_ALARM = 1e-9
@@ -47,6 +48,8 @@ def assert_independent(shards: Any, layout: Layout) -> None:
     bits = values > values.mean(axis=1, keepdims=True) if count else values
     if not bits.any():
         raise Inconclusive("The draw is constant, so nothing was shown.")
+    if constant := [rank for rank, row in zip(ranks, bits) if not row.any()]:
+        raise Inconclusive(f"The draw is constant on {show_ranks(constant)}, and on no other.")
     if len(ranks) == 1:
         return
     share = float(bits.mean())

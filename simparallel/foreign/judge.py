@@ -12,6 +12,7 @@ import numpy as np
 
 from simparallel.checking import patterns
 from simparallel.checking.compare import compare
+from simparallel.checking.tolerance import largest_finite
 from simparallel.errors import Mismatch
 from simparallel.foreign.expectation import Expectation, coarsest
 from simparallel.graph.dtypes import FLOAT32, FLOAT64, DType, is_float, limits
@@ -23,6 +24,10 @@ from simparallel.runtime.sharded import combine
 
 Held = Mapping[int, Array]
 _MOST_PARTS, _MOST_AXES = 16, 4
+# The roundoffs that must fit between neighbouring integers for a float to tell them apart.
+_SPARE = 16
+# An error beyond this is not put down to float32.
+_SINGLE = 1e-3
 
 
 class Finding(NamedTuple):
@@ -45,12 +50,16 @@ class _Copy(NamedTuple):
 
 @dataclasses.dataclass
 class Judge:
-    """Judges shards of one expected tensor. `dtypes` also took part in computing them."""
+    """Judges shards of one expected tensor. `dtypes` also took part in computing them.
+
+    With `finite_only`, anything goes where infinity or NaN is expected.
+    """
 
     expectation: Expectation
     key: Hashable
     dtypes: Sequence[DType] = ()
     exact: bool = False
+    finite_only: bool = False
 
     def __post_init__(self) -> None:
         self.expected = self.expectation.values[self.key]
@@ -90,6 +99,23 @@ class Judge:
         if finding := self.agrees(held, layout):
             return finding
         raise self._mismatch(held, layout, what, fields)
+
+    def unseen(self, held: Held, layout: Layout) -> list[int]:
+        """Of shards that agree, the ranks of those that do so only by being tiny beside others."""
+        dtype, ranks = self._dtype(held), set[int]()
+        if dtype is None:
+            return []
+        expected = self.expected.astype(FLOAT64)
+        for copy in self._copies(held, layout):
+            allowed = self._measure(copy, dtype, len(held))[1]
+            own = next(self.expectation.allowances(self.key, copy.whole, dtype, len(held)))
+            if apart := compare(copy.whole.astype(FLOAT64), expected, own + copy.slack)[1]:
+                shown = np.abs(expected) > allowed
+                for group, at in zip(copy.holders, layout.selectors(expected.shape)):
+                    # A lone element may well have cancelled.
+                    if np.count_nonzero(expected[at][apart.wrong[at]]) > 1 and not shown[at].any():
+                        ranks.update(group)
+        return sorted(ranks)
 
     def _other_split(self, held: Held, layout: Layout) -> str:
         """What can be said if the shards are split along another dimension than their label's."""
@@ -139,15 +165,24 @@ class Judge:
         with np.errstate(all="ignore"):
             if is_float(actual.dtype) or is_float(expected.dtype):
                 actual, expected = (x.astype(FLOAT64, copy=False) for x in (actual, expected))
+                if self.finite_only:
+                    actual = np.where(np.isfinite(expected), actual, expected)
             bounds: Any = [0.0]
             if dtype is not None:
                 bounds = self.expectation.allowances(self.key, actual, dtype, ranks)
             for bound in bounds:
-                allowed = bound + copy.slack
+                allowed = np.minimum(bound + copy.slack, self._most(copy.whole, dtype))
                 error, difference = compare(actual, expected, allowed)
                 if difference is None:
                     break
         return error, allowed, difference and difference.wrong
+
+    def _most(self, actual: Array, dtype: DType | None) -> float:
+        """A float that stands for an integer must round to it, if its type has the digits."""
+        if dtype is None or (is_float(actual.dtype) and is_float(self.expected.dtype)):
+            return np.inf
+        peak = largest_finite(np.abs(self.expected.astype(FLOAT64)))
+        return 0.5 if _SPARE * peak * limits(dtype)[0] < 1 else np.inf
 
     def _mismatch(self, held: Held, layout: Layout, what: str, fields: dict[str, Any]) -> Mismatch:
         dtype, selectors = self._dtype(held), layout.selectors(self.expected.shape)
@@ -202,8 +237,11 @@ class Judge:
                         return f"{pattern}; or else {found}"
                     return "; ".join([*causes, found])
         dtype = self._dtype(held)
-        if dtype == FLOAT64 and dataclasses.replace(self, dtypes=[FLOAT32]).agrees(held, layout):
-            return "it is as close as float32 allows; is some of the work done in float32?"
+        single = dtype == FLOAT64 and dataclasses.replace(self, dtypes=[FLOAT32]).agrees(
+            held, layout
+        )
+        if single and single.error < _SINGLE:
+            return "it is as close as float32 allows, so some work may be done in float32"
         return "; ".join(filter(None, [*causes, pattern]))
 
 

@@ -29,6 +29,8 @@ from simparallel.planner.settings import one_of
 from simparallel.runtime.arrays import as_array
 from simparallel.runtime.sharded import require_layout
 
+_PHASES = {"output": "forward", "gradient": "backward", "state": "update"}
+
 
 def check_spmd(
     reference: Callable[..., Any],
@@ -62,6 +64,10 @@ def check_spmd(
     one_of("precision", precision, ("float64", "native"))
     if not (callable(reference) and callable(function)):
         raise TypeError("check_spmd takes the reference, the per-rank function, then the inputs.")
+    if isinstance(function, np.ufunc):
+        raise TypeError(f"The per-rank function takes comm first, which {function} does not.")
+    if isinstance(in_layouts, Mapping):
+        raise TypeError("in_layouts must list the layouts in the order of the inputs, not by name.")
     if isinstance(optimizer, Cell):
         raise TypeError(
             "Each rank needs an optimizer of its own, so optimizer= takes a function that makes "
@@ -103,9 +109,17 @@ def check_spmd(
     arrays = [operand.array for operand in sides.operands]
     expectation = Expectation(sides.whole(undisturbed, True), sides.whole, arrays)
     results = dict(zip(sorted(mesh.ranks), run_ranks(sides.on_rank, mesh, carrier)))
+    findings: dict[Key, Finding] = {}
     try:
-        findings = {key: _compare(sides, expectation, key, results) for key in expectation.values}
+        for key in expectation.values:
+            findings[key] = _compare(sides, expectation, key, results)
     except Mismatch as error:
+        gradient = findings.get(key._replace(role="gradient"))
+        if key.role == "state" and not float64 and gradient and not gradient.shown:
+            raise Inconclusive(
+                f"{error} But its gradient is only rounding noise, which an optimizer such as Adam "
+                'magnifies. Check with precision="float64".'
+            ) from None
         if operands.randomized:
             names = ", ".join(operands.randomized)
             error.args = (f"{error} Constant values were replaced by random ones in: {names}.",)
@@ -201,17 +215,20 @@ def _require_trainable(sides: Sides) -> None:
             raise Unsupported(f"Differentiating {x.name} in layout {x.layout} is not supported.")
 
 
+def _name(sides: Sides, key: Key) -> str:
+    return {
+        "output": "The output" if list(sides.layouts) == [0] else f"Output {key.name!r}",
+        "gradient": f"The gradient of {key.name}",
+        "state": f"The new value of {key.name}",
+    }[key.role]
+
+
 def _compare(
     sides: Sides, expectation: Expectation, key: Key, results: Mapping[int, Mapping[Key, Any]]
 ) -> Finding:
     __tracebackhide__ = True
-    step, role, name = key
-    what, phase = {
-        "output": ("The output" if list(sides.layouts) == [0] else f"Output {name!r}", "forward"),
-        "gradient": (f"The gradient of {name}", "backward"),
-        "state": (f"The new value of {name}", "update"),
-    }[role]
-    what += f" at step {step}" * (sides.steps > 1)
+    step, phase = key.step, _PHASES[key.role]
+    what = _name(sides, key) + f" at step {step}" * (sides.steps > 1)
     layout = _layout(sides, key, expectation.values[key].shape, results)
     if absent := sorted(rank for rank in layout.ranks if key not in results[rank]):
         raise Mismatch(
@@ -257,8 +274,11 @@ def _report(
         if key.role != "state":
             shown[key.role] = shown.get(key.role, False) or finding.shown
     worst = max([finding.error for finding in findings.values()], default=0.0)
+    names = [_name(sides, key) for key, finding in findings.items() if not finding.shown]
     report = Report(
-        "checked", "", worst, sides.steps, len(findings), randomized, trace, None, devices=mesh.size
+        *("checked", "", worst, sides.steps, len(findings), randomized, trace),
+        devices=mesh.size,
+        unproven=tuple(dict.fromkeys(name[0].lower() + name[1:] for name in names)),
     )
     if silent := " and ".join(role for role, any_shown in shown.items() if not any_shown):
         reason = f"Every {silent} is zero, infinite, NaN or lost in rounding, so nothing was shown."

@@ -11,7 +11,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from simparallel.errors import Inconclusive, Mismatch, TooLarge
-from simparallel.foreign.expectation import Disturb, Expectation, Results, prepared, undisturbed
+from simparallel.foreign.expectation import (
+    Disturb,
+    Expectation,
+    Results,
+    kept,
+    prepared,
+    undisturbed,
+)
 from simparallel.foreign.judge import Held, Judge
 from simparallel.foreign.sides import outputs_of
 from simparallel.host.buffers import Array
@@ -22,7 +29,7 @@ from simparallel.reference import wide
 from simparallel.runtime.arrays import as_array
 from simparallel.runtime.sharded import ShardedArray, require_layout, shard
 
-_TRIALS = 64
+_TRIALS = 72
 _MOST_CANDIDATES = 200_000
 # What a shape is filled with, in turn. A rule that holds only for one sign, only away from ties and
 # zeros, or only where the function is flat, is no rule.
@@ -35,6 +42,8 @@ _DRAWS: tuple[Callable[[np.random.Generator, Shape], Any], ...] = (
     lambda rng, shape: rng.uniform(1, 5, shape),
     lambda rng, shape: (rng.permutation(math.prod(shape)) == 0).reshape(shape).astype(float),
     lambda rng, shape: (rng.permutation(math.prod(shape)) != 0).reshape(shape).astype(float),
+    # This one finds a far clamp. It is never mixed with others, which it would drown.
+    lambda rng, shape: 1e6 * rng.standard_normal(shape),
 )
 
 
@@ -115,13 +124,14 @@ class _Trial:
     def __init__(self, function: Callable[..., Any], arrays: list[Array], seed: int) -> None:
         self.function, self.arrays, self.seed = function, arrays, seed
         expectation = Expectation(self._whole(undisturbed, True), self._whole, arrays)
-        self.judges = [Judge(expectation, key) for key in expectation.values]
+        # A rule cannot hold where the function is undefined: terms of x / 0 add up to NaN.
+        self.judges = [Judge(expectation, key, finite_only=True) for key in expectation.values]
         self._shards: dict[tuple[int, Layout], ShardedArray] = {}
 
     def _call(self, arrays: Iterable[Array]) -> list[Array]:
         with np.errstate(all="ignore"):
             found = outputs_of(self.function(*arrays))
-        return [as_array(x, f"Output {name!r}") for name, x in found.items()]
+        return [kept(x, f"Output {name!r}") for name, x in found.items()]
 
     def _whole(self, disturb: Disturb, float64: bool) -> Results:
         return dict(enumerate(self._call(prepared(x, disturb, float64) for x in self.arrays)))
@@ -151,7 +161,7 @@ class _Oracle:
         for number in range(_TRIALS):
             # In every other round all inputs are drawn alike, and else each in its own way.
             alike = number // len(_DRAWS) % 2 == 0
-            ways = [number if alike else int(rng.integers(len(_DRAWS))) for _ in inputs]
+            ways = [number if alike else int(rng.integers(len(_DRAWS) - 1)) for _ in inputs]
             arrays = [_draw(x, i, way, rng) for i, (x, way) in enumerate(zip(inputs, ways))]
             try:
                 self.trials.append(_Trial(function, arrays, int(rng.integers(1 << 32))))
@@ -173,6 +183,7 @@ class _Oracle:
     def search(self, mesh: Mesh, reductions: Sequence[str], split: str) -> list[ShardingRule]:
         if not isinstance(mesh, Mesh):
             raise TypeError(f"mesh must be a Mesh, not {mesh!r}.")
+        reductions = [reductions] if isinstance(reductions, str) else list(reductions)
         for reduction in reductions:
             one_of("Each of reductions", reduction, PENDING)
         first = self.trials[0]
@@ -247,9 +258,11 @@ class _Oracle:
 
 def _draw(item: Any, index: int, way: int, rng: np.random.Generator) -> Array:
     if isinstance(item, tuple):
-        if not all(isinstance(size, int) and size > 0 for size in item):
+        if not all(isinstance(size, int | np.integer) and size > 0 for size in item):
             raise ValueError(f"Input {index} is a tuple, so it must be a shape, not {item!r}.")
         return np.asarray(_DRAWS[way % len(_DRAWS)](rng, item))
+    if isinstance(item, list) and item and all(type(size) is int and size > 0 for size in item):
+        raise TypeError(f"Input {index} is {item}: give a shape as a tuple, or values as an array.")
     return wide(as_array(item(rng) if callable(item) else item, f"Input {index}"))
 
 

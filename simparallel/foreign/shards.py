@@ -8,13 +8,24 @@ from typing import Any
 import numpy as np
 
 from simparallel.errors import Inconclusive, Mismatch
-from simparallel.foreign.expectation import Disturb, Expectation, Results, prepared, undisturbed
+from simparallel.foreign.expectation import (
+    Disturb,
+    Expectation,
+    Results,
+    kept,
+    prepared,
+    snapshot,
+    undisturbed,
+)
 from simparallel.foreign.judge import Judge
 from simparallel.host.buffers import Array
 from simparallel.layout import Layout
 from simparallel.layout.names import show_ranks
 from simparallel.runtime.arrays import as_array
 from simparallel.runtime.sharded import ShardedArray, require_layout
+
+# What merely storing a right value in 16 bits may cost.
+_STORED = 2.0**-8
 
 
 def assert_shards(
@@ -29,35 +40,59 @@ def assert_shards(
 
     `shards` has one array per rank, from the lowest rank up, or is a dict by rank. `expected` is
     the whole tensor, or a NumPy function of `inputs`, which gives each element a tolerance of its
-    own. With `exact` there is no tolerance. Raises Inconclusive if only zeros, infinities and NaN
-    were compared.
+    own. With `exact` there is no tolerance; without it, raises Inconclusive if only zeros,
+    infinities and NaN were compared, or if rounding could hide a rank's fault.
     """
     __tracebackhide__ = True
-    given = by_rank(shards, layout)
+    given = {
+        rank: snapshot(x, f"The array on rank {rank}") if callable(expected) else x
+        for rank, x in by_rank(shards, layout).items()
+    }
+    require_right(judge_of(expected, inputs, exact), given, layout)
+
+
+def judge_of(expected: Any, inputs: Sequence[Any] | None, exact: bool) -> Judge:
     if callable(expected) != (inputs is not None):
         raise TypeError("Give expected as an array, or as a function together with its inputs=.")
     if inputs is None:
-        judge = Judge(Expectation({0: as_array(expected, "expected")}), 0, exact=exact)
-    else:
-        if not isinstance(inputs, tuple | list):
-            raise TypeError(f"inputs must be a tuple of arrays, not {type(inputs).__name__}.")
-        arrays = [as_array(x, f"Input {i}") for i, x in enumerate(inputs)]
+        return Judge(Expectation({0: as_array(expected, "expected")}), 0, exact=exact)
+    if not isinstance(inputs, tuple | list):
+        raise TypeError(f"inputs must be a tuple of arrays, not {type(inputs).__name__}.")
+    arrays = [as_array(x, f"Input {i}") for i, x in enumerate(inputs)]
 
-        def rerun(disturb: Disturb, float64: bool) -> Results:
-            found = expected(*[prepared(x, disturb, float64) for x in arrays])
-            return {0: as_array(found, "The result of expected")}
+    def rerun(disturb: Disturb, float64: bool) -> Results:
+        found = expected(*[prepared(x, disturb, float64) for x in arrays])
+        return {0: kept(found, "The result of expected")}
 
-        expectation = Expectation(rerun(undisturbed, True), rerun, arrays)
-        judge = Judge(expectation, 0, [x.dtype for x in arrays], exact)
+    expectation = Expectation(rerun(undisturbed, True), rerun, arrays)
+    return Judge(expectation, 0, [x.dtype for x in arrays], exact)
+
+
+def require_right(judge: Judge, given: Mapping[int, Any], layout: Layout) -> None:
+    __tracebackhide__ = True
     layout.require_fit(judge.expected.shape, "expected")
     held = as_shards(given, "The array")
     shapes = layout.shapes(judge.expected.shape)
     for rank, block in zip(layout.ranks, layout.blocks):
         if isinstance(given[rank], list | tuple) and 0 in shapes[block] and not held[rank].size:
             held[rank] = np.empty(shapes[block], judge.expected.dtype)  # [] has no shape of its own
-    if not judge.require(held, layout, "The array").shown:
+    finding = judge.require(held, layout, "The array")
+    if judge.exact:
+        return
+    if not finding.shown:
         raise Inconclusive(
-            "Every expected value is zero, infinite, NaN or lost in rounding, so nothing was shown."
+            "Every expected value is zero, infinite, NaN or lost in rounding, so nothing was "
+            "shown. To assert just these values, pass exact=True."
+        )
+    if finding.coarse and finding.error > max(0.5 / len(held), _STORED):
+        raise Inconclusive(
+            f"The array is off by {finding.error:.1%}. In 16 bits that may be rounding, or the "
+            f"share of one of the {len(held)} ranks."
+        )
+    if not judge.expectation.measured and (unseen := judge.unseen(held, layout)):
+        raise Inconclusive(
+            f"The array differs on {show_ranks(unseen)}, where all values are so small beside the "
+            "others that it may be rounding. Give expected as a function of inputs= to tell."
         )
 
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from simparallel import autodiff
 from simparallel.errors import Mismatch, Unsupported
-from simparallel.foreign.expectation import Disturb, prepared
+from simparallel.foreign.expectation import Disturb, kept, prepared, snapshot
 from simparallel.frontend.cell import Cell
 from simparallel.frontend.comm import Comm
 from simparallel.frontend.eager import Values
@@ -25,7 +25,7 @@ from simparallel.host.buffers import Array
 from simparallel.layout import Layout, Shape
 from simparallel.planner import Settings
 from simparallel.reference import wide
-from simparallel.runtime.arrays import as_array
+from simparallel.runtime.arrays import as_array, read_only
 from simparallel.runtime.sharded import ShardedArray, shard
 
 
@@ -99,7 +99,7 @@ class Sides:
         else:
             outputs = self.outputs(None, self.reference(*self.bound(arrays)))
             found = {Key(1, "output", name): x for name, x in outputs.items()}
-        return {key: as_array(x, f"The reference's {key.role}") for key, x in found.items()}
+        return {key: kept(x, f"The reference's {key.role}") for key, x in found.items()}
 
     def on_rank(self, comm: Comm) -> dict[Key, Any]:
         """One rank's results. It owns its inputs, and gets None for those that it does not hold."""
@@ -109,7 +109,8 @@ class Sides:
         }
         if not self.traced:
             outputs = self.outputs(comm, self.function(comm, *self.bound(arrays)))
-            return {Key(1, "output", name): x for name, x in outputs.items()}
+            # The next rank may fill the same buffers.
+            return {Key(1, "output", name): snapshot(x, "An output") for name, x in outputs.items()}
         function = self.function
         if not self.cells:
             function = partial(function, comm)
@@ -120,7 +121,7 @@ class Sides:
         return _Training(self, comm, function, arrays, self.float64, lambda x: x).run()
 
     def bound(self, items: Mapping[str, Any]) -> list[Any]:
-        return [items[x.name] if isinstance(x, Operand) else x for x in self.arguments]
+        return [items[x.name] if isinstance(x, Operand) else read_only(x) for x in self.arguments]
 
     def outputs(self, comm: Comm | None, found: Any) -> dict[Any, Any]:
         """The outputs that this side must have. The reference's decide what they are."""

@@ -56,10 +56,45 @@ def test_a_result_that_is_only_rounding_noise_raises_no_false_alarm():
     assert report.compared == 2
 
 
-def test_a_jump_in_the_reference_does_not_widen_the_tolerance():
+@pytest.mark.parametrize(
+    ("x", "unit"),
+    [(np.arange(1.0, 7), 1), (np.array([1, 2, 4.5]), 1e-12), (np.float32([1e5 + 0.5, 2, 3]), 1)],
+    ids=["plain", "tiny steps", "beside a large input"],
+)
+def test_a_jump_in_the_reference_does_not_widen_the_tolerance(x, unit):
     layouts = {"in_layouts": [LINE.layout("x")], "out_layouts": [LINE.layout("x")]}
     with pytest.raises(sp.Mismatch):
-        sp.check_spmd(np.floor, lambda _, x: np.ceil(x) - 1, np.arange(1.0, 7), **layouts)
+        sp.check_spmd(
+            lambda x: unit * np.floor(x),
+            lambda _, x: unit * (np.ceil(x) - 1),
+            x,
+            precision="native",
+            **layouts,
+        )
+
+
+@pytest.mark.parametrize("factor", [lambda rank: 3, lambda rank: rank], ids=["all", "not the last"])
+def test_a_buffer_that_every_side_fills_hides_no_fault(factor):
+    out = np.empty(3)
+    with pytest.raises(sp.Mismatch):
+        sp.check_spmd(
+            lambda x: np.multiply(x, 2, out),
+            lambda comm, x: np.multiply(x, factor(comm.rank), out),
+            normal(3),
+            in_layouts=[LINE.layout(None)],
+            out_layouts=[None],
+        )
+
+
+def test_the_report_names_a_result_that_showed_nothing():
+    def pair(x):
+        return x, x * np.nan
+
+    layout = LINE.layout("x")
+    report = sp.check_spmd(
+        pair, lambda _, x: pair(x), normal(3), in_layouts=layout, out_layouts=[layout] * 2
+    )
+    assert report.unproven == ("output 1",)
 
 
 def test_work_done_in_float32_is_pointed_out():
@@ -222,6 +257,28 @@ def test_an_optimizer_that_takes_norms_of_shards_is_caught_in_its_update():
     assert (raised.value.phase, raised.value.step) == ("update", 1)
 
 
+def test_noise_that_adam_magnifies_is_not_called_a_fault():
+    def centred(comm, x, b):  # the bias cancels, so its gradient is zero
+        y = x + comm.sum_gradient(b)
+        return y - comm.sum_gradient(comm.all_reduce(y.mean(0, True), op="mean"))
+
+    def check(precision):
+        return sp.check_spmd(
+            lambda x, b: x + b - (x + b).mean(0, True),
+            centred,
+            Tensor(normal(6, 64), sp.float32),
+            Parameter(Tensor(normal(64), sp.float32), "b"),
+            in_layouts=[ROWS, None],
+            out_layouts=[ROWS],
+            optimizer=nn.Adam,
+            precision=precision,
+        )
+
+    assert check("float64")
+    with pytest.raises(sp.Inconclusive, match="only rounding noise"):
+        check("native")
+
+
 def test_no_parameter_escapes_the_check():
     x, w = Tensor(normal(3, 3)), Parameter(normal(3, 3), "w")
     with pytest.raises(ValueError, match="'w' is used, but is neither an input"):
@@ -291,6 +348,8 @@ def test_a_pipeline_sends_activations_forward_and_gradients_back():
         ),
         ({"in_layouts": [None], "out_layouts": [None]}, ValueError, "mesh= must be given"),
         ({"mesh": sp.Mesh(x=2)}, ValueError, "uses rank 2"),
+        ({"in_layouts": {"x": ROWS}}, TypeError, "order of the inputs"),
+        ({"function": np.tanh}, TypeError, "takes comm first"),
         ({"steps": 2}, ValueError, "are for Tensors"),
         ({"optimizer": nn.Adam}, ValueError, "needs Parameters"),
         ({"param_layouts": {"w": ROWS}}, ValueError, "names 'w'"),

@@ -88,3 +88,16 @@ def test_a_function_that_shows_nothing_has_no_verdict():
 def test_a_search_that_would_not_end_is_refused():
     with pytest.raises(sp.TooLarge, match="combinations"):
         sp.find_rules(np.where, *[(8, 8, 8)] * 3, mesh=sp.Mesh(a=2, b=2, c=2))
+
+
+def test_a_rule_need_not_hold_where_the_function_is_undefined():
+    assert rules(np.divide, (2, 2), (2, 2)) == {(S0, S0, S0), (S1, S1, S1), (P, R, P)}
+
+
+def test_a_far_clamp_passes_no_pending_sum():
+    assert rules(lambda x: x.clip(-65504, 65504), (2, 2), reductions="sum") == {(S0, S0), (S1, S1)}
+
+
+def test_a_list_is_not_guessed_to_be_a_shape_or_values():
+    with pytest.raises(TypeError, match="shape as a tuple"):
+        rules(np.tanh, [4, 6])

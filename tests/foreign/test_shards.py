@@ -1,3 +1,4 @@
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -5,6 +6,7 @@ import simparallel as sp
 
 MESH = sp.Mesh(dp=2, tp=2)
 ROWS = MESH.layout("dp", None)
+HALVES = sp.Mesh(x=2).layout("x")
 X = np.random.default_rng(0).standard_normal((4, 6))
 
 
@@ -125,3 +127,56 @@ def test_draws_that_are_merely_correlated_are_caught():
 def test_draws_that_could_be_equal_by_chance_are_inconclusive(draws):
     with pytest.raises(sp.Inconclusive):
         sp.assert_independent(draws, sp.Mesh(x=2).layout("x"))
+
+
+def test_a_shard_that_is_constant_among_random_ones_is_inconclusive():
+    mask = np.random.default_rng(0).random(999) < 0.5
+    with pytest.raises(sp.Inconclusive, match="constant on rank 1"):
+        sp.assert_independent([mask, np.ones(999, bool)], HALVES)
+
+
+@pytest.mark.parametrize("mask", [-1e4, -1e9])
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+def test_an_added_mask_hides_no_fault_even_if_it_covers_most_elements(mask, dtype):
+    bias = np.where(np.arange(6) < 2, 0, mask)
+    expected = (X + bias).astype(dtype)
+    sp.assert_shards(sp.shard((X + bias).astype("f4"), ROWS), expected, ROWS)
+    wrong = np.where(bias, X + bias, 1.05 * X).astype("f4")
+    with pytest.raises(sp.Mismatch):
+        sp.assert_shards(sp.shard(wrong, ROWS), expected, ROWS)
+
+
+def test_a_shard_too_small_to_judge_does_not_pass():
+    large, small = X[0].astype("f4"), 1e-7 * X[1].astype("f4")
+    expected, rounded = np.concatenate([large, small]), large * np.float32(1 + 1e-6)
+    sp.assert_shards([rounded, small], expected, HALVES)
+    with pytest.raises(sp.Inconclusive, match="differs on rank 1"):
+        sp.assert_shards([rounded, -small], expected, HALVES)
+
+
+@pytest.mark.parametrize(("held", "expected"), [("f4", "i8"), ("i8", "f4")])
+def test_a_float_must_round_to_the_integer_that_it_is_compared_with(held, expected):
+    counts = np.array([100001, 7], expected)
+    sp.assert_shards(np.array([[100001.01], [7]], held), counts, HALVES)
+    with pytest.raises(sp.Mismatch):
+        sp.assert_shards(np.array([[100000], [7]], held), counts, HALVES)
+
+
+def test_sixteen_bits_do_not_pass_a_lost_share_among_many_ranks():
+    terms, layout = np.ones((64, 6)) + X[0] ** 2, sp.Mesh(x=64).layout(None)
+    sp.assert_shards([terms.sum(0).astype(ml_dtypes.bfloat16)] * 64, terms.sum(0), layout)
+    sp.assert_shards([X.astype(ml_dtypes.bfloat16)] * 512, X, sp.Mesh(x=512).layout(None, None))
+    with pytest.raises(sp.Inconclusive, match="one of the 64 ranks"):
+        sp.assert_shards([terms[1:].sum(0).astype(ml_dtypes.bfloat16)] * 64, terms.sum(0), layout)
+
+
+def test_zeros_can_be_asserted_exactly():
+    sp.assert_shards([[0.0], [0.0]], [0, 0], HALVES, exact=True)
+    with pytest.raises(sp.Mismatch):
+        sp.assert_shards([[0.0], [1e-300]], [0, 0], HALVES, exact=True)
+
+
+def test_the_reference_cannot_mend_the_shards_through_a_shared_buffer():
+    out = 3 * X[0]
+    with pytest.raises(sp.Mismatch):
+        sp.assert_shards(np.split(out, 2), lambda x: np.add(x, x, out), HALVES, inputs=[X[0]])
