@@ -28,6 +28,8 @@ Rerun = Callable[[Disturb, bool], Results]
 _PROBES = 8
 # Inputs are disturbed by about this many roundoffs: enough to change how everything rounds.
 _NUDGE = 4
+# Elements up to this many times the size of an inexact one are taken to be of its kind.
+_NEIGHBOURS = 16
 
 
 def coarsest(dtypes: Iterable[DType]) -> DType | None:
@@ -98,6 +100,16 @@ class Expectation:
             count += 1
             self._responses[key, dtype] = count, response
             yield own + gain * response
+        # What cancels, as the gradient of a bias before a normalisation does, may come out as
+        # exactly zero in every probe. Such elements go by those that showed their noise.
+        allowed = own + gain * response
+        quiet = size <= allowed
+        noise = np.broadcast_to(gain * response, size.shape)[quiet]
+        floor = float(np.median(noise[noise > 0])) if noise.any() else 0.0
+        if quiet.all():
+            least = min(largest_finite(np.abs(wide(x))) or np.inf for x in self._inputs)
+            floor = max(floor, _slight(relative, dtype) * least if least < np.inf else 0.0)
+        yield np.where(quiet, np.maximum(allowed, floor), allowed)
 
     def _respond(self, key: Hashable, dtype: DType, probe: int, size: Array) -> Any:
         """How far one disturbance moves each element. A jump, as of a floor, is no rounding."""
@@ -131,14 +143,20 @@ class Expectation:
 def _cancelled(size: Array, error: Array, dtype: DType, relative: float) -> float:
     """The error that cancellation may leave, going by the size of the tensor's other elements.
 
-    Those that are met to the last bit count for less: one may be a mask's -1e9.
+    Huge ones that are met to the last bit count for less: they may be a mask's -1e9.
     """
     roundoff, _, largest = limits(dtype)
     distinct = np.unique(np.minimum(size, largest).astype(dtype).astype(FLOAT64))
     if not (distinct := distinct[distinct > 0]).size:
         return 0.0
-    rounded = size[(error > 2 * roundoff * size) & (size > 0)]
+    reach = _NEIGHBOURS * size[error > 2 * roundoff * size].max(initial=0)
+    rounded = size[(error > 0) & (size > 0) & (size <= reach)]
     peak = float(rounded.max(initial=0))
     spread = peak and peak * math.sqrt(np.mean(np.square(rounded / peak)))
     median = float(np.exp(np.median(np.log(distinct))))
-    return max(relative * spread, math.sqrt(relative * roundoff) * median)
+    return max(relative * spread, _slight(relative, dtype) * median)
+
+
+def _slight(relative: float, dtype: DType) -> float:
+    """A tolerance for weak evidence: half way from `relative` to one roundoff, in digits."""
+    return math.sqrt(relative * limits(dtype)[0])

@@ -20,7 +20,7 @@ from simparallel.frontend.comm import bus_for, run_ranks
 from simparallel.frontend.nn.layers import require_positive
 from simparallel.frontend.parameter import UNNAMED, Parameter
 from simparallel.frontend.tensor import Tensor
-from simparallel.graph.dtypes import FLOAT64, is_float, limits
+from simparallel.graph.dtypes import FLOAT32, FLOAT64, is_float, limits
 from simparallel.host.buffers import Array
 from simparallel.layout import Layout
 from simparallel.layout.mesh import Mesh
@@ -110,12 +110,16 @@ def check_spmd(
     expectation = Expectation(sides.whole(undisturbed, True), sides.whole, arrays)
     results = dict(zip(sorted(mesh.ranks), run_ranks(sides.on_rank, mesh, carrier)))
     findings: dict[Key, Finding] = {}
+    # Parameters whose gradient is rounding noise. Adam divides that by its own size.
+    noisy = set()
     try:
         for key in expectation.values:
-            findings[key] = _compare(sides, expectation, key, results)
+            magnified = key.role == "state" and key.name in noisy
+            findings[key] = found = _compare(sides, expectation, key, results, magnified)
+            if key.role == "gradient" and found.error and not found.shown:
+                noisy.add(key.name)
     except Mismatch as error:
-        gradient = findings.get(key._replace(role="gradient"))
-        if key.role == "state" and not float64 and gradient and not gradient.shown:
+        if magnified and not float64:
             raise Inconclusive(
                 f"{error} But its gradient is only rounding noise, which an optimizer such as Adam "
                 'magnifies. Check with precision="float64".'
@@ -224,7 +228,11 @@ def _name(sides: Sides, key: Key) -> str:
 
 
 def _compare(
-    sides: Sides, expectation: Expectation, key: Key, results: Mapping[int, Mapping[Key, Any]]
+    sides: Sides,
+    expectation: Expectation,
+    key: Key,
+    results: Mapping[int, Mapping[Key, Any]],
+    magnified: bool,
 ) -> Finding:
     __tracebackhide__ = True
     step, phase = key.step, _PHASES[key.role]
@@ -244,7 +252,7 @@ def _compare(
             step=step,
             cause="dtype",
         )
-    dtypes = [] if sides.float64 else list(sides.dtypes)
+    dtypes = [FLOAT32] * magnified if sides.float64 else list(sides.dtypes)
     return Judge(expectation, key, dtypes).require(held, layout, what, phase=phase, step=step)
 
 

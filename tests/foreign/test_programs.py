@@ -257,6 +257,28 @@ def test_an_optimizer_that_takes_norms_of_shards_is_caught_in_its_update():
     assert (raised.value.phase, raised.value.step) == ("update", 1)
 
 
+@pytest.mark.parametrize("width", [1, 64])
+def test_a_gradient_that_cancels_may_be_noise_and_no_more(width):
+    def check(leak, seed):
+        def centred(comm, x, b):
+            y = x + comm.sum_gradient(b)
+            y = y - comm.sum_gradient(comm.all_reduce(y.mean(0, True), op="mean"))
+            return y + leak * (b - ops.stop_gradient(b))
+
+        return sp.check_spmd(
+            lambda x, b: x + b - (x + b).mean(0, True),
+            centred,
+            *(Tensor(normal(6, width)), Parameter(normal(width), "b")),
+            in_layouts=[ROWS, None],
+            out_layouts=[ROWS],
+            seed=seed,
+        )
+
+    assert all(check(0, seed).unproven == ("the gradient of b",) for seed in range(8))
+    with pytest.raises(sp.Mismatch, match="gradient of b"):
+        check(1e-8, 0)
+
+
 def test_noise_that_adam_magnifies_is_not_called_a_fault():
     def centred(comm, x, b):  # the bias cancels, so its gradient is zero
         y = x + comm.sum_gradient(b)
