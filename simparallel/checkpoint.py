@@ -88,7 +88,10 @@ def _state(path: Any, holders: tuple[Any, ...]) -> tuple[dict[str, _Entry], Simu
     parameters: dict[str, Parameter] = {}
     for parameter in state_of(*holders):
         if parameters.setdefault(parameter.name, parameter) is not parameter:
-            raise ValueError(f"Two parameters are named {parameter.name!r}.")
+            raise ValueError(
+                f"Two parameters are named {parameter.name!r}. Give each network, with its "
+                "optimizer, a file of its own."
+            )
     return {name: _Entry(found, found.load) for name, found in parameters.items()}, None
 
 

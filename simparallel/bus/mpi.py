@@ -46,7 +46,7 @@ class MpiBus(Bus):
         if len(set(self.world.gather(checksum))) > 1:
             raise ValueError(
                 f"The MPI processes hold different values of {name}. Each must build the same "
-                "global inputs and parameters: call sp.set_seed before making them."
+                "network, inputs and parameters: call sp.set_seed before making them."
             )
 
     def everywhere(self, shards: Shards) -> Shards:

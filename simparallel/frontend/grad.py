@@ -40,6 +40,13 @@ class GradOperation:
             raise TypeError(
                 "GradOperation(get_by_list=True) needs the weights as its second argument."
             )
+        listed = list(flatten(weights)) if self.get_by_list else []
+        for weight in listed:
+            if not isinstance(weight, Parameter):
+                raise TypeError(
+                    "GradOperation's weights are Parameters, such as net.trainable_params(), not "
+                    f"{type(weight).__name__}."
+                )
 
         def gradient(*args: Any) -> Any:
             tracer = active()
@@ -50,7 +57,6 @@ class GradOperation:
             positions = [i for i, x in enumerate(args) if isinstance(x, Tensor)]
             positions = positions[: None if self.get_all else 0 if self.get_by_list else 1]
             call = traced_call(tracer, fn, args, positions)
-            listed = list(flatten(weights)) if self.get_by_list else []
             of_inputs, of_weights = differentiate(tracer, call, positions, listed, sens)
             if self.get_by_list:
                 return (of_inputs, of_weights) if self.get_all else of_weights

@@ -2,13 +2,26 @@
 
 from __future__ import annotations
 
+import re
+
+import numpy as np
+
 from simparallel.bus import Bus, Shards
 from simparallel.graph.dtypes import DType
 from simparallel.host.buffers import Array
 from simparallel.layout import Layout, Shape
-from simparallel.planner.program import Finished, Moved
+from simparallel.planner.program import Compute, Finished, Moved, Program
 from simparallel.runtime.executor import Observer
 from simparallel.runtime.sharded import ShardedArray
+
+
+def require_same_program(program: Program, bus: Bus) -> None:
+    """Processes that traced or planned differently would join their shards into a wrong result."""
+    if bus.spread:
+        steps = [x for x in program.instructions if isinstance(x, Compute)]
+        text = repr([(x.node.op, [slot.layout for slot in x.writes]) for x in steps])
+        text = re.sub(r" at 0x\w+", "", text)  # a custom operator's functions
+        bus.require_same("the operators or their layouts", np.frombuffer(text.encode(), np.uint8))
 
 
 class HostedArray(ShardedArray):

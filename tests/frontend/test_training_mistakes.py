@@ -51,6 +51,7 @@ def test_a_lazy_optimizer_keeps_the_rows_of_all_accumulated_steps(kind):
         (lambda net: nn.Adam([{"params": net.weight}]), "Group 0 takes a list"),
         (lambda net: nn.TrainOneStepCell(nn.SGD([net.weight]), net), "optimizer.*not Dense"),
         (lambda net: sp.Model(net, nn.SGD([net.weight]), nn.MSELoss()), "optimizer.*not MSELoss"),
+        (lambda net: ops.GradOperation(False, True)(net, net.trainable_params), "not method"),
         (lambda net: ops.clip_by_global_norm([net.weight], np.inf), "above 0 and finite"),
     ],
 )
