@@ -215,3 +215,25 @@ def test_an_optimizer_takes_a_list_of_gradients_of_any_shapes():
     a, b = sp.Parameter(np.zeros(2), "a"), sp.Parameter(np.zeros(3), "b")
     sp.nn.SGD([a, b], 1.0)([sp.Tensor(np.full(2, 0.1)), sp.Tensor(np.full(3, 0.2))])
     assert a.asnumpy().tolist() == [-0.1] * 2
+
+
+def test_a_retrace_keeps_the_state_of_a_network_that_was_renamed():
+    class Signed(sp.nn.Cell):
+        def __init__(self):
+            super().__init__()
+            self.w = sp.Parameter(np.full(2, 3.0))
+
+        def construct(self, a):
+            return a * self.w if a.sum() > 0 else -a * self.w
+
+    net = Signed()
+    simulation = sp.Simulation(net, np.ones(2), optimizer=sp.nn.SGD([net.w], 1.0))
+    simulation.step()
+    sp.nn.SequentialCell(net)
+    assert simulation.step(-np.ones(2)).output.full().tolist() == [2, 2]
+    assert net.w.name == "0.w"
+
+
+def test_an_upstream_gradient_is_not_the_users_input():
+    x = np.random.default_rng(0).standard_normal((4, 4))  # along which this gradient vanishes
+    assert sp.check(lambda a: sp.ops.clip_by_global_norm([a]), x, devices=2)

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -37,6 +38,19 @@ def _flipped(graph: Graph, outcome: Outcome) -> dict[tuple[str, str], Array]:
             if type(result.key)(found.item()) != result.key:
                 return seen
     return {}
+
+
+@contextmanager
+def _named(variables: Mapping[str, Any]) -> Iterator[None]:
+    """State is kept by name, and placing a cell in another one renames its parameters."""
+    renamed = [(x, name, x.name) for name, x in variables.items() if x.name != name]
+    try:
+        for variable, name, _ in renamed:
+            variable.name = name
+        yield
+    finally:
+        for variable, _, name in renamed:
+            variable.name = name
 
 
 class _Trace:
@@ -101,7 +115,8 @@ class Driver:
             last = {("input", name): x.full() for name, x in trace.held("input").items()}
             known = dormant | (fresh or last)
             while outcome is None or guards:
-                trace = _Trace(job, self.bus, known | guards)
+                with _named(self._variables()):
+                    trace = _Trace(job, self.bus, known | guards)
                 outcome = trace.attempt(known)
                 guards = _flipped(trace.graph, outcome)
         trace.stepper.commit(outcome)

@@ -15,7 +15,7 @@ from simparallel.planner.lower import lower
 from simparallel.planner.program import Slot
 from simparallel.planner.rulebook import Hazard
 from simparallel.runtime.executor import Executor, Observer
-from simparallel.runtime.hosted import GatheringObserver, HostedArray
+from simparallel.runtime.hosted import GatheringObserver, HostedArray, require_same_program
 from simparallel.runtime.sharded import ShardedArray, scatter
 
 
@@ -67,6 +67,7 @@ class Stepper:
         share = (len(bus.hosted) / bus.devices + spare) * bus.neighbours
         with bus.together():
             memory.require(int(self.program.peak_bytes() * share), "This run")
+            require_same_program(self.program, bus)
         self._executor = Executor(self.program, bus)
         self._held: dict[Slot, Shards] = {}
 
