@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping
 from simparallel.graph import Rule, Window
 from simparallel.graph.rule import Parts
 from simparallel.layout import Axes, Axis, Layout, ways
-from simparallel.layout.layout import Ranges
+from simparallel.layout.layout import Ranges, interned
 
 Dims = tuple[Axes, ...]
 
@@ -25,13 +25,13 @@ class Placement:
     def __init__(self, rule: Rule, axes: Mapping[str, Axes], ranks: range, split: str) -> None:
         self.rule, self.axes, self.ranks, self.split = rule, axes, ranks, split
         self.scattered = False
-        self.inputs = [Layout(ranks, self.dims(dims), (), "sum", split) for dims in rule.inputs]
+        self.inputs = [interned(ranks, self.dims(dims), (), "sum", split) for dims in rule.inputs]
         self.outputs = []
         reduced = [factor for factor in axes if factor in rule.reduced]
         for dims in rule.outputs:
             partial = sum([axes[factor] for factor in reduced if factor not in dims], ())
             reduction = rule.reduction if partial else "sum"
-            self.outputs.append(Layout(ranks, self.dims(dims), partial, reduction, split))
+            self.outputs.append(interned(ranks, self.dims(dims), partial, reduction, split))
         for letter, tie in rule.tied.items():
             if type(tie) is Parts and tie.factor in axes:
                 self._cut_at(letter, tie.ranges(self.ways(tie.factor)))
