@@ -1,6 +1,8 @@
 """The `mindspore` alias."""
 
 import importlib
+import re
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -63,3 +65,13 @@ def test_a_ranks_batch_takes_its_place_among_zeros(mindspore):
     (full,) = utils._to_full_tensor(sp.Tensor([[1, 2]]), 3, 1)
     assert full.asnumpy().tolist() == [[0, 0], [1, 2], [0, 0]]
     assert utils._to_full_shapes([(1, 2)], 3) == [(3, 2)]
+
+
+def test_the_manual_lists_every_kind_of_hazard():
+    package = Path(sp.__file__).parent
+    source = "".join(path.read_text() for path in package.rglob("*.py"))
+    manual = (
+        (Path(__file__).parents[2] / "docs/mindspore.md").read_text().partition("## Hazards")[2]
+    )
+    kinds = set(re.findall(r'Hazard\(\s*"(\w+)"', source))
+    assert kinds == set(re.findall(r"^\| `(\w+)` \|", manual, re.MULTILINE))
