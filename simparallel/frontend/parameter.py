@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Iterable
 from typing import Any
 
@@ -75,7 +74,8 @@ class Parameter(Tensor):
 
     def clone(self, init: Any = "same") -> Parameter:
         """A new parameter of this shape, with these values or those of an initializer."""
-        twin = copy.copy(self)
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self))
         if not (isinstance(init, str) and init == "same"):
             twin._take(initializer(init, self.shape, self.dtype))
         return twin

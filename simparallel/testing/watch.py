@@ -12,6 +12,7 @@ from simparallel.frontend import driver, launch
 from simparallel.frontend.job import Job
 from simparallel.frontend.tensor import Tensor
 from simparallel.frontend.tracer import active
+from simparallel.operators.adaptive import ScheduleEnded
 from simparallel.planner import Plan
 from simparallel.planner.settings import one_of
 
@@ -127,7 +128,13 @@ def _can_plan(job: Job) -> bool:
 
 def _check(job: Job) -> Report:
     trains = any(node.phase == "update" or node.op.writes for node in job.trace().graph.nodes)
-    steps = STEPS if trains else 1
+    try:
+        return _check_steps(job, STEPS if trains else 1)
+    except ScheduleEnded:  # the job's own step may be the last that has a learning rate
+        return _check_steps(job, 1)
+
+
+def _check_steps(job: Job, steps: int) -> Report:
     try:
         return driver.check(job, steps=steps, randomize=True)
     except Inconclusive:

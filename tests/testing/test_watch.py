@@ -53,3 +53,11 @@ def test_an_error_that_the_caller_swallows_is_kept():
     with Watch() as watch, pytest.raises(ValueError):
         cell(lambda x: x.reshape(5, 5)).compile(X)
     assert watch.summary()["errors"][0].startswith("ValueError: Reshape")
+
+
+def test_the_last_step_of_a_list_of_learning_rates_is_checked():
+    net = nn.Dense(2, 2)
+    step = nn.TrainOneStepCell(net, nn.SGD(net.trainable_params(), [0.1]))
+    with Watch() as watch:
+        step.compile(Tensor([[1.0, 2.0]]))
+    assert (watch.summary()["verdict"], watch.summary()["steps"]) == ("checked", 1)
