@@ -154,9 +154,10 @@ def _misplaced_shards(seen: _Evidence) -> str:
 
 def _reordered(seen: _Evidence) -> str:
     actual, expected, allowed, wrong, _ = seen
-    if actual.ndim > 1 and _close(actual, expected.swapaxes(-1, -2), allowed.max()):
+    if actual.ndim > 1 and _close(actual, expected.swapaxes(-1, -2), allowed.swapaxes(-1, -2)):
         return "its last two dimensions are transposed"
-    if _close(np.sort(actual[wrong]), np.sort(expected[wrong]), allowed.max()):
+    order = np.argsort(expected[wrong])
+    if _close(np.sort(actual[wrong]), expected[wrong][order], allowed[wrong][order]):
         return "it has the right elements in permuted order"
     return ""
 

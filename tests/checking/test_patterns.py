@@ -79,3 +79,8 @@ def test_the_fate_of_a_sums_terms_is_named(actual, words):
 def test_replicas_that_add_up_hold_partial_sums():
     assert "partial sum" in cause_among_replicas(list(TERMS), RIGHT, ALLOWED)
     assert cause_among_replicas([RIGHT, RIGHT * 0], RIGHT, ALLOWED) == ""
+
+
+def test_a_large_elements_tolerance_does_not_make_small_ones_look_permuted():
+    expected = np.array([[1e9, 1], [2, 3]])
+    assert cause(expected + [[0, 0.4], [0.7, 0]], expected, expected * 1e-7) == ""
