@@ -27,6 +27,8 @@ _SPARE_MEMORY = 1.0
 # rounding tips a ReLU or a maximum, a probe tips it the same way about one time in three.
 _PROBES, _MARGIN = 48, 8
 _ANY = Tolerance(0.0, np.inf)
+# Users draw inputs from default_rng(0) too, and an upstream gradient must not equal its input.
+_STREAM = 1
 
 
 class Checker:
@@ -35,7 +37,7 @@ class Checker:
     def __init__(self, plan: Plan, bus: Bus, *, float64: bool, seed: int) -> None:
         self.stepper = Stepper(plan, bus, float64=float64, observed=True, spare=_SPARE_MEMORY)
         self.graph, self.float64 = self.stepper.graph, float64
-        self.rng = np.random.default_rng(seed)
+        self.rng = np.random.default_rng([seed, _STREAM])
         self.local = LocalCheck(bus.buffers)
         self.randomized: list[str] = []
         self.initial: dict[Value, Array] = {}

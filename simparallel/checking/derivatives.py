@@ -43,7 +43,7 @@ def compare_with_differences(graph: Graph, seed: int = 0) -> bool:
     # An input that by convention gets no gradient is held still. Other conventions have no judge.
     if not weights or any(node.op.conventional and _departs(node) for node in forward):
         return False
-    rng = np.random.default_rng(seed)
+    rng = np.random.default_rng([seed, 2])  # a stream that no data is drawn from
     values = {
         x.value: np.asarray(rng.standard_normal(x.value.shape))
         if x.kind == "upstream"
