@@ -40,8 +40,8 @@ class MpiBus(Bus):
 
     def require_same(self, name: str, array: Array) -> None:
         checksum = zlib.crc32(repr((name, array.shape)).encode())
-        flags = ["external_loop", "buffered", "zerosize_ok"]
-        for chunk in np.nditer(array, flags, order="C", buffersize=_CHECKSUM_CHUNK):  # type: ignore[arg-type]
+        flags: Any = ["external_loop", "buffered", "zerosize_ok"]
+        for chunk in np.nditer(array, flags, order="C", buffersize=_CHECKSUM_CHUNK):
             checksum = zlib.crc32(np.asarray(chunk).tobytes(), checksum)
         if len(set(self.world.gather(checksum))) > 1:
             raise ValueError(

@@ -61,6 +61,10 @@ with pytest.raises(ValueError, match="label 8 is outside"):  # which only rank 7
     simulation.step(x, labels + 1)
 with pytest.raises(ValueError, match="different values of input 0"):
     simulation.step(x + me, labels)
+with pytest.raises(ValueError, match="different values of the operators"):
+    sp.simulate(lambda a: a * (2.0 + me), x, devices=2, bus="mpi")
+with pytest.raises(ValueError, match="different values of dropout.draws"):
+    sp.simulate(sp.nn.Dropout(0.5), x, devices=2, bus="mpi")
 with pytest.raises(ValueError, match="2 MPI processes cannot host 3 ranks"):
     sp.simulate(Mlp(), x, devices=3, rules="any", bus="mpi")
 with pytest.raises(sp.CollectiveError, match="same calls"):
