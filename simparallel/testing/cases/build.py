@@ -150,7 +150,13 @@ class _Builder:
             and self.settings.partitions
             and "dataset_strategy" not in self.options
         ):
-            self.options["dataset_strategy"] = splits.arrival(self.draw, shapes, self.settings)
+            # An input that arrives as its operator needs it tests no redistribution.
+            needed = (self.steps[0].strategy or [None])[0]
+            for _ in range(3):
+                arrival = splits.arrival(self.draw, shapes, self.settings)
+                if arrival[0] != needed:
+                    break
+            self.options["dataset_strategy"] = arrival
         parts = tuple(self.operands), tuple(self.steps), tuple(self.unused)
         return Case(self.options, self.seed, *parts, optimizer)
 

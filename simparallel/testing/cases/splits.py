@@ -94,7 +94,14 @@ def legal(
     searched = settings.mindspore and settings.mode == "auto_parallel" and entry_for(node).searched
     among = searched(node) if searched else ""
     candidates = list(strategies.conceivable(node, settings, devices, among))
-    start = draw.integer(0, max(len(candidates) - 1, 0))
+    if not candidates:
+        return None
+
+    def factors(index: int) -> int:
+        return sum([count > 1 for count in strategies.to_counts(node, candidates[index]).values()])
+
+    # Faults gather where several factors are split at once, so the richer of two draws is taken.
+    start = max([draw.integer(0, len(candidates) - 1) for _ in range(2)], key=factors)
     for index in (*range(start, len(candidates)), *reversed(range(start))):
         strategy, held = candidates[index], dict(layouts)
         fits = strategies.is_legal(node, strategy, settings, devices)
@@ -125,7 +132,9 @@ def settle(
 def arrival(draw: Source, shapes: Sequence[Shape], settings: Settings) -> Strategy:
     """A `dataset_strategy`: how each input is split as it arrives."""
     devices, even = settings.stage_devices, settings.split == "even"
-    factor = draw.choice(strategies.divisors(devices)[1:] or (1,))
+    factors = strategies.divisors(devices)[1:]
+    useful = [n for n in factors if not even or any(size % n == 0 for size in shapes[0])]
+    factor = draw.choice(useful or factors or (1,))
     found = []
     for sizes in shapes:
         counts, left = [1] * len(sizes), devices
@@ -146,14 +155,16 @@ def arrival(draw: Source, shapes: Sequence[Shape], settings: Settings) -> Strate
 
 def scattered(draw: Source, node: Node, strategy: Strategy, settings: Settings) -> Strategy | None:
     """Sometimes an `out_strategy` that scatters a pending sum, where the rulebook takes one."""
-    if not node.rule.reduced or len(node.outputs) > 1 or not draw.one_in(3):
+    if not node.rule.reduced or len(node.outputs) > 1 or not draw.below(3):
         return None
     placement = strategies.place(node, strategy, settings, range(settings.stage_devices))
     layout = placement.outputs[0]
     if not (layout.partial and layout.dims):
         return None
     splits = list(layout.splits)
-    splits[0 if settings.mindspore else draw.integer(0, len(splits) - 1)] *= ways(layout.partial)
+    # A dimension that is split already then lies on two axes, which nothing else brings about.
+    dims = [dim for dim, count in enumerate(splits) if count > 1] or range(len(splits))
+    splits[0 if settings.mindspore else draw.choice(dims)] *= ways(layout.partial)
     node.out_strategy = (tuple(splits),)
     try:
         strategies.scattered_output(node, placement, settings)
