@@ -84,8 +84,8 @@ def unconstrained(problem: Problem, clock: Clock) -> Solution:
     form = program.linear(objective)
     solved = program.minimise(form, _unit(max(best.bound, form.constant)), clock)
     choices = [x.choice for x in (best, solved) if x.choice is not None]
-    choice = min(choices, key=objective.at) if choices else None
-    return Solution(choice, max(best.bound, solved.bound), solved.proven)
+    better = min(choices, key=objective.at) if choices else None
+    return Solution(better, max(best.bound, solved.bound), solved.proven)
 
 
 def _unit(size: float) -> float:
