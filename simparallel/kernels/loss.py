@@ -29,6 +29,6 @@ def softmax_cross_entropy(logits: Array, labels: Array, loss: Array, gradient: A
             total += power
         logarithm, error = math.log(total), 0.0
         for i in range(z.size):
-            error += target[i] * (logarithm - (z[i] - peak))
+            error += target[i] * (logarithm - (z[i] - peak)) if target[i] != 0 else 0.0
             out[i] = out[i] / total - target[i]
         loss[row] = error

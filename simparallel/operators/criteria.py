@@ -34,7 +34,7 @@ from simparallel.operators.shape import Cast, Fill
 
 _REDUCTIONS = ("mean", "sum", "none")
 _PROBABILITIES = Domain(0.05, 0.95)
-# Keeps BinaryCrossEntropy's logarithms finite.
+# Keeps BinaryCrossEntropy's logarithms and its gradient finite.
 _EPSILON = 1e-12
 
 SigmoidCrossEntropyWithLogits = function(
@@ -212,7 +212,8 @@ class BinaryCrossEntropy(_ElementLoss):
         return ((y - 1) * Log()(1 - x + _EPSILON) - y * Log()(x + _EPSILON)) * weight
 
     def slopes(self, x: Value, y: Value, weight: Any = 1) -> list[Value]:
-        return [((1 - y) / (1 - x + _EPSILON) - y / (x + _EPSILON)) * weight]
+        # MindSpore's form, which is 0 where a probability of 0 or 1 is right.
+        return [(x - y) / Maximum()(x * (1 - x), _EPSILON) * weight]
 
     def magnitude(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> Array:
         # A logarithm turns the rounding of its argument into an absolute error.
@@ -225,7 +226,7 @@ class BCEWithLogitsLoss(_ElementLoss):
 
     weights = (2,)
     domain = (None, _PROBABILITIES, POSITIVE, POSITIVE)
-    conventional = (1, 2, 3)
+    conventional = (2, 3)
 
     def parts(self, x: Array, y: Array, weight: Array, positive: Array) -> list[Array]:
         return [weight * positive * y * np.logaddexp(-x, 0), weight * (1 - y) * np.logaddexp(x, 0)]
@@ -234,7 +235,10 @@ class BCEWithLogitsLoss(_ElementLoss):
         return (y * positive * Softplus()(-x) + (1 - y) * Softplus()(x)) * weight
 
     def slopes(self, x: Value, y: Value, weight: Value, positive: Value) -> list[Value]:
-        return [((1 - y) * Sigmoid()(x) - y * positive * Sigmoid()(-x)) * weight]
+        return [
+            ((1 - y) * Sigmoid()(x) - y * positive * Sigmoid()(-x)) * weight,
+            (positive * Softplus()(-x) - Softplus()(x)) * weight,
+        ]
 
 
 class KLDivLoss(_ElementLoss):

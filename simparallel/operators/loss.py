@@ -27,6 +27,7 @@ from simparallel.operators.base import (
     integers,
     only_first,
 )
+from simparallel.operators.division import MulNoNan
 from simparallel.operators.reduce import ReduceMax, ReduceMean, ReduceSum, Spread
 from simparallel.operators.shape import Cast, Fill
 
@@ -101,17 +102,22 @@ def _log_softmax(logits: Array) -> Array:
     return shifted - np.log(np.exp(shifted).sum(1, keepdims=True))
 
 
+def _cross_entropy(logs: Array, labels: Array) -> Array:
+    return -(labels * np.where(labels == 0, 0, logs)).sum(1)
+
+
 def _cross_entropy_terms(logits: Array, labels: Array) -> tuple[Array, Array]:
     """exp and log turn an absolute error in a shifted logit into a relative one, and back."""
     logs = _log_softmax(logits)
-    return (np.abs(labels) * (1 - logs)).sum(1), np.exp(logs) * (1 - logs) + np.abs(labels)
+    slope = np.exp(logs) * (1 - np.maximum(logs, -1e3)) + np.abs(labels)
+    return _cross_entropy(logs - 1, np.abs(labels)), slope
 
 
 class SoftmaxCrossEntropyWithLogits(Operator):
     """Returns each row's loss, and `softmax - labels`.
 
     As in MindSpore the latter is the gradient, though it is the derivative only where the labels
-    sum to 1, and the labels get none.
+    sum to 1, and the labels get none. A class whose label is 0 may have a logit of -inf.
     """
 
     conventional = (0, 1)
@@ -126,7 +132,7 @@ class SoftmaxCrossEntropyWithLogits(Operator):
 
     def reference(self, logits: Array, labels: Array) -> tuple[Array, Array]:
         logs = _log_softmax(logits)
-        return -(labels * logs).sum(1), np.exp(logs) - labels
+        return _cross_entropy(logs, labels), np.exp(logs) - labels
 
     def kernel(self, logits: Array, labels: Array, loss: Array, gradient: Array) -> None:
         kernels.loss.softmax_cross_entropy(logits, labels, loss, gradient)
@@ -136,7 +142,7 @@ class SoftmaxCrossEntropyWithLogits(Operator):
         shifted = wide - ReduceMax(True, 1)(wide)
         powers = Exp()(shifted)
         total = ReduceSum(True, 1)(powers)
-        loss = ReduceSum(False, 1)(labels * (Log()(total) - shifted))
+        loss = ReduceSum(False, 1)(MulNoNan()(Log()(total) - shifted, labels))
         return back(loss), back(powers / total - labels)
 
     def gradient(self, logits: Value, *rest: Any) -> tuple[Value, None]:
@@ -179,7 +185,7 @@ class SparseSoftmaxCrossEntropyWithLogits(Operator):
         require_labels(labels, logits.shape[1])
         logs = _log_softmax(logits)
         hot = labels[:, None] == np.arange(logits.shape[1])
-        return -(hot * logs).sum(1).mean(), np.exp(logs) - hot
+        return _cross_entropy(logs, hot).mean(), np.exp(logs) - hot
 
     def expand(self, logits: Value, labels: Value) -> tuple[Value, Value]:
         on, off = (Fill(logits.dtype, (), level)() for level in (1, 0))

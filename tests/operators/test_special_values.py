@@ -230,3 +230,35 @@ def test_the_gradient_of_a_gradient_is_its_derivative(name):
 def test_bad_input_is_named(call, error, told):
     with pytest.raises(error, match=told):
         call(np.ones((2, 2)))
+
+
+def test_a_certain_and_right_probability_has_no_gradient():
+    def loss(x, y):
+        return ops.BinaryCrossEntropy("sum")(x, y, None)
+
+    assert gradients(loss, [0, 1, 0, 1, 0.5], [0, 1, 1, 0, 1])[0] == [0, 0, -1e12, 1e12, -2]
+
+
+def test_soft_labels_of_logits_get_a_gradient():
+    found = gradients(ops.BCEWithLogitsLoss("sum"), [-2, 3], [0.25, 1], [1, 2], [1, 1])
+    np.testing.assert_allclose(found[1], [2, -6])
+
+
+@pytest.mark.parametrize("split", [1, 2])
+@pytest.mark.parametrize("sparse", [False, True])
+def test_classes_masked_with_minus_infinity_leave_the_cross_entropy_finite(split, sparse):
+    logits = np.array([[0, math.log(3), -INF, -INF]])
+    if sparse:
+        op, labels = ops.SparseSoftmaxCrossEntropyWithLogits().shard(((1, split), (1,))), [0]
+    else:
+        op, labels = ops.SoftmaxCrossEntropyWithLogits().shard(((1, split),) * 2), [[1.0, 0, 0, 0]]
+
+    def loss(x):
+        found = op(x, np.array(labels))
+        return found if sparse else found[0]
+
+    run = sp.simulate(loss, logits, devices=split, rules="any", input_grads=True)
+    np.testing.assert_allclose(run.output.full(), math.log(4))
+    np.testing.assert_allclose(run.input_grads[0].full(), [[-0.75, 0.75, 0, 0]])
+    whole = op._op.reference(logits, np.array(labels))[0]
+    np.testing.assert_allclose(whole, math.log(4))

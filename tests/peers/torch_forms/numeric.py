@@ -132,8 +132,8 @@ def binary_cross_entropy(op, x, y, weight=None):
     return F.binary_cross_entropy(x, y.detach(), weight, reduction=op.reduction)
 
 
-def with_logits(op, x, *rest):
-    y, weight, positive = (tensor.detach() for tensor in rest)
+def with_logits(op, x, y, *rest):
+    weight, positive = (tensor.detach() for tensor in rest)
     return F.binary_cross_entropy_with_logits(
         x, y, weight, reduction=op.reduction, pos_weight=positive
     )

@@ -1,0 +1,21 @@
+"""BinaryCrossEntropy, whose weight can be None."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from simparallel.frontend.primitive import Primitive
+from simparallel.frontend.tracer import Tracer
+from simparallel.operators import criteria
+
+__all__ = ["BinaryCrossEntropy"]
+
+
+class BinaryCrossEntropy(Primitive):
+    """Called with (probabilities, labels, weight). The weight can be None or left out."""
+
+    _operator = criteria.BinaryCrossEntropy
+
+    def _trace(self, tracer: Tracer, logits: Any, labels: Any, weight: Any = None) -> Any:  # type: ignore[override]
+        weights = () if weight is None else (weight,)
+        return self._apply(tracer, self._op, (logits, labels, *weights))
