@@ -11,13 +11,15 @@ import numpy as np
 from simparallel.errors import Unsupported, missing_name
 from simparallel.frontend.tracer import Tracer, active
 from simparallel.graph import Value
-from simparallel.graph.dtypes import BOOL, FLOAT32, FLOAT64, INT32, DType, checked
+from simparallel.graph.dtypes import BOOL, FLOAT32, FLOAT64, INT32, DType, checked, is_float
 from simparallel.host.buffers import Array, frozen
 from simparallel.operators.base import dimension, int_tuple
 
 
 def _operator(name: str, on_booleans: str = "", reflected: bool = False) -> Callable[..., Any]:
     def method(*operands: Any) -> Any:
+        if name not in ("Equal", "NotEqual"):  # MindSpore's tensors never equal a list
+            operands = tuple(Tensor(x) if isinstance(x, list | tuple) else x for x in operands)
         if not all(isinstance(x, Tensor | np.ndarray | np.generic | int | float) for x in operands):
             return NotImplemented
         logical = on_booleans and all(getattr(x, "dtype", type(x)) == BOOL for x in operands)
@@ -32,7 +34,19 @@ def _both_ways(name: str, on_booleans: str = "") -> tuple[Callable[..., Any], Ca
 
 
 def _product(a: Any, b: Any) -> Any:
-    return _primitive("BatchMatMul" if np.ndim(a) > 2 else "MatMul")(a, b)
+    """`a @ b`: a vector counts as a row or a column, and leading dimensions broadcast."""
+    a, b = (x if isinstance(x, Tensor) else Tensor(x) for x in (a, b))
+    if not (a.ndim and b.ndim):
+        raise ValueError(f"A matrix product cannot take a 0-d tensor: {a.shape} @ {b.shape}.")
+    if b.ndim == 1:
+        column = _product(a, b.reshape(-1, 1))
+        return column.reshape(column.shape[:-1])
+    if a.ndim == 1:
+        row = _product(a.reshape(1, -1), b)
+        return row.reshape(row.shape[:-2] + row.shape[-1:])
+    if a.ndim == 2 < b.ndim:
+        a = a.reshape(1, *a.shape)
+    return _primitive("BatchMatMul" if a.ndim > 2 else "MatMul")(a, b)
 
 
 def _listed(arguments: tuple[Any, ...]) -> Any:
@@ -210,8 +224,8 @@ class Tensor:
     def __rmatmul__(self, other: Any) -> Any:
         return _product(other, self)
 
-    def astype(self, dtype: Any) -> Any:
-        """This tensor in another dtype."""
+    def astype(self, dtype: Any, copy: bool = True) -> Any:
+        """This tensor in another dtype. Tensors are immutable, so `copy` makes no difference."""
         return _primitive("Cast")(self, dtype)
 
     def reshape(self, *shape: Any) -> Any:
@@ -220,9 +234,11 @@ class Tensor:
 
     view = reshape
 
-    def flatten(self) -> Any:
-        """This tensor in one dimension."""
-        return self.reshape(-1)
+    def flatten(self, order: str = "C") -> Any:
+        """This tensor in one dimension, row by row or, with order "F", column by column."""
+        if order not in ("C", "F"):
+            raise ValueError(f"order must be 'C' or 'F', not {order!r}.")
+        return (self.T if order == "F" else self).reshape(-1)
 
     ravel = flatten
 
@@ -259,24 +275,48 @@ class Tensor:
         """The absolute values."""
         return self.__abs__()
 
-    def clip(self, xmin: Any, xmax: Any) -> Any:
-        """The values limited to an interval, either end of which can be None."""
-        raised = self if xmin is None else _primitive("Maximum")(self, xmin)
-        return raised if xmax is None else _primitive("Minimum")(raised, xmax)
+    def clip(self, xmin: Any, xmax: Any, dtype: Any = None) -> Any:
+        """The values limited to an interval, whose ends take this tensor's dtype or are None."""
+        if xmin is None and xmax is None:
+            raise ValueError("clip needs xmin, xmax or both.")
+        x = self._combined("Maximum", xmin)._combined("Minimum", xmax)
+        return x if dtype is None else x.astype(dtype)
+
+    def _combined(self, name: str, other: Any) -> Any:
+        """The primitive `name` of this tensor and `other`, if there is one, in this dtype."""
+        if other is None:
+            return self
+        if not isinstance(other, Tensor):
+            # A Python float stays one, so that a check in float64 does not see it rounded.
+            plain = isinstance(other, int | float) and is_float(self._dtype)
+            return _primitive(name)(self, other if plain else Tensor(other, self._dtype))
+        return _primitive(name)(self, other.astype(self._dtype))
 
     def masked_fill(self, mask: Any, value: Any) -> Any:
         """This tensor with `value` where the mask holds."""
         return _primitive("MaskedFill")(self, mask, value)
 
     def _reduced(self, name: str, axis: Any, keep: bool) -> Any:
+        keep = bool(keep) if keep in (0, 1) else keep
         return _primitive(name, keep)(self, () if axis is None else axis)
 
-    def sum(self, axis: Any = None, dtype: Any = None, keepdims: bool = False) -> Any:
+    def _extreme(self, name: str, axis: Any, keep: bool, initial: Any, where: Any) -> Any:
+        x = self
+        if where is not True:
+            if initial is None:
+                raise ValueError("A maximum or minimum with `where` needs an `initial` value.")
+            mask = where if isinstance(where, Tensor) else Tensor(where)
+            x = x.masked_fill(~mask, initial)
+        return x._reduced(f"Reduce{name[:3]}", axis, keep)._combined(name, initial)
+
+    def sum(
+        self, axis: Any = None, dtype: Any = None, keepdims: bool = False, initial: Any = None
+    ) -> Any:
         """The sum over `axis`, or over everything, in `dtype`. Booleans are counted in int32."""
         if dtype is None:
             dtype = INT32 if self._dtype == BOOL else self._dtype
         summed = self if dtype == self._dtype else self.astype(dtype)
-        return summed._reduced("ReduceSum", axis, keepdims)
+        return summed._reduced("ReduceSum", axis, keepdims)._combined("Add", initial)
 
     def mean(self, axis: Any = (), keep_dims: bool = False) -> Any:
         """The mean over `axis`, or over everything."""
@@ -292,13 +332,17 @@ class Tensor:
         """The square root of `var`."""
         return _primitive("Sqrt")(self.var(axis, ddof, keepdims))
 
-    def max(self, axis: Any = None, keepdims: bool = False) -> Any:
-        """The maximum over `axis`, or over everything."""
-        return self._reduced("ReduceMax", axis, keepdims)
+    def max(
+        self, axis: Any = None, keepdims: bool = False, initial: Any = None, where: Any = True
+    ) -> Any:
+        """The maximum over `axis`, or over everything, of `initial` and what `where` marks."""
+        return self._extreme("Maximum", axis, keepdims, initial, where)
 
-    def min(self, axis: Any = None, keepdims: bool = False) -> Any:
-        """The minimum over `axis`, or over everything."""
-        return self._reduced("ReduceMin", axis, keepdims)
+    def min(
+        self, axis: Any = None, keepdims: bool = False, initial: Any = None, where: Any = True
+    ) -> Any:
+        """The minimum over `axis`, or over everything, of `initial` and what `where` marks."""
+        return self._extreme("Minimum", axis, keepdims, initial, where)
 
     def all(self, axis: Any = (), keep_dims: bool = False) -> Any:
         """Whether all booleans over `axis`, or all there are, are true."""
@@ -321,6 +365,11 @@ class Tensor:
         x, axis = self._along(axis)
         return _primitive("Argmin", axis)(x)
 
-    def cumsum(self, axis: int | None = None) -> Any:
-        """The running sums along `axis`, or of the flattened tensor."""
-        return _primitive("CumSum")(*self._along(axis))
+    def cumsum(self, axis: int | None = None, dtype: Any = None) -> Any:
+        """The running sums along `axis`, or of the flattened tensor, converted to `dtype`.
+
+        Booleans and integers of under 32 bits are summed in int32.
+        """
+        narrow = self._dtype.kind in "biu" and self._dtype.itemsize < 4
+        sums = _primitive("CumSum")(*(self.astype(INT32) if narrow else self)._along(axis))
+        return sums if dtype is None else sums.astype(dtype)

@@ -57,6 +57,17 @@ def test_a_tensor_stays_a_key_and_differs_from_other_things():
         lambda x: ~(x > 0),
         lambda x: x @ x.swapaxes(-1, 1),
         lambda x: x[0].T @ x[1],
+        lambda x: x @ x[0, 0],
+        lambda x: x[0, :, 0] @ x,
+        lambda x: x[0, 0] @ x[1, 1],
+        lambda x: x[0].T @ x,
+        lambda x: [1, 2, 3, 4, 5] - x * (5, 4, 3, 2, 1),
+        lambda x: x.flatten("F"),
+        lambda x: x.astype(np.float64, copy=False),
+        lambda x: x.sum(1, keepdims=1, initial=0.1),
+        lambda x: x.max(1, initial=0.3),
+        lambda x: x.min(0, initial=0.7, where=Y > 1),
+        lambda x: (x > 0).cumsum(1, np.float64),
         lambda x: x.transpose(1, 2, 0),
         lambda x: x.transpose(),
         lambda x: x.reshape(4, 1, -1).squeeze(1),
@@ -76,6 +87,30 @@ def test_a_tensor_stays_a_key_and_differs_from_other_things():
 )
 def test_methods_agree_with_numpy(call):
     assert_same(call(Tensor(X)), call(X))
+
+
+def test_running_sums_of_narrow_integers_do_not_wrap():
+    assert Tensor([100, 100], np.int8).cumsum().asnumpy().tolist() == [100, 200]
+
+
+def test_clip_keeps_the_dtype_unless_it_is_given_one():
+    x = Tensor([0, 2, 5])
+    assert x.clip(1.0, Tensor(3.5)).dtype == x.dtype
+    assert repr(x.clip(1.0, Tensor(3.5), np.float64).asnumpy().tolist()) == "[1.0, 2.0, 3.0]"
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda x: x.clip(None, None), "xmin, xmax or both"),
+        (lambda x: x.flatten("K"), "not 'K'"),
+        (lambda x: x.max(where=X > 0), "needs an `initial`"),
+        (lambda x: x @ 2, "0-d"),
+    ],
+)
+def test_a_bad_argument_of_a_method_is_named(call, message):
+    with pytest.raises(ValueError, match=message):
+        call(Tensor(X))
 
 
 def test_masked_fill_keeps_the_dtype():
