@@ -22,7 +22,7 @@ from simparallel.operators.base import (
 )
 from simparallel.operators.loss import OneHot
 from simparallel.operators.reduce import ReduceMax, ReduceMin, Spread
-from simparallel.operators.shape import Cast, Fill, Reshape
+from simparallel.operators.shape import Cast, Fill, Reshape, require_flags
 
 
 class Locate(Operator):
@@ -119,6 +119,10 @@ class ArgMaxWithValue(_Arg):
 
     axis: int = 0
     keep_dims: bool = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_flags(self, "keep_dims")
 
     def rule(self, x: Value) -> Rule:
         return self.relate(x, self.keep_dims, 2)

@@ -86,13 +86,17 @@ def routed(condition: Value, dout: Value) -> tuple[Value, Value]:
     return where(condition, dout, 0), where(condition, 0, dout)
 
 
+_TIES = (
+    "At a tie the first gets the gradient, as with MindSpore's graph kernel fusion. "
+    "Its plain CPU and GPU kernels give it to the second."
+)
 Maximum = pointwise(
     "Maximum",
     np.maximum,
     larger,
     lambda a, b, out, dout: routed(GreaterEqual()(a, b), dout),
     exact=True,
-    doc="The larger of two. At a tie the first gets the gradient.",
+    doc="The larger of two. " + _TIES,
 )
 Minimum = pointwise(
     "Minimum",
@@ -100,5 +104,5 @@ Minimum = pointwise(
     smaller,
     lambda a, b, out, dout: routed(LessEqual()(a, b), dout),
     exact=True,
-    doc="The smaller of two. At a tie the first gets the gradient.",
+    doc="The smaller of two. " + _TIES,
 )

@@ -14,7 +14,7 @@ from simparallel.graph.dtypes import BOOL, INT32, INT64, DType, checked, is_floa
 from simparallel.operators.addressing import Address
 from simparallel.operators.base import Array, Draw, Operator, Sample, Shape, Site, dimension, fold
 from simparallel.operators.gather import Collect
-from simparallel.operators.shape import one_int
+from simparallel.operators.shape import one_int, require_flags
 
 
 class Range(Operator):
@@ -119,13 +119,14 @@ class _Ranking(Operator):
 class TopK(_Ranking):
     """The k largest elements of the last dimension. They are always sorted."""
 
-    sorted: bool = False
+    sorted: bool = True
     k: int = 1
 
     arguments = ("k",)
     axis, descending = -1, True
 
     def __post_init__(self) -> None:
+        require_flags(self, "sorted")
         self.normalise(k=one_int(self.k, "TopK's k"))
 
     def kept(self, size: int) -> int:
@@ -145,6 +146,7 @@ class Sort(_Ranking):
     descending: bool = False  # type: ignore[misc]
 
     def __post_init__(self) -> None:
+        require_flags(self, "descending")
         self.normalise(axis=one_int(self.axis, "Sort's axis"))
 
     @classmethod

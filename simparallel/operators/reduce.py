@@ -21,7 +21,7 @@ from simparallel.operators.base import (
     floats,
     int_tuple,
 )
-from simparallel.operators.shape import Cast, Reshape, unchanged
+from simparallel.operators.shape import Cast, Reshape, require_flags, unchanged
 
 
 def plus(a: Any, b: Any) -> Any:
@@ -46,12 +46,13 @@ class _Reduction(Operator):
     keep_dims: bool = False
     axis: Any = ()
 
-    arguments = ("axis",)
+    arguments = optional = ("axis",)
     # It asks MindSpore for rank-local results, which the rulebook reports as a hazard.
     attributes = ("cross_batch",)
     reduction: ClassVar[str] = "sum"
 
     def __post_init__(self) -> None:
+        require_flags(self, "keep_dims")
         self.normalise(axis=int_tuple(self.axis, f"{type(self).__name__}'s axis"))
 
     def axes(self, ndim: int) -> Shape:

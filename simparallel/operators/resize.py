@@ -11,6 +11,7 @@ from simparallel import kernels
 from simparallel.graph import Rule, Value, Window
 from simparallel.graph.dtypes import DType
 from simparallel.operators.base import Array, Draw, Operator, Sample, Shape, Site, floats, int_tuple
+from simparallel.operators.shape import require_flags
 
 
 class Stretch(NamedTuple):
@@ -119,8 +120,7 @@ class _Resizing(Operator):
         size = int_tuple(self.size, f"{type(self).__name__}'s size")
         if len(size) != 2 or min(size) < 1:
             raise ValueError(f"size must be 2 positive ints, not {self.size!r}.")
-        if not isinstance(self.align_corners, bool):
-            raise TypeError(f"align_corners must be True or False, not {self.align_corners!r}.")
+        require_flags(self, "align_corners")
         self.normalise(size=size)
 
     def resize(self, x: Value | Array) -> Resize:
@@ -156,6 +156,7 @@ class ResizeBilinear(_Resizing):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        require_flags(self, "half_pixel_centers")
         if self.half_pixel_centers and self.align_corners:
             raise ValueError("half_pixel_centers and align_corners cannot both be True.")
 

@@ -25,6 +25,7 @@ from simparallel.operators.base import (
 )
 from simparallel.operators.logic import Equal, where
 from simparallel.operators.reduce import ReduceSum, _Reduction, plus
+from simparallel.operators.shape import require_flags
 
 # The logarithms of these average 0, so that a long product neither vanishes nor overflows.
 _FACTORS = (Domain(0.5, 1.6),)
@@ -57,8 +58,7 @@ class _Scan(Operator):
 
     def __post_init__(self) -> None:
         int_tuple((self.axis,), f"{type(self).__name__}'s axis")
-        if not (isinstance(self.exclusive, bool) and isinstance(self.reverse, bool)):
-            raise TypeError("exclusive and reverse must be True or False.")
+        require_flags(self, "exclusive", "reverse")
 
     def rule(self, x: Value) -> Rule:
         dims, axis = letters(x.ndim), dimension(self.axis, x.ndim)

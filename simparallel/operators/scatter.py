@@ -139,7 +139,7 @@ def _define(prefix: str, family: type[Operator], address: Address, merge: str) -
     verb = {"Add": "Adds", "Sub": "Subtracts", "Update": "Writes"}.get(merge)
     action = f"{verb} the updates" if verb else f"Keeps the {merge.lower()}imum with the updates"
     where = "coordinates of" if address == POINTS else "rows of"
-    members = {
+    members: dict[str, Any] = {
         "address": address,
         "merge": merge,
         "exact": merge not in ("Add", "Sub"),
@@ -147,6 +147,8 @@ def _define(prefix: str, family: type[Operator], address: Address, merge: str) -
         "__doc__": f"{action} at the given {where} a {'Parameter' if family.writes else 'tensor'}.",
         "__module__": __name__,
     }
+    if family.writes and merge == "Update":
+        members |= {"__annotations__": {"use_locking": bool}, "use_locking": True}
     return type(prefix + merge, (family,), members)
 
 

@@ -25,6 +25,13 @@ def one_int(value: Any, what: str) -> int:
     return int(value)
 
 
+def require_flags(op: Operator, *names: str) -> None:
+    """Refuse other things than booleans, such as an axis in the place of `keep_dims`."""
+    for name in names:
+        if not isinstance(value := getattr(op, name), bool | np.bool_):
+            raise TypeError(f"{type(op).__name__}'s {name} must be True or False, not {value!r}.")
+
+
 def dimensions(axes: Shape, ndim: int) -> Shape:
     """Distinct and possibly negative axes as indices from the left."""
     found = tuple([dimension(axis, ndim) for axis in axes])

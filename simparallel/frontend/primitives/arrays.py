@@ -85,6 +85,9 @@ class GatherD(Primitive):
 
     _operator = gather.GatherD
 
+    def __init__(self) -> None:
+        super().__init__()
+
     def _trace(self, tracer: Tracer, x: Any, dim: int, index: Any) -> Any:  # type: ignore[override]
         return self._apply(tracer, _with(self._op, dim=dim), (x, index))
 
@@ -153,6 +156,9 @@ class EmbeddingLookup(_Lookup):
 
 
 class _Extremes(Primitive):
+    def __init__(self) -> None:
+        super().__init__()
+
     def _apply(self, tracer: Tracer, op: Any, args: tuple[Any, ...]) -> Any:
         dtype: Any = getattr(args[0], "dtype", BOOL)
         if is_float(dtype):
