@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -26,6 +28,8 @@ _SPARE_MEMORY = 1.0
 # A result that is further off than rounding explains is probed up to this many times. Where
 # rounding tips a ReLU or a maximum, a probe tips it the same way about one time in three.
 _PROBES, _MARGIN = 48, 8
+# A probe that flushes noise to 0 keeps a second copy of the tensors up to this size.
+_FLUSHED = 1 << 16
 _ANY = Tolerance(0.0, np.inf)
 # Users draw inputs from default_rng(0) too, and an upstream gradient must not equal its input.
 _STREAM = 1
@@ -146,7 +150,8 @@ class Checker:
                     )[1]
                     assert difference is not None
                     raise diagnosis.of_values(local.subject(where), difference, slot.layout)
-                spread, probes = list(map(max, spread, self._probe(expected))), probes + 1
+                moved = self._probe(expected, flush=probes % 4 == 3)
+                spread, probes = list(map(max, spread, moved)), probes + 1
             swamped = error > rounding and _MARGIN * spread[index] >= size
             local.record(0.0 if swamped else error, scale)
             if result.role == "state":
@@ -161,28 +166,62 @@ class Checker:
                     self._silent[role] = self._silent.get(role, True) and size == 0
         local.scales.update(carried)
 
-    def _probe(self, expected: list[Array]) -> list[float]:
-        """How far each result moves when every operator errs at random within its tolerance."""
+    def _probe(self, expected: list[Array], flush: bool) -> list[float]:
+        """How far each result moves when every operator errs at random within its tolerance.
 
-        def disturb(
-            node: Node, inputs: Sequence[Array], outputs: Sequence[Array]
-        ) -> Sequence[Array]:
-            tolerances = [self.local.tolerances[value] for value in node.outputs]
-            if all(allowed is EXACT for allowed in tolerances):
-                return outputs
-            found = []
-            for x, allowed, size in zip(outputs, tolerances, magnitudes(node, inputs, outputs)):
-                if allowed is not EXACT:
-                    # A sum of no terms is exactly 0 in any order.
-                    bound = np.nan_to_num(allowed.of(np.abs(size)), posinf=0) * (size != 0)
-                    x = np.asarray(x + bound * self.rng.uniform(-1, 1, x.shape))
-                found.append(x)
-            return found if self.float64 else reference.rounded(node, inputs, found)
+        With `flush`, elements that are nothing but rounding error become exactly 0. A correct run
+        can give that too, random errors never do, and a test such as `norm > 0` tells them apart.
+        """
+        noise = iter(self._noise() if flush else ())
 
+        def adjust(node: Node, inputs: Sequence[Array], outputs: Sequence[Array]) -> list[Array]:
+            found = self._disturbed(node, inputs, outputs)
+            return [np.where(next(noise), 0, x).astype(x.dtype) for x in found] if flush else found
+
+        return [_distance(a, b)[0] for a, b in zip(self._repeat(adjust), expected)]
+
+    def _noise(self) -> list[Any]:
+        """For each output of each node in turn, the floats that errors move by their own size."""
+        calm: deque[Array | None] = deque()
+        masks: list[Any] = []
+
+        def note(node: Node, inputs: Sequence[Array], outputs: Sequence[Array]) -> Sequence[Array]:
+            outputs = outputs if self.float64 else reference.rounded(node, inputs, outputs)
+            calm.extend([x if x.size <= _FLUSHED and not node.op.exact else None for x in outputs])
+            return outputs
+
+        def mark(node: Node, inputs: Sequence[Array], outputs: Sequence[Array]) -> Sequence[Array]:
+            outputs = self._disturbed(node, inputs, outputs)
+            for x in outputs:
+                was = calm.popleft()
+                masks.append(was is not None and x.dtype.kind == "f" and abs(x - was) > abs(was))
+            return outputs
+
+        self._repeat(note)
+        self._repeat(mark)
+        return masks
+
+    def _repeat(self, adjust: reference.Adjust) -> list[Array]:
+        """The results of all unsharded steps so far, run again."""
         leaves = dict(self.initial)
         for _ in range(self._steps):
-            found = self._advance(leaves, disturb)
-        return [_distance(a, b)[0] for a, b in zip(found, expected)]
+            found = self._advance(leaves, adjust)
+        return found
+
+    def _disturbed(
+        self, node: Node, inputs: Sequence[Array], outputs: Sequence[Array]
+    ) -> list[Array]:
+        tolerances = [self.local.tolerances[value] for value in node.outputs]
+        if all(allowed is EXACT for allowed in tolerances):
+            return list(outputs)
+        found = []
+        for x, allowed, size in zip(outputs, tolerances, magnitudes(node, inputs, outputs)):
+            if allowed is not EXACT:
+                # A sum of no terms is exactly 0 in any order.
+                bound = np.nan_to_num(allowed.of(np.abs(size)), posinf=0) * (size != 0)
+                x = np.asarray(x + bound * self.rng.uniform(-1, 1, x.shape))
+            found.append(x)
+        return found if self.float64 else reference.rounded(node, inputs, found)
 
     def verified(self) -> dict[tuple[str, str], Array]:
         """The inputs and the state as the last committed step left them, by (kind, name)."""

@@ -50,6 +50,10 @@ def compare_with_differences(graph: Graph, seed: int = 0) -> bool:
         else reference.wide(x.load())
         for x in graph.leaves
     }
+    for x, _ in claimed:
+        # 16-bit values often cancel or tie exactly, where a gradient may be a convention.
+        if x.dtype.itemsize == 2 and x in values:
+            values[x] = np.asarray(values[x] * rng.uniform(1 - 1e-3, 1, x.shape))
     with np.errstate(all="ignore"):
         for node in nodes:
             found = reference.evaluate(node, [values[value] for value in node.inputs])

@@ -5,6 +5,7 @@ import pytest
 
 import simparallel as sp
 from simparallel import ops
+from simparallel.testing.cases import check_derivatives
 from tests.networks import normal
 
 
@@ -28,3 +29,19 @@ def test_a_pending_sum_may_be_reduced_after_an_exact_operator(seed):
 
     x, w = normal(3, 48, seed=seed, dtype=np.float32), normal(144, 4, dtype=np.float32)
     assert sp.check(net, x, w, devices=4, rules="any", precision="native")
+
+
+def test_a_norm_that_is_exactly_zero_on_one_side_only_is_no_false_alarm():
+    def net(x):
+        total = ops.ReduceSum().shard(((1, 2),))(x, 1)
+        return x * 2, ops.Greater()(ops.ReduceSum()(total * total), 0.0)
+
+    # Added in order these give 1e-20. Each rank's half swallows its small term, which gives 0.
+    x = np.tile([0.0, 1.0, -1.0, 1e-20], (2, 1))
+    assert sp.simulate(net, x, devices=2).output[1].full().item() is False
+    assert sp.check(net, x, devices=2).unproven == ("the output 1",)
+
+
+def test_16_bit_inputs_that_cancel_exactly_do_not_fail_the_finite_differences():
+    x, y = np.array([[1, 2], [3, 4]], np.float16), np.array([[-1, 2], [5, 1]], np.float16)
+    assert check_derivatives(sp.check(lambda x, y: ops.Xdivy()(x + y, y), x, y, devices=2))
