@@ -5,6 +5,8 @@ import pytest
 
 import simparallel as sp
 from simparallel import ops
+from simparallel.frontend.job import flatten
+from simparallel.testing.campaign import Campaign
 from simparallel.testing.cases import check_derivatives
 from tests.networks import normal
 
@@ -45,3 +47,15 @@ def test_a_norm_that_is_exactly_zero_on_one_side_only_is_no_false_alarm():
 def test_16_bit_inputs_that_cancel_exactly_do_not_fail_the_finite_differences():
     x, y = np.array([[1, 2], [3, 4]], np.float16), np.array([[-1, 2], [5, 1]], np.float16)
     assert check_derivatives(sp.check(lambda x, y: ops.Xdivy()(x + y, y), x, y, devices=2))
+
+
+def test_a_product_that_overflows_on_one_rank_is_a_mismatch_and_is_never_generated():
+    def net(x):
+        return ops.ReduceProd().shard(((2,),))(x, 0)
+
+    with pytest.raises(sp.Mismatch, match="NaN where the unsharded value is not"):
+        sp.check(net, np.array([0, 1, 1e200, 1e200]), devices=2, rules="any")
+    campaign = Campaign(0, ("LogSoftmax", "LayerNorm", "UnsortedSegmentProd"), ("network",))
+    for case in map(campaign.case, range(25)):
+        outputs = flatten(case.simulate().output)
+        assert not any(np.isnan(output.full()).any() for output in outputs), case

@@ -32,6 +32,8 @@ from simparallel.testing.cases.values import revealing
 MAX_OPERATORS = 12
 # A network goes on only from tensors up to this size, and with values up to this magnitude.
 _ELEMENTS, _MAGNITUDE = 6000, 12.0
+# Training on a larger result than this diverges, and takes the second step out of every domain.
+_TRAINABLE, _LOG_OF_PRODUCT = 1e3, 300
 _INTEGERS = Domain(1, 9)
 _ATTEMPTS = 12
 
@@ -264,6 +266,8 @@ class _Builder:
             return None
         if not all(self.has_default(node) for node in nodes if node is not main):
             return None
+        if main and main.rule.reduction == "prod" and any(map(_could_overflow, inputs)):
+            return None
         strategy = out_strategy = None
         if main and takes_strategy(main, self.settings):
             strategy = splits.legal(self.draw, main, self.settings, _weights(inputs), self.layouts)
@@ -300,6 +304,8 @@ class _Builder:
                 first = None if index else self.apply(StopGradient(), [x])
                 continue
             self.unused[x.name] = None
+            if x.array.dtype.kind == "f" and not np.abs(x.array).max() <= _TRAINABLE:
+                self.optimizer = ()
             tame = x.array.size <= _ELEMENTS and x.value.ndim <= 5 and np.isfinite(x.array).all()
             if tame and pooled:
                 self.pool.append(x)
@@ -339,6 +345,13 @@ def _value(x: _Tensor | Operand | float) -> Any:
     if isinstance(x, Operand):
         return Value(x.array.shape, x.array.dtype)
     return x.value if isinstance(x, _Tensor) else x
+
+
+def _could_overflow(x: _Tensor | Operand | float) -> bool:
+    """Whether a product of some of these values could be infinite in one order and not another."""
+    if not isinstance(x, _Tensor) or x.array.dtype.kind != "f":
+        return False
+    return bool(np.log(np.maximum(np.abs(x.array), 1)).sum() > _LOG_OF_PRODUCT)
 
 
 def _weights(inputs: Sequence[Any]) -> dict[int, str]:

@@ -15,6 +15,7 @@ from simparallel.frontend.parameter import Parameter
 from simparallel.frontend.primitive import Primitive
 from simparallel.frontend.tensor import Tensor
 from simparallel.frontend.tracer import Tracer
+from simparallel.graph import current
 from simparallel.host.buffers import Array
 from simparallel.operators import REGISTRY, Operator
 from simparallel.operators.base import Domain
@@ -190,5 +191,7 @@ class _Network(nn.Cell):
             arguments = [tensors[x] if isinstance(x, str) else x for x in step.inputs]
             found = getattr(self, step.name)(*arguments)
             tensors.update(zip(step.outputs, found if isinstance(found, tuple) else (found,)))
+        for node in current().nodes:
+            node.site = None  # no line of the caller's describes a generated network
         outputs = tuple([tensors[name] for name in case._outputs])
         return outputs[0] if len(outputs) == 1 else outputs
