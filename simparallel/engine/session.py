@@ -19,7 +19,7 @@ from simparallel.frontend import driver
 from simparallel.frontend.job import Job, Traced, as_input, is_data, load
 from simparallel.frontend.nn.layers import require_positive
 from simparallel.graph.dtypes import checked
-from simparallel.host import memory
+from simparallel.host import collector, memory
 from simparallel.host.buffers import Array
 from simparallel.layout import Layout, redistribute
 from simparallel.planner import Plan, Settings
@@ -35,6 +35,7 @@ Inputs = Mapping[str, Any] | Sequence[Any]
 class _Added:
     """A graph in a session."""
 
+    @collector.paused()
     def __init__(self, graph: ir.Graph, settings: Settings, bus: SimulatedBus) -> None:
         self.graph, self.plan = graph, Plan(graph, settings)
         self.program = lower(self.plan._partition)

@@ -193,7 +193,7 @@ def _tiling(
                     columns = _planes(x, image, images, channel, channels, first * width)
                 else:
                     held = (image * x[1] + channel) * area, images, x[1] * area, channels, *x[2:]
-                    sweep = _Sweep(*held, first, rows, width, *window, *geometry)
+                    sweep = _Sweep._make((*held, first, rows, width, *window, *geometry))
                     columns = _Matrix(0, positions, tuple(sweep))
                 filters = _Matrix((group * outputs * inputs + skipped) * taps, inputs * taps)
                 slabs.append(_Slab(columns, filters, channels * taps))

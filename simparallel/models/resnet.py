@@ -101,16 +101,16 @@ class ResNet50(nn.Cell):
         self.blocks = nn.SequentialCell(bottlenecks)
         self.mean, self.head = ops.ReduceMean(), nn.Dense(channels, classes)
         if ways is not None:
-            self._distribute(ways)
+            self._distribute(ways, bottlenecks)
 
-    def _distribute(self, ways: Any) -> None:
+    def _distribute(self, ways: Any, bottlenecks: list[_Bottleneck]) -> None:
         if not isinstance(ways, tuple | list) or len(ways) != 2:
             raise TypeError(f"ways must be a pair (batch, channels), not {ways!r}.")
         for count in ways:
             require_positive(ways=count)
         split = _Split(*map(int, ways))
         self.stem.distribute(split)
-        for block in self.blocks:
+        for block in bottlenecks:
             block.distribute(split)
         self.pool.shard((split.images(),))
         self.mean.shard((split.images(),))

@@ -130,8 +130,9 @@ class _Convolution(Operator):
 
     def patches(self, x: Array) -> Array:
         """What each output position reads, `by_group`."""
-        slides = self.slides(x.shape)
-        views = [view for _, _, view in sliding.taps(sliding.padded(x, *slides), *slides)]
+        rows, columns = self.slides(x.shape)
+        padded = sliding.padded(x, rows, columns)
+        views = [view for _, _, view in sliding.taps(padded, rows, columns)]
         return self.by_group(np.stack(views, 2) if len(views) > 1 else views[0])
 
 

@@ -1,5 +1,6 @@
 """Long chains need no recursion, and memory grows no faster than the work."""
 
+import gc
 import tracemalloc
 
 import numpy as np
@@ -21,6 +22,17 @@ def test_a_chain_of_5000_operators_plans_runs_and_checks():
     np.testing.assert_array_equal(run.output.full(), x)
     np.testing.assert_array_equal(run.input_grads[0].full(), np.ones(4))
     assert sp.check(chain, x, devices=2)
+
+
+@pytest.mark.parametrize("enabled", [True, False])
+def test_a_failed_trace_leaves_the_cycle_collector_as_it_was(enabled):
+    try:
+        gc.enable() if enabled else gc.disable()
+        with pytest.raises(ValueError, match="cannot take"):
+            sp.simulate(lambda x: x @ x, np.ones((2, 3)))
+        assert gc.isenabled() == enabled
+    finally:
+        gc.enable()
 
 
 def peak_bytes(batch, layers):
