@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from simparallel import kernels
-from simparallel.graph import Rule, Value, letters
-from simparallel.graph.dtypes import FLOAT64, DType, computable
-from simparallel.operators.base import Array, Draw, Operator, Sample, Shape, floats
+from simparallel.graph import Rule, Spec, Value, letters
+from simparallel.graph.dtypes import FLOAT64, INT32, DType, computable
+from simparallel.operators.base import Array, Domain, Draw, Operator, Sample, Shape, floats
 
 
 class AdamDirection(Operator):
@@ -110,3 +110,10 @@ class Scheduled(Operator):
 
     def kernel(self, step: Array, out: Array) -> None:
         out[...] = self.reference(step)
+
+    def domains(self, step: Value) -> Sequence[Domain | None]:
+        return (Domain(0, len(self.values)),)
+
+    @classmethod
+    def sample(cls, draw: Draw, shape: Shape) -> Sample:
+        return cls((0.5, 0.25, 0.125)), [Spec((), INT32)]

@@ -21,6 +21,7 @@ class Assign(Operator):
 
     writes: ClassVar[dict[int, int]] = {0: 0}
     follows = exact = promotes = True
+    conventional = (0, 1)
 
     def __call__(self, *inputs: Any) -> Any:
         variable, value = inputs
@@ -39,6 +40,10 @@ class Assign(Operator):
 
     def gradient(self, *values: Value) -> tuple[None, None]:
         return None, None
+
+    @classmethod
+    def sample(cls, draw: Draw, shape: Shape) -> Sample:
+        return cls(), [shape, shape]
 
 
 class AssignAdd(Operator):

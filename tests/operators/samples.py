@@ -1,6 +1,5 @@
 """Seeded instances of every operator, and their unsharded outputs and gradients."""
 
-import math
 import random
 import zlib
 
@@ -39,7 +38,7 @@ def _array(rng, spec, domain):
     if spec.dtype.kind == "b":
         return np.asarray(rng.random(spec.shape) < 0.5)
     if not is_float(spec.dtype):
-        low, high = map(math.ceil, domain or (1, 9))
+        low, high = np.ceil(domain or (1, 9)).astype(int)
         return np.asarray(rng.integers(low, high, spec.shape), spec.dtype)
     return np.asarray(rng.uniform(*domain, spec.shape) if domain else rng.normal(size=spec.shape))
 
