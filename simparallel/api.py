@@ -16,6 +16,7 @@ from simparallel.frontend.nn.layers import require_positive
 from simparallel.frontend.nn.optim import Optimizer
 from simparallel.frontend.state import state_of
 from simparallel.frontend.tracer import active
+from simparallel.host import collector
 from simparallel.planner import Plan, Settings
 from simparallel.planner.settings import at_least, one_of
 from simparallel.runtime import Run
@@ -33,7 +34,8 @@ def plan(
     `devices`, `mode`, `rules` and the others in docs/api.md.
     """
     job = _job(net, inputs, optimizer, input_grads, options)
-    return Plan(job.trace().graph, job.settings)
+    with collector.paused():
+        return Plan(job.trace().graph, job.settings)
 
 
 class Simulation:

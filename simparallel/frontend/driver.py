@@ -15,6 +15,7 @@ from simparallel.frontend.job import Job, input_name, is_data, load
 from simparallel.frontend.tensor import Tensor
 from simparallel.frontend.tracer import Known
 from simparallel.graph import Graph
+from simparallel.host import collector
 from simparallel.host.buffers import Array
 from simparallel.planner import Plan
 from simparallel.runtime import Outcome, Run, ShardedArray, Stepper
@@ -56,6 +57,7 @@ def _named(variables: Mapping[str, Any]) -> Iterator[None]:
 class _Trace:
     """One trace of a job, planned and ready to step."""
 
+    @collector.paused()
     def __init__(self, job: Job, bus: Bus, known: Known) -> None:
         self.job, self.traced = job, job.trace(known=known)
         self.graph = self.traced.graph
@@ -200,6 +202,7 @@ def check(
     """Run a job's steps sharded and unsharded, with random upstream gradients, and compare."""
     bus = open_bus(job)
 
+    @collector.paused()
     def prepare(known: Known) -> Checker:
         graph = job.trace(upstream=True, known=known).graph
         checker = Checker(Plan(graph, job.settings), bus, float64=float64, seed=seed)
