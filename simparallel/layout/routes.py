@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+from collections.abc import Iterator
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -22,6 +23,8 @@ from simparallel.layout.layout import (
     extent,
     offsets,
 )
+
+_RECEIVERS = 256
 
 
 class Piece(NamedTuple):
@@ -66,6 +69,39 @@ def routes(shape: Shape, source: Layout, target: Layout) -> tuple[Route, ...]:
         pieces = [Piece(source.ranks[origin + step], *boxes) for step, *boxes in recipes[block]]
         result.append(Route(rank, block, shapes[block], tuple(pieces)))
     return tuple(result)
+
+
+def flows(
+    shape: Shape, source: Layout, target: Layout
+) -> Iterator[tuple[NDArray[np.intp], NDArray[np.intp], NDArray[np.float64]]]:
+    """The senders, receivers and sizes of the pieces of `routes`, some receivers at a time.
+
+    Thousands of ranks exchange millions of pieces, so these are arrays, padded with sizes of 0.
+    """
+    count, axes = len(source.ranks), sum(source.dims, ())
+    positions = {rank: position for position, rank in enumerate(source.ranks)}
+    seats = np.array([positions.get(rank, n % count) for n, rank in enumerate(target.ranks)])
+    origins = seats - np.array(offsets(axes))[np.array(coordinates(count, axes))[seats]]
+    tables = []
+    for dim, size in enumerate(shape):
+        found = _overlaps(
+            source.spans(dim, size), target.spans(dim, size), offsets(source.dims[dim])
+        )
+        table = np.zeros((len(found), max(1, *map(len, found)), 2), np.intp)
+        for row, parts in zip(table, found):
+            for cell, (step, take, _) in zip(row, parts):
+                cell[:] = step, take.stop - take.start
+        tables.append((table, np.array(coordinates(len(target.ranks), target.dims[dim]))))
+    holders, receivers = np.array(source.ranks), np.array(target.ranks)
+    for first in range(0, len(receivers), _RECEIVERS):
+        some = slice(first, first + _RECEIVERS)
+        senders = origins[some, None]
+        sizes = np.ones(senders.shape)
+        for table, blocks in tables:
+            pieces = table[blocks[some]]
+            senders = (senders[:, :, None] + pieces[:, None, :, 0]).reshape(len(pieces), -1)
+            sizes = (sizes[:, :, None] * pieces[:, None, :, 1]).reshape(len(pieces), -1)
+        yield holders[senders], receivers[some, None], sizes
 
 
 def _overlaps(held: Spans, wanted: Spans, steps: list[int]) -> list[list[tuple[int, slice, slice]]]:

@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from simparallel.layout import Move, Shape, extent, routes
+from simparallel.layout import Move, Shape
 from simparallel.layout.layout import Groups
 from simparallel.layout.redistribute import EXCHANGES
+from simparallel.layout.routes import flows
 from simparallel.planner.ledger import Shift
 
 # With more ranks than this, consecutive ones share a cell.
@@ -35,11 +36,10 @@ def traffic(shifts: Iterable[Shift], devices: int) -> dict[str, Any]:
                 key = move.source.with_dims(()), move.axes, move.kind == "broadcast"
                 collectives[key] += move.elements(shape) * itemsize
     for (move, shape), itemsize in exchanges.items():
-        for receiver, _, _, pieces in routes(shape, move.source, move.target):
-            for sender, box, _ in pieces:
-                if sender != receiver:
-                    size = np.prod(extent(box), dtype=float) * itemsize
-                    total[sender // width, receiver // width] += size
+        for senders, receivers, sizes in flows(shape, move.source, move.target):
+            cells = (senders // width * side + receivers // width).ravel()
+            sent = (sizes * (senders != receivers)).ravel() * itemsize
+            total += np.bincount(cells, sent, side * side).reshape(side, side)
     for (layout, axes, from_first), size in collectives.items():
         pairs = _pairs(layout.groups(axes), from_first, width, side)
         total += pairs * (size / max(pairs.sum(), 1))
