@@ -71,6 +71,8 @@ def move_seconds(move: Move, shape: Shape, itemsize: int, cluster: Cluster) -> f
 @lru_cache(maxsize=4096)
 def _crosses_nodes(ranks: range | tuple[int, ...], axes: Axes, per_node: int) -> bool:
     """Whether any ranks that differ only along `axes` are on different nodes."""
+    if per_node > max(ranks):
+        return False
     nodes, positions = np.array(ranks) // per_node, np.arange(len(ranks))
     leaders = positions - sum(positions // stride % size * stride for size, stride in axes)
     return bool((nodes != nodes[leaders]).any())

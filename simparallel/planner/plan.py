@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import cached_property
 from typing import Any, ClassVar
 
 from simparallel.bus import Event
-from simparallel.graph import Graph
+from simparallel.graph import Graph, Node
 from simparallel.planner import cost, search, strategy_file
 from simparallel.planner.hazards import hazards
 from simparallel.planner.ledger import Ledger
@@ -34,6 +34,7 @@ class Plan:
         if settings.strategies:
             strategy_file.impose(settings.strategies, graph)
         chosen = fixed_strategies(graph, settings)
+        _require_applied(settings, chosen)
         self._given = {node for node in chosen if node.strategy is not None}
         self._gap: float | None = None
         if settings.mode == "auto_parallel":
@@ -65,9 +66,9 @@ class Plan:
         """Modelled seconds per step on the `cluster`, on which nothing overlaps."""
         cluster = self._partition.settings.cluster
         return sum(self._ledger.seconds.values()) + sum(
-            cost.move_seconds(x.move, x.reads[0].shape, x.reads[0].dtype.itemsize, cluster)
-            for x in self._program.instructions
-            if isinstance(x, Transfer)
+            cost.move_seconds(move, shift.tensor.shape, shift.tensor.dtype.itemsize, cluster)
+            for shift in self._ledger.shifts
+            for move in shift.moves
         )
 
     @cached_property
@@ -90,12 +91,12 @@ class Plan:
 
     def save_strategies(self, path: str | os.PathLike[str]) -> None:
         """Write the strategies as JSON, which `strategies=` and `--strategies` apply by name."""
-        settings = self._partition.settings
-        unread = settings.mindspore and settings.mode == "auto_parallel"
-        entries = [
-            strategy_file.Named(node.name, strategy, None if unread else node.out_strategy)
-            for node, strategy in self._partition.chosen.items()
-        ]
+        read = _reads_out_strategies(self._partition.settings)
+        entries = []
+        for node, strategy in self._partition.chosen.items():
+            # One that this plan did not read is saved as removed, so that no other mode reads it.
+            out = node.out_strategy if read or node.out_strategy is None else ()
+            entries.append(strategy_file.Named(node.name, strategy, out))
         strategy_file.write(path, entries)
 
     @cached_property
@@ -115,3 +116,23 @@ class Plan:
 
     def __repr__(self) -> str:
         return f"<Plan: {len(self.strategies)} operators on {self.devices} ranks>"
+
+
+def _reads_out_strategies(settings: Settings) -> bool:
+    return not (settings.mindspore and settings.mode == "auto_parallel")
+
+
+def _require_applied(settings: Settings, placed: Iterable[Node]) -> None:
+    """MindSpore passes over some strategies in the code. One given by name must take effect."""
+    names = {node.name for node in placed}
+    for name, _, out_strategy, origin in settings.strategies if settings.partitions else ():
+        if name not in names:
+            raise ValueError(
+                f"{origin}: {name!r} follows its neighbours in {settings.mode} mode, so this "
+                "strategy would be ignored. Remove it, or use auto_parallel mode."
+            )
+        if out_strategy and not _reads_out_strategies(settings):
+            raise ValueError(
+                f"{origin}: MindSpore ignores the out_strategy of {name!r} in auto_parallel mode. "
+                "Remove it, or use semi_auto_parallel mode or rules='any'."
+            )

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from simparallel.graph import Graph
+from simparallel.graph import Graph, Node
 from simparallel.host.files import write_atomically
 
 FORMAT, VERSION = "simparallel-strategies", 1
@@ -21,7 +21,10 @@ _TOKEN = re.compile(r'"(?:[^"\\]|\\.)*"|[{}\[\]:]')
 
 
 class Named(NamedTuple):
-    """One operator's strategy. `origin` says where it was written, for messages."""
+    """One operator's strategy. `origin` says where it was written, for messages.
+
+    An `out_strategy` of None is not mentioned, and an empty one removes that in the code.
+    """
 
     name: str
     strategy: Counts
@@ -121,8 +124,9 @@ def _entry(name: Any, value: Any, origin: str) -> Named:
         raise ValueError(
             f"{origin}: {name!r} needs in_strategy and may have out_strategy, but has {[*value]}."
         )
-    out = value.get("out_strategy")
-    out = None if out is None else _counts(name, out, origin)
+    out = None
+    if "out_strategy" in value:
+        out = () if value["out_strategy"] is None else _counts(name, value["out_strategy"], origin)
     return Named(name, _counts(name, value["in_strategy"], origin), out, origin)
 
 
@@ -144,7 +148,7 @@ def write(path: str | os.PathLike[str], entries: list[Named]) -> None:
     """Save one operator to a line, so that the file is easy to edit and to diff."""
     lines = []
     for name, strategy, out_strategy, _ in entries:
-        both = {"in_strategy": strategy, "out_strategy": out_strategy}
+        both = {"in_strategy": strategy, "out_strategy": out_strategy or None}
         value = json.dumps(strategy if out_strategy is None else both)
         lines.append(f"    {json.dumps(name, ensure_ascii=False)}: {value}")
     head = f'{{\n  "format": "{FORMAT}",\n  "version": {VERSION},\n  "strategies": {{\n'
@@ -166,6 +170,18 @@ def impose(entries: tuple[Named, ...], graph: Graph) -> None:
             )
         if node.adjoint or not node.inputs or (node.op.follows and node.strategy is None):
             raise ValueError(f"{origin}: {node} takes no strategy; it follows its neighbours.")
-        # An out_strategy in the code belongs to the in_strategy beside it.
-        if out_strategy is not None or strategy != node.strategy:
-            node.strategy, node.out_strategy = strategy, out_strategy
+        _replace(node, strategy, out_strategy)
+
+
+def _replace(node: Node, strategy: Counts, out_strategy: Counts | None) -> None:
+    """The layouts and the out_strategy in the code belong to the in_strategy beside them."""
+    # That module imports Settings, which imports this one.
+    from simparallel.planner.given_layouts import INPUTS, OUTPUTS
+
+    # A scalar's empty entry may be left out.
+    same = node.strategy is not None and [*filter(None, strategy)] == [*filter(None, node.strategy)]
+    node.strategy = strategy
+    if not same or out_strategy not in (None, node.out_strategy):
+        node.out_strategy = out_strategy or None
+        stale = (OUTPUTS,) if same else (INPUTS, OUTPUTS)
+        node.attributes = {key: x for key, x in node.attributes.items() if key not in stale}

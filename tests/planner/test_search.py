@@ -223,3 +223,16 @@ def test_a_bad_algorithm_parameter_changes_nothing(options, error, message):
     with pytest.raises(error, match=message):
         parallel.set_algo_parameters(enable_algo_approxi=True, **options)
     assert parallel.get_algo_parameters("enable_algo_approxi") is False
+
+
+@pytest.mark.parametrize("links", [{"intra_node_latency": 10}, {"intra_node_bandwidth": 1}])
+def test_propagation_redistributes_nothing_needless_however_slow_the_reductions(links):
+    options = {"dataset_strategy": "as_used", "search_mode": "sharding_propagation", **AUTO}
+    options |= {"fully_use_devices": False, "cluster": sp.Cluster(**links)}
+    plan = sp.plan(Mlp(middle=((2, 4),)), normal(8, 16), devices=8, **options)
+    assert {event.kind for event in plan.collectives} == {"all_reduce"}
+
+
+def test_a_time_limit_under_mpi_is_refused():
+    with pytest.raises(sp.Unsupported, match="time_limit is not supported with bus='mpi'"):
+        sp.plan(Mlp(), normal(8, 16), devices=8, bus="mpi", time_limit=5, **AUTO)

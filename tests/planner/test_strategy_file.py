@@ -6,7 +6,8 @@ from pathlib import Path
 import pytest
 
 import simparallel as sp
-from simparallel import nn
+from simparallel import nn, ops
+from simparallel.frontend.layouts import Layout
 from tests.networks import Mlp, megatron, normal
 
 VERSION_1 = Path(__file__).with_name("fixtures") / "strategies-version-1.json"
@@ -110,3 +111,37 @@ def test_a_save_that_fails_leaves_the_old_file_and_nothing_else(tmp_path, monkey
         plan(None).save_strategies(path)
     assert [*tmp_path.iterdir()] == [path]
     assert path.read_text("utf-8") == TEXT
+
+
+def test_named_counts_replace_the_layouts_in_the_code(tmp_path):
+    def laid_out():
+        net, layout = Mlp(), Layout((2, 2, 2), ("a", "b", "c"))
+        net.fc1.shard((layout("c", "a"), layout("a", "b")))
+        return net
+
+    edit, own = {"fc1": ((8, 1), (1, 1))}, plan(None, laid_out())
+    assert plan(edit, laid_out()).collectives == plan(edit).collectives
+    own.save_strategies(tmp_path / "own.json")
+    assert plan(tmp_path / "own.json", laid_out()).collectives == own.collectives
+    assert plan(tmp_path / "own.json").collectives != own.collectives
+
+
+def test_an_out_strategy_that_the_search_did_not_read_is_saved_as_removed(tmp_path):
+    net = Mlp()
+    net.fc2.shard(((2, 4), (4, 1)), ((8, 1),))
+    searched = plan(None, net, mode="auto_parallel")
+    searched.save_strategies(tmp_path / "found.json")
+    assert plan(tmp_path / "found.json", net).collectives == searched.collectives
+    assert plan(searched.strategies, net).collectives != searched.collectives
+
+
+def test_a_named_strategy_that_would_be_ignored_is_refused():
+    with pytest.raises(ValueError, match="line 7: MindSpore ignores the out_strategy of 'fc2'"):
+        plan(VERSION_1, mode="auto_parallel")
+
+    def cast(x):
+        return ops.Cast().shard(((1, 8),))(x, sp.float16)
+
+    ((name, strategy),) = plan(None, cast, mode="auto_parallel").strategies.items()
+    with pytest.raises(ValueError, match="follows its neighbours in semi_auto_parallel"):
+        plan({name: strategy}, cast)

@@ -3,6 +3,7 @@
 import html
 import json
 import re
+import sys
 from html.parser import HTMLParser
 from xml.etree import ElementTree
 
@@ -13,6 +14,8 @@ import simparallel as sp
 from simparallel import ops
 from simparallel.layout import drawing
 from simparallel.models.dense import DenseStack
+from simparallel.planner import cost
+from simparallel.planner.program import Transfer
 from simparallel.testing.campaign import Campaign
 from tests.networks import Convolution, Mlp, normal
 from tests.report.samples import MARKUP, marked_up_plan, megatron_plan
@@ -73,6 +76,10 @@ def test_every_view_of_generated_plans_adds_up_to_the_plan():
         assert traffic.sum() == pytest.approx(moved, abs=traffic.size)
         assert not traffic.diagonal().any()
         assert max(map(sum, zip(*found["memory"]["bytes"].values()))) == plan.memory
+        cluster, lowered = sp.Cluster(**found["cluster"]), plan._program.instructions
+        sent = [(x.move, x.reads[0]) for x in lowered if isinstance(x, Transfer)]
+        seconds = sum(cost.move_seconds(m, x.shape, x.dtype.itemsize, cluster) for m, x in sent)
+        assert plan.cost == pytest.approx(totals["compute_seconds"] + seconds, rel=1e-9, abs=0)
         times = [x["seconds"] for x in found["redistributions"]]
         assert times == sorted(times, reverse=True)
         text, page = sp.explain(plan).text(None), Parsed(sp.explain(plan).html()).text
@@ -194,3 +201,15 @@ def test_a_huge_layout_draws_its_first_slices_and_says_so():
     layout = sp.Mesh(a=64, b=64).layout("a", "b")
     assert len(cells(drawing.draw(layout))) == 256
     assert "the first 256 slices" in html.unescape(layout._repr_html_())
+
+
+def test_an_exchange_among_thousands_of_ranks_is_explained_without_listing_its_pieces(monkeypatch):
+    def net(x):
+        return ops.ReLU().shard(((2, 2048),))(ops.ReLU().shard(((2048, 2),))(x))
+
+    monkeypatch.setattr(sys.modules["simparallel.layout.routes"], "Piece", None)
+    x = sp.initializer("zeros", (2048, 2048))
+    plan = sp.plan(net, x, devices=4096, rules="any", dataset_strategy="as_used")
+    found = document(plan)
+    assert found["totals"]["seconds"] == pytest.approx(plan.cost)
+    assert np.sum(found["traffic"]["bytes"]) == found["totals"]["bytes"] > 0.99 * 4 * 2048**2

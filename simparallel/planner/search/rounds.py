@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import NamedTuple
 
-from simparallel.errors import StrategyError
+from simparallel.errors import StrategyError, Unsupported
 from simparallel.graph import Graph, Node
 from simparallel.host.memory import show_bytes
 from simparallel.planner import cost
@@ -35,8 +35,7 @@ class Found(NamedTuple):
 
 def choose(graph: Graph, settings: Settings, fixed: Mapping[Node, Strategy]) -> Found:
     """The cheapest strategies that keep the fixed ones and fit in the memory limit."""
-    # Each MPI process searches for itself, and all must arrive at one plan.
-    clock = Clock(None if settings.bus == "mpi" else settings.time_limit)
+    clock = _clock(settings)
     everything = _all_candidates(graph, settings, fixed)
     if all(len(options) == 1 for options in everything.values()):
         return Found({node: options[0] for node, options in everything.items()}, 0.0)
@@ -52,6 +51,18 @@ def choose(graph: Graph, settings: Settings, fixed: Mapping[Node, Strategy]) -> 
             with suppress(OutOfReach):
                 search.attempt(candidates, Clock(max(clock.left, 10)))
     return search.result(clock)
+
+
+def _clock(settings: Settings) -> Clock:
+    if settings.bus != "mpi":
+        return Clock(settings.time_limit)
+    if settings.time_limit not in (None, Settings.time_limit):
+        raise Unsupported(
+            "time_limit is not supported with bus='mpi': each process searches for itself, and "
+            "they would stop at different plans. Search without MPI, and pass the result as "
+            "strategies=."
+        )
+    return Clock()
 
 
 class _Search:
@@ -74,10 +85,12 @@ class _Search:
         if settings.search_mode == "sharding_propagation":
             # One byte less outweighs any difference in time that strategies can plausibly make.
             touched = sum(math.prod(v.shape) for node in graph.nodes for v in node.outputs)
+            bandwidth = min(cluster.intra_node_bandwidth, cluster.inter_node_bandwidth)
+            latency = max(cluster.intra_node_latency, cluster.inter_node_latency)
             self.byte_seconds = (
                 sum(alone)
-                + touched / min(cluster.memory_bandwidth, cluster.inter_node_bandwidth)
-                + len(graph.nodes) * cluster.inter_node_latency * devices.bit_length()
+                + touched / min(cluster.memory_bandwidth, bandwidth)
+                + len(graph.nodes) * latency * devices.bit_length()
             )
 
     def attempt(self, candidates: Candidates, clock: Clock) -> None:
