@@ -14,6 +14,9 @@ from simparallel.models.dense import DenseStack
 from simparallel.models.gpt import GPT
 from simparallel.models.resnet import ResNet50
 
+# For a model whose given strategies repeat some calculation, which a search would refuse.
+_REPEATING: dict[str, Any] = {"fully_use_devices": False}
+
 
 class Sized(NamedTuple):
     """A network, its usual batch, one example's shapes and dtypes, and the options it needs."""
@@ -34,7 +37,7 @@ def _classifier(network: Any, batch: int, size: int) -> Sized:
 
 
 def _convnet(devices: int, searching: bool) -> Sized:
-    return _classifier(ConvNet(), 4 * devices, 16)
+    return _classifier(ConvNet(), 4 * devices, 16)._replace(options=_REPEATING)
 
 
 def _resnet50(devices: int, searching: bool) -> Sized:
@@ -52,7 +55,7 @@ def _gpt(devices: int, searching: bool) -> Sized:
     network = GPT(
         50304, 1024, layers=12, width=768, heads=12, data=devices // tensor, tensor=tensor
     )
-    return Sized(network, devices, [((1024,), int32)] * 2, network.options)
+    return Sized(network, devices, [((1024,), int32)] * 2, network.options | _REPEATING)
 
 
 # Each takes the number of ranks, and whether a search will choose what strategies it can.

@@ -66,13 +66,13 @@ def run(arguments: argparse.Namespace, console: Console) -> int:
     if arguments.cluster is not None:
         options["cluster"] = _cluster(arguments.cluster)
     Settings(**options)
+    other = _baseline(arguments.against, options)
     _check_outputs(arguments)
-    plan, against = _plan(arguments, options), None
-    if arguments.against is not None:
-        # The other plan is a baseline, and need not fit.
-        other = {key: options[key] for key in options.keys() - {"strategies", "memory_limit"}}
-        other["mode" if arguments.against in MODES else "strategies"] = arguments.against
-        against = _plan(arguments, other)
+    plan = _plan(arguments, options)
+    against = None if other is None else _plan(arguments, other)
+    if plan.gap is None and (against is None or against.gap is None):
+        for key in sorted(options.keys() & {"search_mode", "time_limit"}):
+            raise ValueError(f"{_flag(key)} is for the search, so it needs --mode auto_parallel.")
     explanation = explain(plan, against)
     if arguments.html:
         write_atomically(arguments.html, explanation.html().encode())
@@ -89,18 +89,42 @@ def run(arguments: argparse.Namespace, console: Console) -> int:
     return 0
 
 
+def _flag(key: str) -> str:
+    return f"--{key.replace('_', '-')}"
+
+
+def _baseline(against: str | None, options: dict[str, Any]) -> dict[str, Any] | None:
+    """The options of the plan to compare with, which need not fit."""
+    if against is None:
+        return None
+    if against not in MODES and not Path(against).is_file():
+        raise FileNotFoundError(
+            f"--against takes a strategies file or one of {', '.join(MODES)}, not {against!r}."
+        )
+    other = {key: options[key] for key in options.keys() - {"strategies", "memory_limit"}}
+    other["mode" if against in MODES else "strategies"] = against
+    Settings(**other)
+    return other
+
+
 def _check_outputs(arguments: argparse.Namespace) -> None:
-    """Before a search that may take a minute, and so that no output replaces the script."""
-    taken = (
-        {Path(arguments.target).resolve(): "the script"} if arguments.target not in MODELS else {}
-    )
+    """Before a search that may take a minute, and so that no output replaces an input."""
+    inputs = {
+        "the script": None if arguments.target in MODELS else arguments.target,
+        "the file of --against": None if arguments.against in MODES else arguments.against,
+        "the file of --strategies": arguments.strategies,
+    }
+    taken = {Path(name).resolve(): what for what, name in inputs.items() if name}
     for flag in ("html", "json", "save_strategies"):
-        name, option = getattr(arguments, flag), f"--{flag.replace('_', '-')}"
+        name, option = getattr(arguments, flag), _flag(flag)
         if name is None or (flag, name) == ("json", "-"):
             continue
         path = Path(name).resolve()
-        if path in taken:
+        # A search may fill in the strategies file that it started from.
+        if path in taken and (flag, taken[path]) != ("save_strategies", "the file of --strategies"):
             raise ValueError(f"{option} {name} would overwrite {taken[path]}.")
+        if path.is_dir():
+            raise IsADirectoryError(f"{option} needs the name of a file, not {name!r}.")
         if not path.parent.is_dir():
             raise FileNotFoundError(f"Cannot write {name}: there is no folder {path.parent}.")
         taken[path] = f"the file of {option}"
@@ -112,6 +136,8 @@ def _cluster(text: str) -> Cluster:
         key, _, value = (part.strip() for part in item.partition("="))
         if key not in keys:
             raise ValueError(f"--cluster has no key {key!r}. There are: {', '.join(keys)}.")
+        if key in figures:
+            raise ValueError(f"--cluster has {key} twice.")
         try:
             figures[key] = float(value)
         except ValueError:
@@ -123,6 +149,8 @@ def _plan(arguments: argparse.Namespace, options: dict[str, Any]) -> Plan:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "The search for strategies stopped")  # the text says so
         if arguments.target in MODELS:
+            if "strategies" not in options:  # the model's own, which the user did not write
+                warnings.filterwarnings("ignore", "Strategies are ignored")
             return _of_model(arguments, options)
         if not Path(arguments.target).is_file():
             raise FileNotFoundError(
@@ -151,6 +179,11 @@ class _Planned(BaseException):
 def _of_script(arguments: argparse.Namespace, options: dict[str, Any]) -> Plan:
     if arguments.batch is not None:
         raise ValueError("--batch is for the built-in models; a script has its own inputs.")
+    if options.get("devices") == 1 or options.get("mode") == "stand_alone":
+        raise ValueError(
+            "A script is explained at its first plan on several ranks, so with stand_alone mode or "
+            "--devices 1 it would run to its end."
+        )
     plans: list[Plan] = []
 
     def stop(plan: Plan) -> None:

@@ -111,6 +111,13 @@ def test_every_model_is_explained_at_any_batch(model, capsys):
         (["mlp", "--strategies", "none.json"], "none.json"),
         (["mlp", "--html", "none/plan.html"], "there is no folder"),
         (["train.py", "--html", "train.py"], "would overwrite the script"),
+        (["mlp", "--html", ""], "--html needs the name of a file"),
+        (["mlp", "--against", "auto"], "--against takes a strategies file or one of stand_alone"),
+        (["mlp", "--time-limit", "3"], "--time-limit is for the search"),
+        (["mlp", "--search-mode", "sharding_propagation"], "needs --mode auto_parallel"),
+        (["mlp", "--cluster", "flops=1,flops=2"], "has flops twice"),
+        (["train.py", "--devices", "1"], "it would run to its end"),
+        (["train.py", "--against", "stand_alone"], "it would run to its end"),
         (["train.py", "--batch", "4"], "--batch is for the built-in models"),
         (["train.py", "--skip", "-1"], "--skip must be"),
         (["train.py", "--skip", "2"], "ended after 2 plans"),
@@ -126,3 +133,29 @@ def test_options_override_the_keywords_of_a_scripts_own_call(folder, capsys):
     (folder / "own.py").write_text(f"import simparallel as sp\n{call}\n")
     found = explained(capsys, "own.py", "--devices", "4", "--mode", "auto_parallel")
     assert (found["devices"], found["mode"]) == (4, "auto_parallel")
+
+
+def test_no_report_replaces_a_strategies_file_that_was_read(folder, capsys):
+    assert main(["explain", "mlp", "--save-strategies", "s.json"]) == 0
+    saved = (folder / "s.json").read_text()
+    for option in ("--strategies", "--against"):
+        assert main(["explain", "mlp", option, "s.json", "--json", "s.json"]) == 2
+        assert f"would overwrite the file of {option}" in capsys.readouterr().err
+    assert main(["explain", "mlp", "--strategies", "s.json", "--save-strategies", "s.json"]) == 0
+    assert (folder / "s.json").read_text() == saved
+
+
+@pytest.mark.parametrize("model", ["convnet", "gpt"])
+def test_a_model_with_given_strategies_is_searched_and_compared(model, capsys, recwarn):
+    words = ["--devices", "16", "--mode", "auto_parallel", "--against", "data_parallel"]
+    found = explained(capsys, model, *words)
+    assert found["search"]["gap"] == 0
+    assert "given" in {operator["origin"] for operator in found["operators"]}
+    assert not recwarn.list
+
+
+def test_a_node_may_hold_any_number_of_ranks(capsys):
+    one, huge = (
+        explained(capsys, "mlp", "--cluster", f"ranks_per_node={count}") for count in (8, 1e30)
+    )
+    assert huge["totals"] == one["totals"]
