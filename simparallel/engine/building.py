@@ -5,6 +5,8 @@ from __future__ import annotations
 from contextvars import ContextVar
 from typing import Any
 
+import numpy as np
+
 from simparallel import graph as ir
 from simparallel.errors import Unsupported
 from simparallel.frontend import ops
@@ -12,7 +14,7 @@ from simparallel.frontend.parameter import Parameter
 from simparallel.frontend.primitives.backward import BACKWARD
 from simparallel.frontend.tensor import Tensor
 from simparallel.frontend.tracer import Tracer, active
-from simparallel.graph.dtypes import FLOAT32
+from simparallel.graph.dtypes import FLOAT32, is_float
 from simparallel.host.buffers import Array
 from simparallel.planner import Settings
 
@@ -51,6 +53,7 @@ class Graph:
         if kind is None:
             graph = self._tracer.graph
             graph.results[:0] = [ir.Result("output", *pair) for pair in enumerate(self._outputs)]
+            _require_variables(graph)
             graph.finish()
             _mark_phases(graph)
             self._state = "built"
@@ -59,6 +62,8 @@ class Graph:
         """Say which tensors a run returns."""
         if _open.get() is not self:
             raise ValueError("set_outputs must be called inside the graph's `with` block.")
+        if self._outputs:
+            raise ValueError("This graph already has its outputs. Give them all in one call.")
         for index, tensor in enumerate(tensors):
             if not isinstance(tensor, Tensor):
                 raise TypeError(f"Output {index} must be a tensor, not {type(tensor).__name__}.")
@@ -71,12 +76,25 @@ class Graph:
         return self._tracer.graph
 
 
+def _is_update(node: ir.Node) -> bool:
+    return 0 in node.op.writes and not node.op.follows
+
+
+def _require_variables(graph: ir.Graph) -> None:
+    """An update of anything else would be computed and then lost."""
+    held = {value for versions in graph.versions.values() for value in versions}
+    for node in filter(_is_update, graph.nodes):
+        for operand in node.op.writes:
+            if node.phase == "forward" and node.inputs[operand] not in held:
+                raise TypeError(f"{node} writes to its input {operand}, which must be a Variable.")
+
+
 def _mark_phases(graph: ir.Graph) -> None:
     """Updates and a written-out backward pass follow their operands, as derived ones do."""
     for node in graph.nodes:
         if node.phase != "forward":
             continue
-        if 0 in node.op.writes and not node.op.follows:
+        if _is_update(node):
             node.phase, weight = "update", node.inputs[0]
             for value in [node.inputs[operand] for operand in node.op.writes if operand]:
                 leaves = not (value.node or weight.node or weight.like) and value is not weight
@@ -99,6 +117,8 @@ def _tracer(what: str) -> Tracer:
 def _described(kind: str, name: str, shape: Any, dtype: Any) -> Tensor:
     if not isinstance(name, str) or not name:
         raise TypeError(f"{kind} needs a name as its first argument, not {name!r}.")
+    if shape is None:
+        raise TypeError(f"{kind} {name!r} needs a shape, such as (8, 4).")
     return Tensor(shape=shape, dtype=dtype)
 
 
@@ -135,5 +155,10 @@ def Assign(variable: Variable, value: Any) -> Tensor:
     _tracer("Assign")
     if not isinstance(variable, Parameter):
         raise TypeError(f"Assign writes to a Variable, not to a {type(variable).__name__}.")
+    if isinstance(value, Tensor | np.ndarray) and is_float(value.dtype) > is_float(variable.dtype):
+        raise TypeError(
+            f"Assign would truncate {value.dtype} values to fit {variable.name!r}, which is "
+            f"{variable.dtype}. Use ops.Cast if that is meant."
+        )
     written: Tensor = ops.Assign()(variable, value)
     return written

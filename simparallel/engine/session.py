@@ -85,6 +85,8 @@ class Session:
         self._bus = SimulatedBus(self._settings.devices)
         self._graphs: dict[Hashable, _Added] = {}
         self._declared: dict[str, ir.Spec] = {}
+        # The parameters that bring values of their own, of which a name can have only one.
+        self._parameters: dict[str, Any] = {}
         self._variables: dict[str, ShardedArray] = {}
         self._lock = threading.Lock()
 
@@ -108,8 +110,20 @@ class Session:
                         f"Graph {graph_id!r} has the variable {name!r} as {_show(spec)}, but this "
                         f"session has it as {_show(known)}."
                     )
+            parameters = {
+                name: leaf.variable
+                for name, leaf in built.state.items()
+                if not isinstance(leaf.variable, Variable)
+            }
+            for name, parameter in parameters.items():
+                if self._parameters.get(name, parameter) is not parameter:
+                    raise ValueError(
+                        f"Graph {graph_id!r} and an earlier one have different parameters named "
+                        f"{name!r}. Name them apart, or use one parameter in both."
+                    )
             added = self._graphs[graph_id] = _Added(built, self._settings, self._bus)
             self._declared |= specs
+            self._parameters |= parameters
         return added.plan
 
     def run_graph(self, graph_id: Hashable, inputs: Inputs = ()) -> Run:
@@ -142,17 +156,25 @@ class Session:
         output = outputs[0] if len(outputs) == 1 else outputs
         return Run(output, roles.get("grad", {}), roles["state"], (), trace, added.plan)
 
-    def check_graph(self, graph_id: Hashable, inputs: Inputs = (), *, steps: int = 1) -> Report:
+    def check_graph(
+        self,
+        graph_id: Hashable,
+        inputs: Inputs = (),
+        *,
+        steps: int = 1,
+        randomize: bool | None = False,
+    ) -> Report:
         """Compare runs from the variables' present values with the unsharded ones, in float64.
 
-        It does what `sp.check` does, raises Mismatch likewise, and changes no variable.
+        It does what `sp.check` does with the same `randomize`, and changes no variable.
         """
         require_positive(steps=steps)
         with self._lock:
             graph, sources = copy.copy(self._find(graph_id).graph), self._sources(graph_id, inputs)
         graph.leaves = [leaf._replace(load=sources[leaf.value]) for leaf in graph.leaves]
         graph.state = {leaf.name: leaf for leaf in graph.leaves if leaf.kind == "state"}
-        return driver.check(_Replay(lambda: graph, (), self._settings), steps=steps)
+        job = _Replay(lambda: graph, (), self._settings)
+        return driver.check(job, steps=steps, randomize=randomize)
 
     def _find(self, graph_id: Hashable) -> _Added:
         if graph_id not in self._graphs:

@@ -97,6 +97,11 @@ def test_an_argmax_outside_its_window_is_refused():
         primitive(sp.Tensor(x), sp.Tensor(dy), sp.Tensor(argmax))
 
 
+def test_the_gradient_of_relu_does_not_broadcast():
+    with pytest.raises(ValueError, match="dy and y in one shape"):
+        ops.ReluGrad()(sp.Tensor(X), sp.Tensor(X[0]))
+
+
 def test_a_shape_that_the_convolution_does_not_fit_is_refused():
     primitive, (dy, w), _, _ = input_gradient()
     with pytest.raises(ValueError, match=r"Conv2DBackpropInput.* is 4 where 8 is needed"):

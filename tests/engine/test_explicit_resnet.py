@@ -49,7 +49,9 @@ def test_all_fifty_layers_reach_the_parameters_of_the_cell(ways):
         run, expected = session.run_graph("train", batch), cell.step(*batch)
         np.testing.assert_allclose(run.output.full(), expected.output.full(), rtol=1e-8)
     assert {event.phase for event in run.trace} >= {"forward", "backward"}
-    assert expected.params.keys() - session.variables.keys() == {"learning_rate", "momentum"}
+    assert session.variables.keys() >= {
+        p.name for p in (*model.get_parameters(), *optimizer.moments)
+    }
     for name, held in session.variables.items():
         right = expected.params[name].full()
         np.testing.assert_allclose(held.full(), right, rtol=0, atol=1e-7 * np.abs(right).max())

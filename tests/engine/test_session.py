@@ -152,6 +152,17 @@ def test_building_blocks_say_where_they_belong():
         ops.ReLU()(x)
 
 
+def test_an_update_of_something_that_is_not_a_variable_is_refused():
+    w, v = Variable("w", (2,)), Variable("v", (2,))
+    with pytest.raises(TypeError, match="input 1, which must be a Variable"), Graph():
+        ops.ApplyMomentum()(w, v * 1, 0.1, Data("gradient", (2,)), 0.9)
+
+
+def test_check_graph_replaces_constant_values_when_asked(session):
+    session.run_graph("init")
+    assert session.check_graph("product", [np.ones_like(X)], randomize=None).randomized == ("x",)
+
+
 def test_a_cell_and_its_optimizer_start_from_their_own_values():
     dense = nn.Dense(8, 8, weight_init=sp.Tensor(W), has_bias=False)
     with Graph() as graph:
@@ -172,3 +183,40 @@ def test_check_graph_finds_a_faulty_reduction(session, monkeypatch):
     monkeypatch.setattr(collectives, "reduce", lambda parts, *rest: reduce(parts[1:], *rest))
     with pytest.raises(sp.Mismatch, match="MatMul"):
         session.check_graph("summed", [X])
+
+
+def test_check_graph_keeps_a_constant_variable():
+    variance = Variable("variance", (8, 8))
+    with Graph() as init:
+        Assign(variance, Constant(np.ones((8, 8), np.float32)))
+    with Graph() as scale:
+        scale.set_outputs(Data("x", (8, 8)) / ops.Sqrt()(variance))
+    session = Session(4)
+    session.add_graph("init", init)
+    session.add_graph("scale", scale)
+    session.run_graph("init")
+    assert session.check_graph("scale", [X]).randomized == ()
+
+
+def test_two_cells_never_share_a_weight_by_accident():
+    def applying(cell):
+        with Graph() as graph:
+            graph.set_outputs(cell(Data("x", (8, 8))))
+        return graph
+
+    session, first = Session(4), nn.Dense(8, 8)
+    session.add_graph(0, applying(first))
+    session.add_graph(1, applying(first))
+    with pytest.raises(ValueError, match="different parameters named 'weight'"):
+        session.add_graph(2, applying(nn.Dense(8, 8)))
+
+
+def test_a_second_set_outputs_does_not_drop_the_first():
+    with pytest.raises(ValueError, match="already has its outputs"), Graph() as graph:
+        graph.set_outputs(Data("x", (8,)))
+        graph.set_outputs(Data("y", (8,)))
+
+
+def test_assign_does_not_truncate_floats():
+    with pytest.raises(TypeError, match="truncate float32 values to fit 'count'"), Graph():
+        Assign(Variable("count", (8, 8), np.int32), Constant(W))

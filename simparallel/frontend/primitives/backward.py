@@ -83,6 +83,12 @@ class ReluGrad(Primitive):
 
     _operator = channel.ReluGrad
 
+    def _trace(self, tracer: Tracer, *args: Any, **kwargs: Any) -> Any:
+        shapes = [getattr(x, "shape", ()) for x in args]
+        if len(set(shapes)) > 1:
+            raise ValueError(f"ReluGrad needs dy and y in one shape, not {shapes}.")
+        return super()._trace(tracer, *args, **kwargs)
+
 
 class BiasAddGrad(Primitive):
     """The sum of dy over every dimension but the channels."""
