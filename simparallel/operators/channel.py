@@ -102,6 +102,7 @@ class BiasAddGrad(Operator):
 
     public = False
     linear = True
+    ndims = range(2, 5)
 
     def __post_init__(self) -> None:
         require_nchw(self.data_format)
@@ -121,6 +122,10 @@ class BiasAddGrad(Operator):
 
     def gradient(self, dout: Value, out: Value, again: Value) -> Value:
         return Spread(dout.shape, other_than_channels(dout.ndim), False)(again)
+
+    @classmethod
+    def sample(cls, draw: Draw, shape: Shape) -> Sample:
+        return cls(), [shape]
 
 
 def _leaky(x: float, slope: float) -> float:

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from simparallel import kernels
-from simparallel.graph import Rule, Value
+from simparallel.graph import Rule, Spec, Value
 from simparallel.graph.dtypes import INT32, DType
 from simparallel.operators import sliding
 from simparallel.operators.base import (
     Array,
+    Domain,
     Draw,
     Operator,
     Sample,
@@ -170,6 +172,22 @@ class MaxPoolGradWithArgmax(_Pool):
             ).any():
                 raise ValueError("MaxPoolGradWithArgmax was given an argmax outside its window.")
         kernels.pool.maximum_gradient(dy, argmax, dx, *at.offset(3)[2:], at.shape(3)[3])
+
+    def domains(self, x: Value, *rest: Value) -> Sequence[Domain | None]:
+        """Each argmax lies in the last row of its window, which is one range of places."""
+        rows, columns = self.slides(x.shape)
+        top, left = (np.arange(s.count) * s.stride - s.before for s in (rows, columns))
+        row = (np.minimum(top + rows.taps, rows.size) - 1)[:, None] * columns.size
+        low: Any = row + np.maximum(left, 0)
+        return None, None, Domain(low, row + np.minimum(left + columns.taps, columns.size))
+
+    @classmethod
+    def sample(cls, draw: Draw, shape: Shape) -> Sample:
+        found: Any = MaxPool.sample(draw, shape)
+        pool = found[0]
+        pooled = (*shape[:2], *[slide.count for slide in pool.slides(shape)])
+        op = cls(pool.kernel_size, pool.strides, pool.pad_mode)
+        return op, [shape, pooled, Spec(pooled, INT32)]
 
 
 class AvgPool(_Pool):
