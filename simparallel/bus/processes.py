@@ -7,6 +7,7 @@ roll call with that news, and every process then raises.
 from __future__ import annotations
 
 import atexit
+import os
 import sys
 import threading
 import time
@@ -30,6 +31,9 @@ _PASSED_ON = (ValueError, TypeError, IndexError, errors.TooLarge, errors.Unsuppo
 @cache
 def world() -> Processes:
     """This job's processes. The first call starts MPI."""
+    # MPICH otherwise spins while it waits, which starves processes that share a core.
+    os.environ.setdefault("MPIR_CVAR_CH4_PROGRESS_THROTTLE", "1")
+    os.environ.setdefault("MPIR_CVAR_CH4_PROGRESS_THROTTLE_NO_PROGRESS_COUNT", "100")
     try:
         from mpi4py import MPI
     except (ImportError, RuntimeError) as error:

@@ -18,7 +18,9 @@ class Draw:
         self.integer, self.choice = self.random.randint, self.random.choice
 
     def size(self):
-        return self.random.choice([2, 4, 6, 8])
+        return self.random.choice(
+            [2, 4, 6]
+        )  # so that a whole tensor's sum is conclusive in float32
 
 
 def sample(name, seed):
