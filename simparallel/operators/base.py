@@ -105,6 +105,9 @@ class Operator:
     # expand(*inputs) applies simpler operators, if it has no kernel or a coupled factor is split.
     expand: ClassVar[Any] = None
 
+    if TYPE_CHECKING:  # or mypy takes the classes themselves for unhashable
+        __hash__: ClassVar[Any]
+
     def __init_subclass__(cls) -> None:
         if any("ClassVar" not in str(kind) for kind in inspect.get_annotations(cls).values()):
             dataclasses.dataclass(frozen=True)(cls)
