@@ -121,6 +121,10 @@ class Primitive:
                 or set(kwargs) - set(op.arguments)
             ):
                 raise TypeError(f"{self.name} takes {count} tensors and then {op.arguments}.")
+            for name in op.arguments:
+                unset = name not in kwargs and getattr(op, name) == getattr(type(op), name)
+                if unset and name not in getattr(op, "optional", ()):
+                    raise TypeError(f"{self.name} needs its argument {name!r}.")
             op, args = dataclasses.replace(op, **kwargs), args[:count]
         elif kwargs:
             raise TypeError(f"{self.name} takes its tensors by position, not as {list(kwargs)}.")

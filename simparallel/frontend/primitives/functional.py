@@ -51,11 +51,23 @@ _PRIMITIVES = {name: name.title().replace("_", "") for name in _REGULAR.split()}
     "tensor_slice": "Slice",
     "tensor_sub": "Sub",
 }
+
+
+def _make_range(*bounds: int) -> tuple[int, ...]:
+    """`range`, as a tuple."""
+    return tuple(range(*bounds))
+
+
+def _make_tuple(*items: Any) -> tuple[Any, ...]:
+    """Its arguments, as a tuple."""
+    return items
+
+
 # MindSpore's names for what Python does itself.
 _PYTHON: dict[str, Callable[..., Any]] = {
     "list_len": len,
-    "make_range": lambda *bounds: tuple(range(*bounds)),
-    "make_tuple": lambda *items: items,
+    "make_range": _make_range,
+    "make_tuple": _make_tuple,
     "matmul": operator.matmul,
     "tuple_getitem": operator.getitem,
     "tuple_len": len,

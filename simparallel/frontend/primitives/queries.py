@@ -27,87 +27,87 @@ __all__ = [
 
 
 class _Query(Primitive):
-    answer: Callable[..., Any]
+    _answer: Callable[..., Any]
 
     def __init__(self) -> None:
         """It has no attributes."""
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self.answer(*args, **kwargs)
+        return self._answer(*args, **kwargs)
 
 
 class Shape(_Query):
     """A tensor's global shape."""
 
-    def answer(self, x: Tensor) -> tuple[int, ...]:
+    def _answer(self, x: Tensor) -> tuple[int, ...]:
         return x.shape
 
 
 class DType(_Query):
     """A tensor's dtype."""
 
-    def answer(self, x: Tensor) -> Any:
+    def _answer(self, x: Tensor) -> Any:
         return x.dtype
 
 
 class Rank(_Query):
     """A tensor's number of dimensions."""
 
-    def answer(self, x: Tensor) -> int:
+    def _answer(self, x: Tensor) -> int:
         return x.ndim
 
 
 class Size(_Query):
     """A tensor's number of elements."""
 
-    def answer(self, x: Tensor) -> int:
+    def _answer(self, x: Tensor) -> int:
         return x.size
 
 
 class Depend(_Query):
     """Its first argument. Writes happen in the order of the trace, so nothing need wait."""
 
-    def answer(self, value: Any, expr: Any) -> Any:
+    def _answer(self, value: Any, expr: Any) -> Any:
         return value
 
 
 class Partial(_Query):
     """A function with its first arguments bound."""
 
-    def answer(self, function: Callable[..., Any], *args: Any) -> Callable[..., Any]:
+    def _answer(self, function: Callable[..., Any], *args: Any) -> Callable[..., Any]:
         return functools.partial(function, *args)
 
 
 class Zeros(_Query):
     """Zeros of a shape and a dtype."""
 
-    def answer(self, shape: Any, dtype: Any) -> Any:
+    def _answer(self, shape: Any, dtype: Any) -> Any:
         return primitive_for(Fill)()(dtype, shape, 0)
 
 
 class Ones(_Query):
     """Ones of a shape and a dtype."""
 
-    def answer(self, shape: Any, dtype: Any) -> Any:
+    def _answer(self, shape: Any, dtype: Any) -> Any:
         return primitive_for(Fill)()(dtype, shape, 1)
 
 
 class ScalarToTensor(_Query):
     """A Python number as a 0-d tensor."""
 
-    def answer(self, x: float, dtype: Any = FLOAT32) -> Tensor:
+    def _answer(self, x: float, dtype: Any = FLOAT32) -> Tensor:
         return Tensor(x, dtype)
 
 
 class ScalarToArray(_Query):
     """A Python number as a 0-d tensor of int32 or float32."""
 
-    def answer(self, x: float) -> Tensor:
+    def _answer(self, x: float) -> Tensor:
         return Tensor(x, INT32 if isinstance(x, int) else FLOAT32)
 
 
 class TupleToArray(_Query):
     """A tuple of Python numbers as a tensor of int32 or float32."""
 
-    def answer(self, x: tuple[float, ...]) -> Tensor:
+    def _answer(self, x: tuple[float, ...]) -> Tensor:
         return Tensor(x, INT32 if all(isinstance(item, int) for item in x) else FLOAT32)
