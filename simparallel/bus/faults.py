@@ -57,6 +57,8 @@ def inject_fault(
     ):
         if value not in options:
             raise ValueError(f"{name} must be one of {', '.join(options)}, not {value!r}.")
+    if not isinstance(operator, str | None):
+        raise TypeError(f"operator must be a path in the network, such as 'fc1', not {operator!r}.")
     if min(operators.index(nth), operators.index(rank or 0)) < 0:
         raise ValueError(f"nth and rank must be at least 0, not {nth} and {rank}.")
     if interceptor.get():
@@ -66,6 +68,8 @@ def inject_fault(
     def carry(bus: Bus, planned: Collective, shards: Shards, cause: Cause) -> tuple[Shards, int]:
         if len(bus.hosted) < bus.devices:
             raise Unsupported("Faults are injected only on the simulated bus.")
+        if rank is not None and rank >= bus.devices:
+            raise ValueError(f"There is no rank {rank} among {bus.devices} to inject a fault at.")
         clean, size = bus.carry(planned, shards)
         wanted = zip((collective, operator, phase), (planned.kind, *cause))
         if injection.event or planned.kind == "slice" or any(a and a != b for a, b in wanted):

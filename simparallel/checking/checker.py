@@ -137,6 +137,7 @@ class Checker:
         local, slots = self.local, self.stepper.program.results
         spread, probes = [0.0] * len(expected), 0
         carried: dict[Value, float] = {}
+        only_writes = all(x.role in ("state", "guard", "print") for x in self.graph.results)
         for index, (result, slot) in enumerate(zip(self.graph.results, slots)):
             where, shards = _where(result), outcome.results[index]._shards
             actual = reference.wide(local.whole(slot, shards, where))
@@ -161,8 +162,8 @@ class Checker:
             if result.role not in ("guard", "print") and (node is None or node.inputs):
                 if swamped or size == 0:
                     self._unproven[f"t{where[0][1:]}"] = None
-                if result.role != "state":
-                    role = "output" if result.role == "output" else "gradient"
+                if result.role != "state" or only_writes:
+                    role = {"output": "output", "state": "new value"}.get(result.role, "gradient")
                     self._silent[role] = self._silent.get(role, True) and size == 0
         local.scales.update(carried)
 

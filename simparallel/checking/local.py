@@ -21,7 +21,7 @@ from simparallel.checking.tolerance import (
     tolerance,
 )
 from simparallel.graph import Node, Value
-from simparallel.graph.dtypes import DType, is_float
+from simparallel.graph.dtypes import FLOAT64, DType, is_float
 from simparallel.host.buffers import Array, Buffers
 from simparallel.layout import ways
 from simparallel.planner.program import Finished, Slot
@@ -69,7 +69,10 @@ class LocalCheck(ShardCheck):
         inherited = 0.0
         if op.exact or op.additive or node.phase == "update":
             inherited = max([self.scales.get(value, 0.0) for value in node.inputs], default=0.0)
-        for value, bound, (error, scale) in zip(node.outputs, allowed, errors):
+        for value, (slot, _), bound, (error, scale) in zip(node.outputs, held, allowed, errors):
+            # Among subnormal numbers the floor can hide a term, however small `relative` is.
+            if 0 < scale <= bound.floor * node.rule.terms and slot.dtype != FLOAT64:
+                self.too_coarse = self.too_coarse or (node, slot.dtype)
             self.tolerances[value], self.scales[value] = bound, max(scale, inherited)
             self.budget, self.floor = self.budget + bound.relative, self.floor + bound.floor
             self.record(error, scale)

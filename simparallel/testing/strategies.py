@@ -117,6 +117,8 @@ def layouts(
     """Layouts that can hold a tensor of this shape. With `partial` some have a pending sum."""
     one_of("split", split or SPLITS[0], SPLITS)
     shape, on = tuple(shape), meshes() if mesh is None else mesh
+    for size in shape:
+        require_positive(size=size)
 
     def make(draw: _Drawn) -> Layout:
         chosen = draw.value(on), len(shape), shape, placing.convention(draw, split)

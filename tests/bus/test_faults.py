@@ -83,3 +83,10 @@ def test_a_bad_argument_is_named(fault, where, words):
 def test_faults_do_not_nest():
     with sp.inject_fault("drop"), pytest.raises(sp.Unsupported), sp.inject_fault("corrupt"):
         pass
+
+
+def test_a_fault_that_can_never_strike_is_refused():
+    with pytest.raises(ValueError, match="no rank 4 among 4"), sp.inject_fault("drop", rank=4):
+        sp.check(product, X, W, devices=4)
+    with pytest.raises(TypeError, match="a path"), sp.inject_fault("drop", operator=ops.MatMul):
+        pass

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import simparallel as sp
-from simparallel import nn, ops
+from simparallel import engine, nn, ops
 from simparallel.checking.compare import within
 from simparallel.checking.data import spaced
 from simparallel.checking.tolerance import Tolerance
@@ -187,3 +187,25 @@ def test_drawn_values_have_both_signs_and_no_near_ties(size):
     values = spaced(np.random.default_rng(size), (size,), -1, 1)
     assert values.min() < 0 < values.max()
     assert np.diff(np.sort([0, *values])).min() >= 0.5 / (size + 1)
+
+
+def test_a_wrong_product_among_subnormal_numbers_is_not_called_checked(monkeypatch):
+    x, w = normal(8, 16).astype(np.float16), normal(16, 8, seed=1).astype(np.float16)
+    assert sp.check(product, x, w, devices=8, precision="native")
+    spoil(monkeypatch, "MatMul", lambda out: out.shape == (8, 8) and out.__imul__(0.5))
+    tiny = np.float16(2e-4)
+    report = sp.check(product, x * tiny, w * tiny, devices=8, precision="native")
+    assert report.verdict == "inconclusive" and "MatMul" in report.reason
+
+
+def test_a_step_that_only_writes_is_judged_by_what_it_writes():
+    def verdict(x):
+        with engine.Graph() as graph:
+            engine.Assign(engine.Variable("v", (8, 4)), engine.Data("x", (8, 4)) * 2)
+        session = engine.Session(4)
+        session.add_graph(0, graph)
+        return session.check_graph(0, [x.astype(np.float32)]).verdict
+
+    assert verdict(normal(8, 4)) == "checked"
+    with pytest.raises(sp.Inconclusive, match="Every new value is zero"):
+        verdict(normal(8, 4) * np.inf)

@@ -195,3 +195,14 @@ def test_only_compilation_is_off_the_clock(compiling):
         else:
             with pytest.raises(Exception, match="deadline"):
                 slow()
+
+
+@seeded
+@given(sps.shardings(megatron(), normal(8, 16), keep=True))
+def test_the_drawn_device_count_has_room_for_kept_strategies(sharding):
+    assert sharding.plan().strategies["fc1"] == ((2, 1), (1, 4))
+
+
+def test_no_layout_is_drawn_for_an_impossible_shape():
+    with pytest.raises(ValueError, match="positive"):
+        sps.layouts((4, -1))

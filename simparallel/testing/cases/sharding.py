@@ -77,7 +77,7 @@ class Sharder:
 
     def draw(self, draw: Source) -> Sharding:
         """Raises StrategyError if some operator has no legal strategy with the drawn options."""
-        options = splits.options(draw, self.given, plain=True)
+        options = self._with_room(splits.options(draw, self.given, plain=True))
         graph, settings = self._traced(options)
         names = {leaf.value: name for name, leaf in graph.state.items()}
         chosen: dict[str, Strategy] = {}
@@ -109,6 +109,30 @@ class Sharder:
             if strategy and strategies.is_legal(node, strategy, settings, settings.stage_devices):
                 splits.settle(node, strategy, settings, held, layouts)
         return Sharding(self.network, self.inputs, chosen, options)
+
+    def _with_room(self, options: dict[str, Any]) -> dict[str, Any]:
+        """The options, with a drawn device count replaced if the kept strategies do not fit it."""
+        if "devices" in self.given or not (misfit := self._misfit(options)):
+            return options
+        for devices in sorted({*splits.DEVICES[options["rules"]], 24, 32, 64}):
+            if not self._misfit(other := {**options, "devices": devices}):
+                return other
+        raise StrategyError(
+            f"The strategy that {misfit} keeps fits none of the device counts that are drawn. "
+            "Give devices=.",
+            operator=misfit.kind,
+            name=misfit.name,
+        )
+
+    def _misfit(self, options: Mapping[str, Any]) -> Node | None:
+        graph, settings = self._traced(options)
+        for node in filter(self._is_kept, graph.nodes):
+            strategy = takes_strategy(node, settings) and strategies.given(node)
+            if strategy and not strategies.is_legal(
+                node, strategy, settings, settings.stage_devices
+            ):
+                return node
+        return None
 
     def _is_kept(self, node: Node) -> bool:
         """An out_strategy fits only the strategy that it was written for."""
