@@ -66,6 +66,11 @@ class LocalCheck(ShardCheck):
         if sizes is None and (rows := _band_rows(node)):
             errors = self._in_bands(node, inputs, held, allowed, rows, where)
         errors = errors or self._at_once(node, inputs, held, allowed, sizes, where)
+        if node.phase == "forward" and held[0][0].dtype != FLOAT64 and allowed[0] is not EXACT:
+            # Terms can cancel so far that the bound is as large as what is left of them.
+            size = np.abs(reference.wide(self.whole(*held[0], where))).max()
+            if 0 < size <= 4 * allowed[0].relative * errors[0][1]:
+                self.too_coarse = self.too_coarse or (node, held[0][0].dtype)
         inherited = 0.0
         if op.exact or op.additive or node.phase == "update":
             inherited = max([self.scales.get(value, 0.0) for value in node.inputs], default=0.0)

@@ -162,7 +162,7 @@ def _show_coverage(campaign: Campaign, tally: Tally, console: Console) -> None:
     lines = textwrap.fill(f"Cases by operator: {reached or 'none'}", console.width)
     console.print(lines.replace("\0", " "))
     wanted = {kind.__name__ for kind in catalogue.enrolled(campaign.operators)}
-    if missed := sorted(wanted - set(tally.operators)):
+    if campaign.kinds != ("illegal",) and (missed := sorted(wanted - set(tally.operators))):
         console.print(textwrap.fill(f"Not reached: {', '.join(missed)}", console.width))
     verdicts = ", ".join(f"{count} {name}" for name, count in tally.verdicts.most_common())
     console.print(

@@ -13,6 +13,7 @@ from simparallel.checking import Report
 from simparallel.errors import Mismatch, StrategyError
 from simparallel.graph import Blocks, Node, Window
 from simparallel.layout import Layout
+from simparallel.planner.partition import Partition
 from simparallel.planner.placement import Placement
 from simparallel.planner.program import Compute
 from simparallel.testing.cases import Case, build, catalogue
@@ -76,7 +77,7 @@ class Tally:
         found = {kind for pair in placements.items() for kind in _split_kinds(*pair)}
         settings = report.plan._partition.settings
         found.update(["pipeline stages"] * (settings.pipeline_stages > 1))
-        found.update(["sharded optimizer"] * settings.enable_parallel_optimizer)
+        found.update(["sharded optimizer"] * _shards_state(report.plan._partition))
         self.splits.update(found)
 
 
@@ -191,6 +192,16 @@ def _edits(tape: Tape) -> Iterator[Tape]:
                     edit[section][place] = divisor and max(choice - 1, 0) // divisor
                     if choice:
                         yield edit
+
+
+def _shards_state(partition: Partition) -> bool:
+    """Whether the optimizer's sharding has left some parameter with fewer copies than its user."""
+    state = {leaf.value for leaf in partition.graph.state.values()}
+    return partition.settings.enable_parallel_optimizer and any(
+        value in state and partition.home(value).copies < layout.copies
+        for node in partition.chosen
+        for value, layout in zip(node.inputs, partition.placements[node].inputs)
+    )
 
 
 def _split_kinds(node: Node, placement: Placement) -> Iterator[str]:

@@ -100,7 +100,7 @@ def meshes(
 def shapes(
     min_dims: int = 1, max_dims: int = 4, layout: Layout | None = None
 ) -> st.SearchStrategy[Shape]:
-    """Small shapes with distinct sizes; or, given a `layout`, shapes that it can hold."""
+    """Small shapes, with distinct sizes up to 4 dimensions; or shapes that a `layout` can hold."""
     if not 0 <= min_dims <= max_dims:
         raise ValueError(f"There is no number of dimensions from {min_dims} to {max_dims}.")
     if layout is not None:

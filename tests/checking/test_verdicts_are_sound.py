@@ -209,3 +209,9 @@ def test_a_step_that_only_writes_is_judged_by_what_it_writes():
     assert verdict(normal(8, 4)) == "checked"
     with pytest.raises(sp.Inconclusive, match="Every new value is zero"):
         verdict(normal(8, 4) * np.inf)
+
+
+@pytest.mark.parametrize(("mean", "verdict"), [(1, "checked"), (1e6, "inconclusive")])
+def test_cancellation_that_leaves_less_than_the_bound_is_inconclusive(mean, verdict):
+    x = (normal(4, 8) + mean).astype(np.float32)
+    assert sp.check(nn.LayerNorm((8,)), x, devices=2, precision="native").verdict == verdict
