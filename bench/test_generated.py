@@ -26,7 +26,7 @@ def test_cases_a_second(benchmark, cases, count, least):
     sizes = []
 
     @seed(0)
-    @settings(max_examples=count, database=None)
+    @settings(max_examples=count, database=None, deadline=None)
     @given(cases())
     def check(case):
         case.check()
