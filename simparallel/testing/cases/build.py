@@ -80,7 +80,9 @@ def network(
     for turn in range(2 * most):
         if len(builder.steps) >= most or not draw.section(most if turn else 0):
             break
-        builder.extend(catalogue.operator(draw, kinds), most)
+        # A reshape decides which splits survive, so networks have many.
+        reshapes = builder.steps and Reshape in kinds and draw.one_in(4)
+        builder.extend(Reshape if reshapes else catalogue.operator(draw, kinds), most)
     if not builder.steps:
         builder.begin(catalogue.operator(draw, kinds))
     case = builder.case(arrives)
