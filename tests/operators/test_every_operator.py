@@ -1,13 +1,14 @@
 """What holds for every operator. Defining `sample` enrols one."""
 
+import dataclasses
 import random
 
 import numpy as np
 import pytest
 
 import simparallel as sp
-from simparallel.frontend.primitive import primitive_for
 from simparallel.planner import Settings, strategy
+from simparallel.testing import cases
 from tests.operators.samples import Unsharded, every_operator, sample
 
 
@@ -42,8 +43,8 @@ def checks(name, seed, dtype, count, **options):
     choices = [None]
     if node and not op.follows:
         choices = strategy.legal(node, Settings(**options), options["devices"])
-    primitive = object.__new__(primitive_for(type(op)))
-    primitive._op = op
+    attributes = {field.name: getattr(op, field.name) for field in dataclasses.fields(op)}
+    primitive = cases.primitive(name, **attributes)
 
     def net(*inputs):
         found = primitive(*inputs)

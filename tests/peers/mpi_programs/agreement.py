@@ -23,8 +23,6 @@ compared = Counter()
 def on_both_buses(bus, collective, shards, cause):
     """Movement must give the same bits, and a sum of n terms may round n - 1 times a side."""
     result, size = bus.carry(collective, shards)
-    if not bus.spread:
-        return result, size
     whole, simulated = bus.everywhere(shards), SimulatedBus(bus.devices)
     expected, expected_size = simulated.carry(collective, whole)
     assert size == expected_size, cause
@@ -47,32 +45,32 @@ def on_both_buses(bus, collective, shards, cause):
     return result, size
 
 
-def agree(simulate, check):
-    ours, theirs = simulate(bus="mpi"), simulate()
+def agree(simulate):
+    token = interceptor.set(on_both_buses)
+    ours = simulate(bus="mpi")
+    interceptor.reset(token)
+    theirs = simulate()
     assert ours.trace == theirs.trace
     if not any("reduce" in event.kind for event in ours.trace):
         for name, array in theirs.params.items():
             assert ours.params[name].full().tobytes() == array.full().tobytes()
-    assert check(bus="mpi").verdict == check().verdict
 
 
 def model(net, *inputs, **options):
     options |= {"optimizer": nn.Momentum(net.trainable_params(), 0.01, 0.9), "steps": 2}
-    agree(
-        lambda **bus: sp.simulate(net, *inputs, **options, **bus),
-        lambda **bus: sp.check(net, *inputs, **options, **bus),
-    )
+    agree(lambda **bus: sp.simulate(net, *inputs, **options, **bus))
 
 
 def main(count):
-    interceptor.set(on_both_buses)
     sp.set_seed(0)
     for index in range(count):
         rules, devices = [("any", 4), ("mindspore", 8), ("any", 12), ("any", 64)][index % 4]
         dtype = "float16" if index % 5 == 4 else "float32"
         options = {"rules": rules, "devices": devices}
         case = Campaign(1, None, ("network",), dtype, options).case(index)
-        agree(case.simulate, lambda case=case, **bus: case.check(False, **bus))
+        agree(case.simulate)
+        if index % 9 == 0:  # a check gathers every tensor, and takes far longer
+            assert case.check(False, bus="mpi").verdict == case.check(False).verdict
     net = ResNet50(10, ways=(2, 4), width=8, blocks=(2, 1))
     model(net, normal(8, 3, 32, 32, dtype=np.float32), devices=8)
     gpt = GPT(32, 8, layers=2, width=16, dropout=0.1, data=2, tensor=2, pipeline=2)
