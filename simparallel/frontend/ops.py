@@ -22,6 +22,9 @@ class OneHot(Primitive):
 
     _operator = loss.OneHot
 
+    def __init__(self, axis: int = -1) -> None:
+        super().__init__(axis)
+
     def _trace(
         self, tracer: Tracer, indices: Any, depth: int, on_value: Any, off_value: Any
     ) -> Any:  # type: ignore[override]

@@ -34,7 +34,10 @@ def fixed_strategies(graph: Graph, settings: Settings) -> dict[Node, Strategy]:
     devices = settings.devices
     if not settings.partitions:
         if any(node.strategy is not None for node in graph.nodes):
-            warnings.warn(f"Strategies are ignored in {settings.mode} mode.", stacklevel=2)
+            message = f"Strategies are ignored in {settings.mode} mode."
+            if settings.mode == "stand_alone":
+                message += " A cell runs in it until set_auto_parallel() marks it."
+            warnings.warn(message, stacklevel=2)
         return {}
     if settings.mindspore and not (devices in (1, 2, 4) or (devices % 8 == 0 and devices <= 4096)):
         raise StrategyError(
