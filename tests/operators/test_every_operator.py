@@ -79,7 +79,7 @@ def checks(name, seed, dtype, count, **options):
     ids=["uneven-float64", "mindspore-float32"],
 )
 def test_legal_strategies_match_the_reference(name, dtype, options):
-    reports = [report for seed in range(4) for report in checks(name, seed, dtype, 3, **options)]
+    reports = [report for seed in range(6) for report in checks(name, seed, dtype, 2, **options)]
     # On finite inputs these give only zeros; test_special_values.py has their other cases.
     assert bool(reports) != (name in ("IsInf", "IsNan", "ZerosLike"))
     assert all(reports)
