@@ -11,7 +11,6 @@ from simparallel.operators import REGISTRY
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-PEERS = re.compile(r"^\s*(import|from) (torch|jax)\b", re.MULTILINE)
 CALL_THE_TESTS = """
 for _name, _item in list(globals().items()):
     if _name.startswith("test_"):
@@ -25,22 +24,13 @@ def code_of(page):
     )
 
 
-def pages_with_code(peers):
-    pages = [page for page in PAGES if code_of(page) and bool(PEERS.search(code_of(page))) == peers]
-    return pytest.mark.parametrize("page", pages, ids=[page.name for page in pages])
-
-
-def run_examples(page, folder):
-    script = folder / f"{page.stem.replace('-', '_')}_examples.py"
+@pytest.mark.parametrize("page", list(filter(code_of, PAGES)), ids=lambda page: page.name)
+def test_the_examples_run(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    script = tmp_path / f"{page.stem.replace('-', '_')}_examples.py"
     script.write_text(code_of(page) + CALL_THE_TESTS)
     with mock.patch.dict(REGISTRY):  # a page may define operators
         runpy.run_path(str(script))
-
-
-@pages_with_code(peers=False)
-def test_the_examples_run(page, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    run_examples(page, tmp_path)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=[page.name for page in PAGES])

@@ -48,7 +48,9 @@ def batch_norm(op, x, gamma, beta, mean, variance):
 
 
 def layer_norm(op, x, gamma, beta):
-    return F.layer_norm(x, x.shape[op.begin_norm_axis :], eps=op.epsilon) * gamma + beta
+    axes = tuple(range(op.begin_norm_axis, x.ndim))
+    y = F.layer_norm(x, x.shape[op.begin_norm_axis :], eps=op.epsilon) * gamma + beta
+    return y, x.mean(axes, keepdim=True), x.var(axes, correction=0, keepdim=True)
 
 
 def one_hot(op, indices, on, off):

@@ -76,6 +76,18 @@ _PLAIN = {
 }
 
 
+def _along_axes(function):
+    """PyTorch takes one axis, so several are moved to the end and merged."""
+
+    def form(op, x):
+        axes = op.axis if isinstance(op.axis, tuple) else (op.axis,)
+        last = tuple(range(-len(axes), 0))
+        moved = x.movedim(axes, last)
+        return function(moved.flatten(last[0]), -1).reshape(moved.shape).movedim(last, axes)
+
+    return form
+
+
 def _reduction(function):
     def form(op, x):
         for axis in sorted(op.axis or range(x.ndim), reverse=True):
@@ -173,7 +185,7 @@ FORMS = {name: lambda op, *inputs, f=f: f(*inputs) for name, f in _PLAIN.items()
     "KLDivLoss": kl_div,
     "L2Loss": lambda op, x: x.square().sum() / 2,
     "L2Normalize": lambda op, x: F.normalize(x, dim=op.axis, eps=op.epsilon**0.5),
-    "LogSoftmax": lambda op, x: x.log_softmax(op.axis),
+    "LogSoftmax": _along_axes(torch.log_softmax),
     "NLLLoss": lambda op, x, labels, weight: F.nll_loss(
         x, labels.long(), weight.detach(), reduction=op.reduction
     ),
@@ -191,7 +203,7 @@ FORMS = {name: lambda op, *inputs, f=f: f(*inputs) for name, f in _PLAIN.items()
         *torch.broadcast_tensors(x, y), reduction="none", beta=op.beta
     ),
     "SoftMarginLoss": lambda op, x, y: F.soft_margin_loss(x, y.detach(), reduction=op.reduction),
-    "Softmax": lambda op, x: x.softmax(op.axis),
+    "Softmax": _along_axes(torch.softmax),
     "SoftShrink": lambda op, x: F.softshrink(x, op.lambd),
     "SquaredDifference": lambda op, a, b: (a - b).square(),
     "SquareSumAll": lambda op, x, y: (x.square().sum(), y.square().sum()),
