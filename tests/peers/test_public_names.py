@@ -1,6 +1,7 @@
 """Released names, signatures and flags keep working. tests/fixtures/public_names.txt pins them.
 
-To pin additions, run `python -m tests.test_public_names`. It never drops a line.
+To pin additions, run `python -m tests.peers.test_public_names`. It never drops a line.
+The adapters are among the names, so this needs PyTorch and JAX.
 """
 
 import argparse
@@ -15,7 +16,7 @@ import simparallel as sp
 from simparallel import cli
 from simparallel.planner import Settings
 
-PINNED = Path(__file__).parent / "fixtures" / "public_names.txt"
+PINNED = Path(__file__).parents[1] / "fixtures" / "public_names.txt"
 MODULES = """
 simparallel simparallel.amp simparallel.callback simparallel.communication simparallel.context
 simparallel.engine simparallel.initializers simparallel.models simparallel.nn simparallel.ops
