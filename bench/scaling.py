@@ -17,7 +17,7 @@ from bench.measure import seconds
 from simparallel import nn
 from simparallel.models import ResNet50
 
-_MOST = 12
+_MOST, _ROUNDS = 12, 7
 Action = Callable[[], Any]
 
 
@@ -47,25 +47,31 @@ def _chain(call: str, batch: int, layers: int) -> Action:
     return partial(getattr(sp, call), chain, x, devices=8, input_grads=True)
 
 
-def _cost(make: Callable[[], Action]) -> tuple[float, int]:
-    """The median seconds of a call, and the peak bytes of building it and calling it twice."""
-    action = make()
-    action()
-    time = statistics.median(seconds(action) for _ in range(5))
-    del action
+def _times(makers: list[Callable[[], Action]]) -> list[float]:
+    """The median seconds of each call. They take turns, since the machine's speed drifts."""
+    actions = [make() for make in makers]
+    rounds = [list(map(seconds, actions)) for _ in range(1 + _ROUNDS)]
+    return list(map(statistics.median, zip(*rounds[1:])))
+
+
+def _peak(make: Callable[[], Action]) -> int:
+    """The most bytes held while a call is built and made twice."""
     tracemalloc.start()
     action = make()
     action()
     action()
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    return time, peak
+    return peak
 
 
 def _rows() -> Iterator[tuple[str, list[float]]]:
     cases = [(_perceptron, "step"), (_perceptron, "check"), (_resnet, "step"), (_resnet, "plan")]
     for network, call in [*cases, (_chain, "simulate"), (_chain, "check")]:
-        base, *grown = (_cost(partial(network, call, *by)) for by in [(1, 1), (10, 1), (1, 10)])
+        makers: list[Callable[[], Action]] = [
+            partial(network, call, *by) for by in [(1, 1), (10, 1), (1, 10)]
+        ]
+        base, *grown = zip(_times(makers), map(_peak, makers))
         ratios = [after / before for cost in grown for after, before in zip(cost, base)]
         yield f"{network.__name__[1:]}, {call}", ratios
 
