@@ -42,8 +42,11 @@ class Problem:
 
     def ways(self, name: str, ndim: int) -> tuple[int, ...]:
         """A layout as one entry of a strategy."""
-        counts = [math.prod(self.mesh[axis] for axis in axes) for axes in self.splits[name]]
-        return (*counts, *[1] * (ndim - len(counts)))
+        counts = [1] * ndim
+        for dim, axes in enumerate(self.splits[name]):
+            for axis in axes:
+                counts[dim] *= self.mesh[axis]
+        return tuple(counts)
 
 
 class Trainer(Protocol):

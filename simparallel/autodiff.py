@@ -27,7 +27,9 @@ def gradients(
     active = {value for versions in sources for value in versions if is_float(value.dtype)}
     for node in nodes:
         if node.op.remote or not active.isdisjoint(node.inputs):
-            active.update([value for value in node.outputs if is_float(value.dtype)])
+            for value in node.outputs:
+                if is_float(value.dtype):
+                    active.add(value)
     graph.differentiated.update(nodes)
     graph.losses += [output for output, _ in seeds]
     before = graph.phase, graph.scope, graph.label, graph.site, graph.attributes
@@ -62,18 +64,18 @@ def _differentiate(
     graph.scope, graph.site, graph.attributes = f"{node.name}/grad/", node.site, node.attributes
     graph.adjoint = adjoint = Adjoint(node, upstream)
     found = node.op.gradient(*node.inputs, *node.outputs, *upstream)
-    adjoint.gradients = [
-        Cast(value.dtype)(gradient) if gradient is not None and is_float(value.dtype) else None
-        for value, gradient in zip(
-            node.inputs, found if isinstance(found, tuple | list) else [found]
-        )
-    ]
+    adjoint.gradients = gradients = []
+    for value, gradient in zip(node.inputs, found if isinstance(found, (tuple, list)) else [found]):
+        if gradient is None or not is_float(value.dtype):
+            gradient = None
+        else:
+            gradient = gradient if gradient.dtype == value.dtype else Cast(value.dtype)(gradient)
+            if gradient.node and gradient.node.adjoint is adjoint:
+                gradient.like = gradient.like or value
+        gradients.append(gradient)
     adjoint.nodes = graph.nodes[first:]
     graph.adjoint = None
-    for value, gradient in zip(node.inputs, adjoint.gradients):
-        if gradient and gradient.node and gradient.node.adjoint is adjoint:
-            gradient.like = gradient.like or value
-    return adjoint.gradients
+    return gradients
 
 
 def _sum(graph: Graph, value: Value, terms: Sequence[_Term]) -> Value:

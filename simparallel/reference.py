@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from simparallel.graph import Node, Value
-from simparallel.graph.dtypes import FLOAT64, is_float, widened
+from simparallel.graph.dtypes import widened
 
 Array = NDArray[Any]
 # Sees (node, inputs, outputs), and returns the outputs to go on with.
@@ -19,12 +19,14 @@ Adjust = Callable[[Node, Sequence[Array], Sequence[Array]], Sequence[Array]]
 def evaluate(node: Node, inputs: Sequence[Array]) -> list[Array]:
     """One node's outputs. Floats go in and come out as float64."""
     found = node.op.reference(*inputs)
-    if not isinstance(found, tuple | list):
-        found = (found,)
-    outputs = [np.asarray(x, widened(value.dtype)) for x, value in zip(found, node.outputs)]
-    if [x.shape for x in outputs] != [value.shape for value in node.outputs]:
+    arrays, outputs = found if isinstance(found, (tuple, list)) else (found,), []
+    for array, value in zip(arrays, node.outputs):
+        array = np.asarray(array, widened(value.dtype))
+        if array.shape == value.shape:
+            outputs.append(array)
+    if len(outputs) < len(node.outputs):
         raise ValueError(
-            f"The reference of {node} gives shapes {[x.shape for x in outputs]}, but its rule "
+            f"The reference of {node} gives shapes {list(map(np.shape, arrays))}, but its rule "
             f"{node.rule} gives {[value.shape for value in node.outputs]}."
         )
     return outputs
@@ -32,7 +34,7 @@ def evaluate(node: Node, inputs: Sequence[Array]) -> list[Array]:
 
 def wide(array: Array) -> Array:
     """The array as the reference takes it."""
-    return array.astype(FLOAT64) if array.dtype != FLOAT64 and is_float(array.dtype) else array
+    return np.asarray(array, widened(array.dtype))
 
 
 def rounded(node: Node, inputs: Sequence[Array], outputs: Sequence[Array]) -> list[Array]:
@@ -45,19 +47,22 @@ def run(
     leaves: Mapping[Value, Array],
     wanted: Iterable[Value],
     adjust: Adjust | None = None,
+    small: bool = False,
 ) -> list[Array]:
-    """The `wanted` values. Every other one is released after its last use."""
+    """The `wanted` values. Unless the graph is `small`, others are released after last use."""
     wanted = list(wanted)
-    last = {value: node for node in nodes for value in (*node.outputs, *node.inputs)}
-    for value in wanted:
-        last.pop(value, None)
+    needed, releases = set(wanted), []
+    for node in () if small else reversed(nodes):
+        releases.append(dead := {*node.inputs, *node.outputs} - needed)
+        needed |= dead
     values = {value: wide(array) for value, array in leaves.items()}
     with np.errstate(all="ignore"):
         for node in nodes:
-            inputs = [values[value] for value in node.inputs]
+            inputs = []
+            for value in node.inputs:
+                inputs.append(values[value])
             outputs = evaluate(node, inputs)
             values.update(zip(node.outputs, adjust(node, inputs, outputs) if adjust else outputs))
-            for value in (*node.inputs, *node.outputs):
-                if last.get(value) is node:
-                    values.pop(value, None)
+            for value in releases.pop() if releases else ():
+                del values[value]
     return [values[value] for value in wanted]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -14,8 +15,8 @@ from simparallel.layout.layout import Groups
 from simparallel.layout.redistribute import EXCHANGES
 
 # One read-only, C-contiguous array per rank; None where the rank holds nothing, or is hosted
-# by another process. Ranks may share one object.
-Shards = list[Any]
+# by another process. Ranks may share one object. It is a list, or a Stack.
+Shards = Sequence[Any]
 
 KINDS = (
     "all_reduce",
@@ -96,16 +97,13 @@ class Bus(ABC):
     def __init__(self, devices: int, hosted: range) -> None:
         self.devices = devices
         self.hosted = hosted
+        # Whether other processes host some of the ranks.
+        self.spread = len(hosted) < devices
         self.buffers = Buffers()
         self.trace: list[Event] = []
 
     def begin_step(self) -> None:
         self.trace = []
-
-    @property
-    def spread(self) -> bool:
-        """Whether other processes host some of the ranks."""
-        return len(self.hosted) < self.devices
 
     def together(self) -> AbstractContextManager[None]:
         """A block that raises in every process if it raises in any."""

@@ -19,23 +19,29 @@ def reduce(parts: Sequence[Array], reduction: str, buffers: Buffers) -> Array:
     """((parts[0] + parts[1]) + parts[2]) + ..., rounded to the parts' dtype at each step."""
     if len(parts) == 1:
         return parts[0]
-    combine = REDUCTIONS[reduction]
 
-    def fold(out: Array, terms: Sequence[Array]) -> None:
+    def quietly(out: Array, terms: Sequence[Array]) -> None:
         with np.errstate(all="ignore"):
-            combine(terms[0], terms[1], out=out)
-            for term in terms[2:]:
-                combine(out, term, out=out)
+            fold(reduction, terms, out)
 
     total = buffers.empty(parts[0].shape, parts[0].dtype)
     if total.size <= _CHUNK:
-        fold(total, parts)
+        quietly(total, parts)
     else:
         flat, *terms = (array.reshape(-1) for array in (total, *parts))
         chunks = [slice(start, start + _CHUNK) for start in range(0, total.size, _CHUNK)]
         tasks = [(flat[chunk], [term[chunk] for term in terms]) for chunk in chunks]
-        run_all(fold, tasks, total.size * len(parts))
+        run_all(quietly, tasks, total.size * len(parts))
     return frozen(total)
+
+
+def fold(reduction: str, terms: Sequence[Array] | Array, out: Array | None = None) -> Array:
+    """`reduce` of at least two terms, on this thread."""
+    combine = REDUCTIONS[reduction]
+    total: Array = combine(terms[0], terms[1], out=out)
+    for index in range(2, len(terms)):
+        combine(total, terms[index], out=total)
+    return total
 
 
 def cut(array: Array, dim: int, bounds: Sequence[int]) -> list[Array]:

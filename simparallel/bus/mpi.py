@@ -55,7 +55,7 @@ class MpiBus(Bus):
         distinct = {id(shard): shard for _, shard in held}
         places = {key: place for place, key in enumerate(distinct)}
         owners = self.world.comm.allgather([(rank, places[id(shard)]) for rank, shard in held])
-        result: Shards = [None] * self.devices
+        result: list[Any] = [None] * self.devices
         for pairs, arrays in zip(
             owners, transfers.all_gather(self.world.comm, [*distinct.values()])
         ):
@@ -64,7 +64,7 @@ class MpiBus(Bus):
         return result
 
     def carry(self, collective: Collective, shards: Shards) -> tuple[Shards, int]:
-        result: Shards = [None] * self.devices
+        result: list[Any] = [None] * self.devices
         if collective.kind == "slice":
             for group in collective.groups:
                 for member, rank in enumerate(group):
@@ -78,7 +78,8 @@ class MpiBus(Bus):
             size = self._exchange(collective.routes, shards, result)
         else:
             inside = tuple(group for group in collective.groups if self._hosts(group) == (self.me,))
-            result, size = self._local.carry(collective._replace(groups=inside), shards)
+            local, size = self._local.carry(collective._replace(groups=inside), list(shards))
+            result = list(local)
             alike = len({self._seats(group) for group in collective.groups}) == 1
             for group in collective.groups:
                 if self.me in (hosts := self._hosts(group)) and len(hosts) > 1:
@@ -105,7 +106,7 @@ class MpiBus(Bus):
         group: Group,
         alike: bool,
         shards: Shards,
-        result: Shards,
+        result: list[Any],
     ) -> int:
         """Fill in `result` for this process's members. Returns their share of the bytes.
 
@@ -162,7 +163,7 @@ class MpiBus(Bus):
             return sum(output.nbytes for output in outputs) * (len(group) - 1)
         return outputs[0].nbytes * (len(mine) - (0 in mine)) * (2 if kind == "all_reduce" else 1)
 
-    def _exchange(self, routes: tuple[Route, ...], shards: Shards, result: Shards) -> int:
+    def _exchange(self, routes: tuple[Route, ...], shards: Shards, result: list[Any]) -> int:
         comm = self.world.comm
         sent: list[list[Array]] = [[] for _ in range(comm.size)]
         for route in routes:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from simparallel.bus import collectives
+from simparallel.bus import collectives, stacked
 from simparallel.bus.bus import Bus, Collective, Shards
 from simparallel.bus.collectives import Copies
+from simparallel.bus.stack import Stack
 from simparallel.host.buffers import Array, frozen
 from simparallel.host.threads import run_all
 from simparallel.layout import Route
@@ -17,9 +18,12 @@ class SimulatedBus(Bus):
         super().__init__(devices, range(devices))
 
     def carry(self, collective: Collective, shards: Shards) -> tuple[Shards, int]:
+        if type(shards) is Stack and (found := stacked.carry(collective, shards)):
+            return found
+        shards = list(shards)
         if collective.routes:
             return self._exchange(collective.routes, shards)
-        result: Shards = [None] * self.devices
+        result: list[Array | None] = [None] * self.devices
         copies = Copies(self.buffers)
         done: dict[tuple[int, ...], tuple[list[Array], int]] = {}
         total = 0
@@ -60,7 +64,7 @@ class SimulatedBus(Bus):
         return [copies.packed(view) for view in views], whole.nbytes * (size - 1)
 
     def _exchange(self, routes: tuple[Route, ...], shards: Shards) -> tuple[Shards, int]:
-        result: Shards = [None] * self.devices
+        result: list[Array | None] = [None] * self.devices
         dtype = next(shard.dtype for shard in shards if shard is not None)
         done: dict[tuple[int, ...], Array] = {}
         tasks = []

@@ -12,12 +12,13 @@ from simparallel import reference
 from simparallel.bus import Bus, Shards
 from simparallel.checking import diagnosis
 from simparallel.checking.compare import compare, within
-from simparallel.checking.data import Revealer, is_constant, is_filler, replaceable
+from simparallel.checking.data import Revealer, generator, is_constant, is_filler, replaceable
 from simparallel.checking.local import LocalCheck
+from simparallel.checking.shards import describe
 from simparallel.checking.tolerance import EXACT, Tolerance, magnitudes
 from simparallel.checking.verdict import Report
 from simparallel.errors import Inconclusive
-from simparallel.graph import Node, Result, Value
+from simparallel.graph import Node, Value
 from simparallel.host.buffers import Array
 from simparallel.host.threads import single_threaded_blas
 from simparallel.planner import Plan
@@ -31,8 +32,6 @@ _PROBES, _MARGIN = 48, 8
 # A probe that flushes noise to 0 keeps a second copy of the tensors up to this size.
 _FLUSHED = 1 << 16
 _ANY = Tolerance(0.0, np.inf)
-# Users draw inputs from default_rng(0) too, and an upstream gradient must not equal its input.
-_STREAM = 1
 
 
 class Checker:
@@ -41,8 +40,8 @@ class Checker:
     def __init__(self, plan: Plan, bus: Bus, *, float64: bool, seed: int) -> None:
         self.stepper = Stepper(plan, bus, float64=float64, observed=True, spare=_SPARE_MEMORY)
         self.graph, self.float64 = self.stepper.graph, float64
-        self.rng = np.random.default_rng([seed, _STREAM])
-        self.local = LocalCheck(bus.buffers)
+        self.rng = generator(seed)
+        self.local = LocalCheck(bus.buffers, float64)
         self.randomized: list[str] = []
         self.initial: dict[Value, Array] = {}
         # The reference's own leaves for the next step. It never sees a sharded value.
@@ -82,8 +81,7 @@ class Checker:
             for x in self.graph.leaves
         }
         self.local.begin_step(due)
-        with np.errstate(all="ignore"):
-            return self.stepper.attempt(self.initial if self._steps == 0 else {}, self.local)
+        return self.stepper.attempt(self.initial if self._steps == 0 else {}, self.local)
 
     def commit(self, outcome: Outcome) -> None:
         """Compare the step's results end to end, and make them the state of the next."""
@@ -126,7 +124,8 @@ class Checker:
     def _advance(self, leaves: dict[Value, Array], adjust: reference.Adjust | None) -> list[Array]:
         """One unsharded step. It writes the new state into `leaves`."""
         results = self.graph.results
-        arrays = reference.run(self.graph.nodes, leaves, [x.value for x in results], adjust)
+        wanted = [result.value for result in results]
+        arrays = reference.run(self.graph.nodes, leaves, wanted, adjust, self.stepper.small)
         for result, array in zip(results, arrays):
             if result.role == "state":
                 leaves[self.graph.state[result.key].value] = array
@@ -139,7 +138,8 @@ class Checker:
         carried: dict[Value, float] = {}
         only_writes = all(x.role in ("state", "guard", "print") for x in self.graph.results)
         for index, (result, slot) in enumerate(zip(self.graph.results, slots)):
-            where, shards = _where(result), outcome.results[index]._shards
+            node, shards = result.value.node, outcome.results[index]._shards
+            where = (result, node.owner, node.phase) if node else (result, "", "forward")
             actual = reference.wide(local.whole(slot, shards, where))
             error, size = _distance(actual, expected[index])
             scale = max(size, local.scales.get(result.value, 0.0))
@@ -158,10 +158,9 @@ class Checker:
             if result.role == "state":
                 leaf = self.graph.state[result.key].value
                 carried[leaf], self._written[leaf] = scale, shards
-            node = result.value.node
             if result.role not in ("guard", "print") and (node is None or node.inputs):
                 if swamped or size == 0:
-                    self._unproven[f"t{where[0][1:]}"] = None
+                    self._unproven[f"t{describe(result)[1:]}"] = None
                 if result.role != "state" or only_writes:
                     role = {"output": "output", "state": "new value"}.get(result.role, "gradient")
                     self._silent[role] = self._silent.get(role, True) and size == 0
@@ -248,13 +247,3 @@ def _distance(actual: Array, expected: Array) -> tuple[float, float]:
         return max(float(error), float((actual != expected).any())), float(expected.any())
     error, size, difference = within(actual, expected, expected, _ANY)
     return np.inf if difference else error, size
-
-
-def _where(result: Result) -> tuple[str, str, str]:
-    node = result.value.node
-    what = {
-        "grad": f"The gradient of {result.key}",
-        "input_grad": f"The gradient of input {result.key}",
-        "state": f"The new value of {result.key}",
-    }.get(result.role, f"The {result.role} {result.key}")
-    return what, node.owner if node else "", node.phase if node else "forward"

@@ -50,7 +50,7 @@ def assemble(
 
     Raises ValueError for a shard of the wrong shape or dtype, which NumPy would make fit.
     """
-    boxes = layout.boxes(shape)
+    boxes, shards = layout.boxes(shape), list(shards)
     whole = empty(shape, dtype) if len(boxes) > 1 else None
     holders: dict[int, int] = {}
     dissent = None
@@ -72,7 +72,7 @@ def assemble(
 
 def misplaced(whole: Array, layout: Layout, shards: Shards) -> list[int]:
     """The ranks whose shards are not, bit for bit, their boxes of `whole`."""
-    boxes, verdicts, ranks = layout.boxes(whole.shape), {}, []
+    boxes, shards, verdicts, ranks = layout.boxes(whole.shape), list(shards), {}, []
     for rank, block in zip(layout.ranks, layout.blocks):
         key = block, id(shards[rank])
         if key not in verdicts:

@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import math
+from functools import cache, lru_cache
+from typing import Any
 
 import numpy as np
+from numpy.random.bit_generator import ISeedSequence
 
 from simparallel.graph import Graph, Leaf, Value
 from simparallel.graph.dtypes import is_float
@@ -15,6 +18,26 @@ from simparallel.operators.base import Domain
 SIGNED = Domain(-1.75, 1.75)
 # Beyond this many elements a shuffle costs too much, and keeps neighbours too little apart.
 _SPACED = 1 << 14
+# Users draw inputs from default_rng(0) too, and an upstream gradient must not equal its input.
+_STREAM = 1
+
+
+def generator(seed: int) -> np.random.Generator:
+    """The source of a check's random numbers."""
+    return np.random.Generator(np.random.PCG64(_seed(seed)))  # type: ignore[arg-type]
+
+
+class _Seed(ISeedSequence):
+    """Hashing a seed takes as long as checking an operator, so it is done once."""
+
+    def __init__(self, seed: int) -> None:
+        self._state = cache(np.random.SeedSequence([seed, _STREAM]).generate_state)
+
+    def generate_state(self, n_words: int, dtype: Any = np.uint32) -> Array:
+        return self._state(n_words, dtype)
+
+
+_seed = lru_cache(maxsize=16)(_Seed)
 
 
 def spaced(rng: np.random.Generator, shape: tuple[int, ...], low: float, high: float) -> Array:

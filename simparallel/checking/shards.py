@@ -9,7 +9,7 @@ import numpy as np
 
 from simparallel import reference
 from simparallel.bus import Shards
-from simparallel.checking import diagnosis, patterns
+from simparallel.checking import diagnosis, patterns, stacks
 from simparallel.checking.compare import (
     Difference,
     Dissent,
@@ -21,19 +21,30 @@ from simparallel.checking.compare import (
 )
 from simparallel.checking.diagnosis import Subject
 from simparallel.checking.tolerance import reduction_tolerance
-from simparallel.graph import Node
+from simparallel.graph import Node, Result
 from simparallel.graph.dtypes import is_float
 from simparallel.host.buffers import Array, Buffers
 from simparallel.layout import part
 from simparallel.planner.program import Moved, Slot
+from simparallel.runtime.executor import Held
 
 # Assembled arrays up to this many elements are kept for the step. Of larger ones, the last few.
 _KEPT, _RECENT = 1 << 14, 3
 # The checker's own table: it judges the bus, so it takes nothing from there.
 _COMBINE = {"sum": np.add, "max": np.maximum, "min": np.minimum, "prod": np.multiply}
 
-# What is being looked at (a description, or the node that gives it), its operator and its phase.
-Where = tuple["str | Node", str, str]
+# What is being looked at (a description, or a node or a result), its operator and its phase.
+Where = tuple["str | Node | Result", str, str]
+
+
+def describe(what: str | Node | Result) -> str:
+    if not isinstance(what, Result):
+        return what if isinstance(what, str) else f"The result of {what}"
+    return {
+        "grad": f"The gradient of {what.key}",
+        "input_grad": f"The gradient of input {what.key}",
+        "state": f"The new value of {what.key}",
+    }.get(what.role, f"The {what.role} {what.key}")
 
 
 class ShardCheck:
@@ -58,8 +69,7 @@ class ShardCheck:
 
     def subject(self, where: Where) -> Subject:
         what, operator, phase = where
-        described = what if isinstance(what, str) else f"The result of {what}"
-        return Subject(described, operator, phase, self.step)
+        return Subject(describe(what), operator, phase, self.step)
 
     def whole(self, slot: Slot, shards: Shards, where: Where) -> Array:
         """A slot's global array, whose replicas all agree. A pending sum is carried out."""
@@ -74,7 +84,7 @@ class ShardCheck:
     def gather(self, slot: Slot, shards: Shards, where: Where) -> tuple[Array, Dissent | None]:
         """`whole`, for a caller that can say more about replicas that differ."""
         array = self._kept.get(slot, self._recent.get(slot))
-        if array is not None:
+        if array is not None or (array := self._quickly(slot, shards)) is not None:
             return array, None
         if slot.layout.partial:
             return np.asarray(sum(self.terms(slot, shards, where))), None
@@ -99,17 +109,41 @@ class ShardCheck:
         shards = [None if shard is None else shard[None] for shard in shards]
         return reference.wide(self.whole(stack, shards, where))
 
-    def moved(self, mark: Moved, shards: list[Shards]) -> None:
+    def moved(self, mark: Moved, held: Held) -> None:
         source, target = mark.reads
         if source.layout.partial:
-            self._reduced(mark, *shards)
-            return
+            whole = stacks.total(source, held[source], _COMBINE[source.layout.reduction])
+        else:
+            whole = self._kept.get(source)
+            whole = self._quickly(source, held[source]) if whole is None else whole
+        if whole is not None and stacks.holds(target, held[target], whole):
+            self._keep(target, whole)
+        elif source.layout.partial:
+            self._reduced(mark, list(held[source]), held[target])
+        else:
+            self._copied(mark, held[source], held[target])
+
+    def _copied(self, mark: Moved, before: Shards, after: Shards) -> None:
+        source, target = mark.reads
         where = f"A tensor moved for '{mark.cause.operator}'", *mark.cause
-        whole = self.whole(source, shards[0], where)
-        if ranks := misplaced(whole, target.layout, shards[1]):
-            subject = self.subject(where)
-            raise diagnosis.of_movement(subject, whole, target.layout, shards[1], ranks)
+        whole = self.whole(source, before, where)
+        if ranks := misplaced(whole, target.layout, after):
+            raise diagnosis.of_movement(self.subject(where), whole, target.layout, after, ranks)
         self._keep(target, whole)
+
+    def _quickly(self, slot: Slot, shards: Shards) -> Array | None:
+        """`whole`, if the shards are stacked and plainly in order."""
+        if slot.layout.partial:
+            return None
+        due = self._leaves[slot][1] if slot in self._leaves else shards
+        if due is shards:
+            array = stacks.whole(slot, shards)
+        else:
+            array = due if type(due) is np.ndarray and stacks.holds(slot, shards, due) else None
+        # A large one is a view, which costs nothing to make again but would pin its buffer.
+        if array is not None and array.size <= stacks.MOST_ELEMENTS:
+            self._keep(slot, array)
+        return array
 
     def _keep(self, slot: Slot, array: Array) -> None:
         if array.size <= _KEPT:
@@ -124,7 +158,7 @@ class ShardCheck:
         name, due = self._leaves[slot]
         if due is shards:  # the very result of the last step, which was checked then
             return None
-        if isinstance(due, list):
+        if not isinstance(due, np.ndarray):
             due = assemble(slot.shape, slot.dtype, slot.layout, due)[0]
         if ranks := misplaced(due, slot.layout, shards):
             subject = self.subject((f"The value of {name} as the step begins", *where[1:]))

@@ -10,7 +10,7 @@ import numpy as np
 
 from simparallel.graph import Node
 from simparallel.graph.dtypes import DType, computable, is_float, limits
-from simparallel.host.buffers import Array
+from simparallel.host.buffers import POOLED, Array, Buffers
 from simparallel.operators import Operator
 
 
@@ -51,13 +51,22 @@ def reduction_tolerance(terms: int, dtype: DType) -> Tolerance:
     return Tolerance(2 * terms * stored, 2 * terms * smallest)
 
 
-def magnitudes(node: Node, inputs: Sequence[Array], outputs: Sequence[Array]) -> Sequence[Array]:
+def magnitudes(
+    node: Node, inputs: Sequence[Array], outputs: Sequence[Array], buffers: Buffers | None = None
+) -> Sequence[Array]:
     """For each output, the sum of the absolute terms of each element, up to its sign."""
     op = node.op
-    if type(op).magnitude is Operator.magnitude and not op.linear:
+    if type(op).magnitude is not Operator.magnitude:
+        found = op.magnitude(inputs, outputs)
+    elif not op.linear:
         return outputs
-    found = op.magnitude(inputs, outputs)
-    return found if isinstance(found, tuple | list) else (found,)
+    else:  # as Operator.magnitude does it, but in memory that is at hand
+        sizes = []
+        for x in inputs:
+            out = buffers.empty(x.shape, x.dtype) if buffers and x.nbytes >= POOLED else None
+            sizes.append(np.abs(x, out=out) if x.dtype.kind == "f" else x)
+        found = op.reference(*sizes)
+    return found if isinstance(found, (tuple, list)) else (found,)
 
 
 def could_hide_a_term(terms: int, allowed: Tolerance) -> bool:

@@ -19,7 +19,7 @@ from simparallel.frontend import driver
 from simparallel.frontend.job import Job, Traced, as_input, is_data, load
 from simparallel.frontend.nn.layers import require_positive
 from simparallel.graph.dtypes import checked
-from simparallel.host import collector, memory
+from simparallel.host import collector
 from simparallel.host.buffers import Array
 from simparallel.layout import Layout, redistribute
 from simparallel.planner import Plan, Settings
@@ -39,8 +39,8 @@ class _Added:
     def __init__(self, graph: ir.Graph, settings: Settings, bus: SimulatedBus) -> None:
         self.graph, self.plan = graph, Plan(graph, settings)
         self.program = lower(self.plan._partition)
-        memory.require(self.program.peak_bytes(), "This graph")
         self.executor = Executor(self.program, bus)
+        self.executor.require_memory("This graph")
         self.inputs = {leaf.name: leaf.value for leaf in graph.leaves if leaf.kind == "input"}
         self.constants: dict[Slot, Shards] = {}
         # What an Assign merely overwrites is not read.
@@ -209,7 +209,7 @@ class Session:
         if leaf.kind == "state" and leaf.value in added.read and leaf.name in self._variables:
             return self._moved(leaf.name, slot.layout)
         shards = added.constants.get(slot)
-        shards = shards or scatter(source(), slot.dtype, slot.layout, bus.devices, bus.hosted)
+        shards = shards or scatter(source(), slot, bus)
         if leaf.kind == "constant":
             added.constants[slot] = shards
         return shards

@@ -20,6 +20,7 @@ from simparallel.planner import strategy
 from simparallel.planner.settings import at_least
 
 C = TypeVar("C", bound="Cell")
+_PLAIN = frozenset([bool, int, float, str])
 
 
 class Cell:
@@ -48,6 +49,9 @@ class Cell:
         raise TypeError(f"{type(self).__name__} must define construct.")
 
     def __setattr__(self, name: str, value: Any) -> None:
+        if type(value) in _PLAIN and name != "pipeline_stage":
+            object.__setattr__(self, name, value)
+            return
         held = vars(self).get(name)
         if isinstance(held, Parameter) and _is_data_for_parameter(value):
             # As in MindSpore, this writes to the parameter and does not replace it.

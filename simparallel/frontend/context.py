@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import lru_cache
 from typing import Any
 
 from simparallel.errors import Unsupported, missing_name
@@ -83,6 +84,9 @@ _given: set[str] = set()
 _algorithm: dict[str, Any] = {}
 # Set from the command line, for a script that knows nothing of them.
 _imposed: dict[str, Any] = {}
+# Settings that name no file, and hold only these, are validated once.
+_IMMUTABLE = frozenset([bool, int, float, str, type(None)])
+_known_settings = lru_cache(maxsize=256, typed=True)(Settings)
 
 
 def set_context(**options: Any) -> None:
@@ -149,8 +153,10 @@ def reset_auto_parallel_context() -> None:
 def _settings(**overrides: Any) -> Settings:
     """The context as Settings."""
     found = {"devices": _parallel["device_num"], "mode": _parallel["parallel_mode"]}
-    found |= {key: _parallel[key] for key in _SETTINGS}
-    return Settings(**found | _algorithm | overrides | _imposed)
+    found.update(zip(_SETTINGS, map(_parallel.get, _SETTINGS)))
+    found = {**found, **_algorithm, **overrides, **_imposed}
+    plain = _IMMUTABLE.issuperset(map(type, found.values())) and "strategies" not in found
+    return (_known_settings if plain else Settings)(**found)
 
 
 @contextmanager

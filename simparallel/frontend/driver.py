@@ -17,6 +17,7 @@ from simparallel.frontend.tracer import Known
 from simparallel.graph import Graph
 from simparallel.host import collector
 from simparallel.host.buffers import Array
+from simparallel.host.threads import single_threaded_blas
 from simparallel.planner import Plan
 from simparallel.runtime import Outcome, Run, ShardedArray, Stepper
 
@@ -202,15 +203,13 @@ def check(
     """Run a job's steps sharded and unsharded, with random upstream gradients, and compare."""
     bus = open_bus(job)
 
-    @collector.paused()
     def prepare(known: Known) -> Checker:
         graph = job.trace(upstream=True, known=known).graph
         checker = Checker(Plan(graph, job.settings), bus, float64=float64, seed=seed)
         checker.load(randomize, positive)
         return checker
 
-    checker = prepare({})
-    for _ in range(steps):
+    def step(checker: Checker) -> Checker:
         outcome = checker.attempt()
         while guards := _flipped(checker.graph, outcome):
             known = checker.verified()
@@ -218,4 +217,13 @@ def check(
             checker.resume(before, known)
             outcome = checker.attempt()
         checker.commit(outcome)
+        return checker
+
+    with collector.paused(), single_threaded_blas:
+        checker = step(prepare({}))
+        if steps == 1:
+            return checker.report()
+    for _ in range(steps - 1):
+        with collector.paused(), single_threaded_blas:
+            checker = step(checker)
     return checker.report()

@@ -154,7 +154,7 @@ def differentiate(
 
 def _seed(tracer: Tracer, output: Value, sens: Any) -> Value:
     graph = tracer.graph
-    if isinstance(sens, Tensor | np.ndarray):
+    if isinstance(sens, (Tensor, np.ndarray)):
         seed = Cast(output.dtype)(
             (Tensor(sens) if isinstance(sens, np.ndarray) else sens)._lift(tracer)
         )

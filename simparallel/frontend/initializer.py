@@ -55,7 +55,13 @@ class Constant(Initializer):
         self.value = value
 
     def recipe(self, shape: Shape, dtype: DType) -> Callable[[], Array]:
-        return lambda: np.broadcast_to(np.array(self.value, dtype), shape)
+        def constant() -> Array:
+            value = np.array(self.value, dtype)
+            if value.ndim:
+                return np.broadcast_to(value, shape)
+            return np.ndarray(shape, dtype, value.tobytes(), 0, (0,) * len(shape))
+
+        return constant
 
 
 class Zero(Constant):
@@ -155,7 +161,7 @@ _BY_NAME |= {"zeros": Zero, "ones": One}
 
 def initializer(init: Any, shape: Any = None, dtype: Any = FLOAT32) -> Tensor:
     """A tensor filled by `init`: a name such as "normal", an Initializer, a number or a Tensor."""
-    if isinstance(init, Tensor | np.ndarray):
+    if isinstance(init, (Tensor, np.ndarray)):
         tensor = init if isinstance(init, Tensor) else Tensor(init)
         if shape is not None and tensor.shape != tuple(np.atleast_1d(shape)):
             raise ValueError(f"The initial tensor has shape {tensor.shape}, but {shape} is needed.")

@@ -66,12 +66,12 @@ class Job:
 
 def is_data(item: Any) -> bool:
     """Whether an input is a tensor, and not something that the function takes as it is."""
-    return isinstance(item, Tensor | np.ndarray) and not isinstance(item, Parameter)
+    return isinstance(item, (Tensor, np.ndarray)) and not isinstance(item, Parameter)
 
 
 def as_input(item: Any) -> Any:
     """Lists of numbers and other libraries' arrays become tensors. Anything else stays."""
-    if isinstance(item, Tensor | np.ndarray) or item is None:
+    if isinstance(item, (Tensor, np.ndarray)) or item is None:
         return item
     if isinstance(item, list):
         return item if any(isinstance(x, Tensor) for x in flatten(item)) else Tensor(item)
@@ -97,7 +97,7 @@ def _enter(tracer: Tracer, index: int, item: Any) -> Any:
 
 def map_nested(function: Callable[[Any], Any], item: Any) -> Any:
     """Apply a function inside tuples, lists and dicts."""
-    if isinstance(item, tuple | list):
+    if isinstance(item, (tuple, list)):
         return (list if isinstance(item, list) else tuple)([map_nested(function, x) for x in item])
     if isinstance(item, dict):
         return {key: map_nested(function, value) for key, value in item.items()}
@@ -105,7 +105,7 @@ def map_nested(function: Callable[[Any], Any], item: Any) -> Any:
 
 
 def flatten(item: Any) -> Iterator[Any]:
-    if isinstance(item, tuple | list | dict):
+    if isinstance(item, (tuple, list, dict)):
         for part in item.values() if isinstance(item, dict) else item:
             yield from flatten(part)
     else:

@@ -39,6 +39,8 @@ def __getattr__(name: str) -> Any:
     operator = REGISTRY.get(name)
     if operator is None or not operator.public:
         raise missing_name("ops", name)
+    if operator.__module__.startswith("simparallel."):  # a user's own may be defined again
+        globals()[name] = primitive_for(operator)
     return primitive_for(operator)
 
 

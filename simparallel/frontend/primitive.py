@@ -68,8 +68,11 @@ class Primitive:
         counts, inputs = given_layouts.as_counts(in_strategy, "in_strategy")
         self.out_strategy, outputs = given_layouts.as_counts(out_strategy, "out_strategy")
         self.in_strategy = counts
-        layouts = {given_layouts.INPUTS: inputs, given_layouts.OUTPUTS: outputs}
-        self._layouts = {key: value for key, value in layouts.items() if value}
+        self._layouts = layouts = {}
+        if inputs:
+            layouts[given_layouts.INPUTS] = inputs
+        if outputs:
+            layouts[given_layouts.OUTPUTS] = outputs
         return self
 
     def set_strategy(self: P, strategy: Any) -> P:
@@ -125,7 +128,7 @@ class Primitive:
                 unset = name not in kwargs and getattr(op, name) == getattr(type(op), name)
                 if unset and name not in getattr(op, "optional", ()):
                     raise TypeError(f"{self.name} needs its argument {name!r}.")
-            op, args = dataclasses.replace(op, **kwargs), args[:count]
+            op, args = dataclasses.replace(op, **kwargs) if kwargs else op, args[:count]
         elif kwargs:
             raise TypeError(f"{self.name} takes its tensors by position, not as {list(kwargs)}.")
         return self._apply(tracer, op, args)
@@ -133,7 +136,9 @@ class Primitive:
     def _apply(self, tracer: Tracer, op: Operator, args: tuple[Any, ...]) -> Any:
         graph = tracer.graph
         graph.site, first = user_site(), len(graph.nodes)
-        inputs = [self._operand(tracer, op, index, item) for index, item in enumerate(args)]
+        inputs: list[Any] = []
+        for item in args:
+            inputs.append(self._operand(tracer, op, len(inputs), item))
         graph.label, graph.attributes = self._label, {**self.attrs, **self._layouts}
         try:
             found = op(*inputs)

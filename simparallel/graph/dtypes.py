@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
 import numpy as np
@@ -22,7 +22,11 @@ def is_float(dtype: DType) -> bool:
 
 def checked(dtype: Any) -> DType:
     """A supported dtype, in native byte order."""
-    result: DType = np.dtype(dtype)
+    return _supported(np.dtype(dtype))
+
+
+@lru_cache(maxsize=64)
+def _supported(result: DType) -> DType:
     if result.kind in "iub" or (is_float(result) and result.itemsize <= 8):
         return result if result.isnative else result.newbyteorder("=")
     if result.kind in "cf":
@@ -30,6 +34,7 @@ def checked(dtype: Any) -> DType:
     raise TypeError(f"A tensor holds floats, integers or booleans, not {result}.")
 
 
+@cache
 def widened(dtype: DType) -> DType:
     """The dtype in a float64 check."""
     return FLOAT64 if is_float(dtype) else dtype

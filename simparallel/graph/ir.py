@@ -7,6 +7,7 @@ import sys
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar, Token
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import Any, ClassVar, NamedTuple, Protocol
 
 from numpy.typing import NDArray
@@ -16,6 +17,7 @@ from simparallel.graph.rule import MAX_NDIM, Rule, Shape
 
 Array = NDArray[Any]
 MAX_NODES = 500_000
+_KIND = attrgetter("kind")
 
 
 class Spec(NamedTuple):
@@ -116,8 +118,9 @@ class Result(NamedTuple):
 class Node:
     """One application of an operator.
 
-    `name` is its unique path in the network. `follows` says that, given no strategy, it takes
-    its operands' layouts. `adjoint` links a backward node to the node it differentiates.
+    `name` is its unique path in the network, and `owner` that of the forward node behind it.
+    `follows` says that, given no strategy, it takes its operands' layouts. `adjoint` links a
+    backward node to the node it differentiates.
     """
 
     __slots__ = (
@@ -125,10 +128,12 @@ class Node:
         "attributes",
         "follows",
         "inputs",
+        "kind",
         "name",
         "op",
         "out_strategy",
         "outputs",
+        "owner",
         "phase",
         "rule",
         "site",
@@ -138,21 +143,14 @@ class Node:
     def __init__(self, op: Any, rule: Rule, inputs: tuple[Value, ...], graph: Graph) -> None:
         self.op, self.rule, self.inputs = op, rule, inputs
         self.outputs: tuple[Value, ...] = ()
-        self.name, self.site = graph.name_for(op), graph.site
+        self.kind = type(op).__name__
+        self.name, self.site = graph.name_for(self.kind), graph.site
+        self.owner = self.name.partition("/grad/")[0]
         self.phase, self.adjoint = graph.phase, graph.adjoint
         self.follows: bool = op.follows or graph.phase != "forward"
         self.strategy: Any = None
         self.out_strategy: Any = None
         self.attributes = graph.attributes
-
-    @property
-    def kind(self) -> str:
-        return type(self.op).__name__
-
-    @property
-    def owner(self) -> str:
-        """The name of the forward node behind this one."""
-        return self.name.partition("/grad/")[0]
 
     def __str__(self) -> str:
         path = "" if self.name == self.kind else f" '{self.name}'"
@@ -214,10 +212,9 @@ class Graph:
     def __exit__(self, *_: object) -> None:
         _current.reset(self._tokens.pop())
 
-    def name_for(self, op: Any) -> str:
+    def name_for(self, kind: str) -> str:
         # The casts and constants that an operator adds for itself do not take its label.
-        own = self.label and type(op).__name__ not in ("Cast", "Fill")
-        name = self.scope + (self.label if own else type(op).__name__)
+        name = self.scope + (self.label if self.label and kind not in ("Cast", "Fill") else kind)
         count = self._names[name] = self._names.get(name, 0) + 1
         return name if count == 1 else f"{name}#{count}"
 
@@ -240,11 +237,17 @@ class Graph:
                 f"{type(op).__name__}{show_site(self.site)} cannot take ({given}): {error}."
             ) from None
         node = Node(op, rule, inputs, self)
-        if not isinstance(dtypes, tuple):
-            dtypes = (dtypes,) * len(shapes)
-        node.outputs = tuple([Value(shape, dtype, node) for shape, dtype in zip(shapes, dtypes)])
+        outputs: list[Value] = []
+        for shape in shapes:
+            dtype = dtypes[len(outputs)] if isinstance(dtypes, tuple) else dtypes
+            outputs.append(Value(shape, dtype, node))
+        node.outputs = tuple(outputs)
         self.nodes.append(node)
         return node
+
+    def has(self, *kinds: str) -> bool:
+        """Whether some node is of one of these kinds."""
+        return not set(kinds).isdisjoint(map(_KIND, self.nodes))
 
     def leaf(
         self,
@@ -298,19 +301,25 @@ class Graph:
         for name, versions in self.versions.items():
             if len(versions) > 1:
                 self.results.append(Result("state", name, versions[-1], versions[0]))
-        live = {result.value.node for result in self.results}
-        live.update(result.like.node for result in self.results if result.like)
+        live = set()
+        for result in self.results:
+            live.add(result.value.node)
+            if result.like:
+                live.add(result.like.node)
         for node in reversed(self.nodes):
             if node in live:
-                live.update([value.node for value in node.inputs])
-                live.update([value.like.node for value in node.outputs if value.like])
+                for value in node.inputs:
+                    live.add(value.node)
+                for value in node.outputs:
+                    if value.like:
+                        live.add(value.like.node)
                 if node.adjoint:
                     live.add(node.adjoint.forward)
-        self.nodes = [node for node in self.nodes if node in live]
+        self.nodes = list(filter(live.__contains__, self.nodes))
         if self.differentiated:
             # As in MindSpore, code around the differentiated network is not partitioned.
-            for node in self.nodes:
-                node.follows |= node not in self.differentiated
+            for node in set(self.nodes) - self.differentiated:
+                node.follows = True
 
 
 def check_shape(shape: Shape) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 import string
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -64,7 +64,79 @@ class Window(NamedTuple):
         return start, min(max(stop, start), size)
 
 
-class Rule:
+Tie = Blocks | Parts | Window
+
+
+class Form:
+    """What a Rule says whatever the sizes. Equal forms are one object, so they make cheap keys."""
+
+    __slots__ = (
+        "coupled",
+        "described",
+        "factors",
+        "inputs",
+        "outputs",
+        "reduced",
+        "reduction",
+        "tied",
+        "whole",
+    )
+
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    described: tuple[str, ...]
+    factors: str
+    reduced: str
+    reduction: str
+    whole: str
+    coupled: str
+    tied: Mapping[str, Tie]
+
+    def factor(self, letter: str) -> str:
+        """The factor whose split a dimension follows."""
+        tie = self.tied.get(letter)
+        return letter if tie is None else tie.factor
+
+
+class _Parsed(Form):
+    """A Form with what its Rules copy."""
+
+    __slots__ = ("arguments", "fields", "summed")
+
+    def __init__(
+        self,
+        text: str,
+        reductions: tuple[str, str, str, str],
+        whole: str,
+        coupled: str,
+        tied: tuple[tuple[str, Tie], ...],
+        sized: tuple[str, ...],
+        strategy: str | None,
+        device_order: str,
+    ) -> None:
+        """ "->ab" has one 0-d input, and "*->ab" none. `sized` only tells forms apart."""
+        self.arguments = text, reductions, whole, coupled, tied, sized, strategy
+        left, arrow, right = text.partition("->")
+        if not arrow:
+            raise ValueError(f"The rule {text!r} has no '->'.")
+        self.inputs = () if left == "*" else tuple(left.split(","))
+        self.outputs = tuple(right.split(","))
+        self.described = self.inputs if strategy is None else tuple(strategy.split(","))
+        named = [pair for pair in zip(("sum", "max", "min", "prod"), reductions) if pair[1]]
+        if len(named) > 1:
+            raise ValueError(f"The rule {text!r} mixes two kinds of reduction.")
+        self.reduction, self.reduced = named[0] if named else ("sum", "")
+        self.whole, self.coupled, self.tied = whole, coupled, dict(tied)
+        appearing = device_order + "".join(filter(str.isalpha, text))
+        self.factors = "".join(dict.fromkeys(map(self.factor, appearing)))
+        self.summed = {*(self.reduced if self.reduction in ("sum", "prod") else ""), *coupled}
+        self.fields = tuple([getattr(self, name) for name in Form.__slots__])
+
+
+_parsed = lru_cache(maxsize=4096)(_Parsed)
+
+
+class Rule(Form):
     """How an operator's dimensions relate, as in `Rule("mk,kn->mn", sum="k")`.
 
     Each letter is a dimension, and "1" one of size 1. A letter is a *factor*, which a strategy
@@ -78,19 +150,10 @@ class Rule:
     strategy: the dimensions that a strategy's tuples describe, if not the inputs'.
     """
 
-    __slots__ = (
-        "coupled",
-        "described",
-        "factors",
-        "inputs",
-        "outputs",
-        "reduced",
-        "reduction",
-        "sizes",
-        "text",
-        "tied",
-        "whole",
-    )
+    __slots__ = ("form", "sizes", "terms", "text")
+
+    # How many terms are rounded into one element of a result. It is known once sizes are bound.
+    terms: int
 
     def __init__(
         self,
@@ -102,36 +165,42 @@ class Rule:
         prod: str = "",
         whole: str = "",
         coupled: str = "",
-        tied: Mapping[str, Blocks | Parts | Window] | None = None,
+        tied: Mapping[str, Tie] | None = None,
         sizes: Mapping[str, int] | None = None,
         device_order: str = "",
         strategy: str | None = None,
     ) -> None:
-        self.text = text
-        self.inputs, self.outputs, named = _parse(text)
-        self.reduced = sum or max or min or prod
-        if len(sum + max + min + prod) != len(self.reduced):
-            raise ValueError(f"The rule {text!r} mixes two kinds of reduction.")
-        self.reduction = "max" if max else "min" if min else "prod" if prod else "sum"
-        self.whole, self.coupled = whole, coupled
-        self.tied = tied or {}
-        self.sizes = {"1": 1, **sizes} if sizes else {"1": 1}
-        if tied or device_order:
-            named = "".join(dict.fromkeys(map(self.factor, device_order + named)))
-        self.factors = named
-        self.described = self.inputs if strategy is None else tuple(strategy.split(","))
+        self.text, self.sizes = text, {"1": 1, **sizes} if sizes else {"1": 1}
+        ties, kinds = tuple(tied.items()) if tied else (), (sum, max, min, prod)
+        self._take(
+            _parsed(text, kinds, whole, coupled, ties, tuple(self.sizes), strategy, device_order)
+        )
 
-    def factor(self, letter: str) -> str:
-        """The factor whose split a dimension follows."""
-        tie = self.tied.get(letter)
-        return letter if tie is None else tie.factor
+    def _take(self, form: _Parsed) -> None:
+        self.form = form
+        (
+            self.coupled,
+            self.described,
+            self.factors,
+            self.inputs,
+            self.outputs,
+            self.reduced,
+            self.reduction,
+            self.tied,
+            self.whole,
+        ) = form.fields
+
+    def lead_with(self, letters: str) -> None:
+        """Put these dimensions' factors first in the device matrix."""
+        self._take(_parsed(*self.form.arguments, letters + self.factors))
 
     def bind(self, shapes: Sequence[Shape]) -> list[Shape]:
         """Learn the letters' sizes from the inputs, and return the outputs' shapes."""
-        sizes = self.sizes
+        sizes, found = self.sizes, []
         if len(shapes) != len(self.inputs):
             raise ValueError(f"it takes {len(self.inputs)} tensors")
-        for index, (dims, shape) in enumerate(zip(self.inputs, shapes)):
+        for index, dims in enumerate(self.inputs):
+            shape = shapes[index]
             if len(dims) != len(shape):
                 raise ValueError(f"input {index} must have {len(dims)} dimensions")
             for letter, size in zip(dims, shape):
@@ -140,7 +209,16 @@ class Rule:
                         f"dimension {dims.index(letter)} of input {index} is {size} where "
                         f"{sizes[letter]} is needed"
                     )
-        return [tuple([sizes[letter] for letter in dims]) for dims in self.outputs]
+        for dims in self.outputs:
+            found.append(tuple(map(sizes.__getitem__, dims)))
+        self.terms = 1
+        for letter in self.form.summed:
+            self.terms *= sizes[letter]
+        return found
+
+    def signature(self, devices: int) -> Hashable:
+        """Equal for two bound rules of one form if each divisor of `devices` divides both alike."""
+        return self.form, *map(math.gcd, self.sizes.values(), itertools.repeat(devices))
 
     def divides(self, factor: str, count: int) -> bool:
         """Whether `count` divides a factor and every dimension that follows it."""
@@ -155,23 +233,7 @@ class Rule:
     def needs_even(self, factor: str) -> bool:
         return any(type(tie) is not Window and tie.factor == factor for tie in self.tied.values())
 
-    @property
-    def terms(self) -> int:
-        """How many terms are rounded into one element of a result."""
-        summed = self.reduced if self.reduction in ("sum", "prod") else ""
-        return math.prod([self.sizes[factor] for factor in {*summed, *self.coupled}])
-
     def __repr__(self) -> str:
         marks = {self.reduction: self.reduced, "whole": self.whole, "coupled": self.coupled}
         extras = "".join(f", {key}={value!r}" for key, value in marks.items() if value)
         return f"Rule({self.text!r}{extras})"
-
-
-@lru_cache(maxsize=4096)
-def _parse(text: str) -> tuple[tuple[str, ...], tuple[str, ...], str]:
-    """ "->ab" is one 0-d input; "*->ab" is no input."""
-    left, arrow, right = text.partition("->")
-    if not arrow:
-        raise ValueError(f"The rule {text!r} has no '->'.")
-    named = "".join(dict.fromkeys(letter for letter in text if letter.isalpha()))
-    return () if left == "*" else tuple(left.split(",")), tuple(right.split(",")), named

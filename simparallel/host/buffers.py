@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 Array = NDArray[Any]
 
 # Below this many bytes the system allocator already reuses memory.
-POOLED = 1 << 16
+POOLED = 1 << 18
 _ALIGNMENT = 64
 
 

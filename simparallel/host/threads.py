@@ -80,9 +80,11 @@ class _SingleThreadedBlas:
     def __enter__(self) -> None:
         with self._lock:
             if not self._users:
-                self._before = [(blas, blas.get_num_threads()) for blas in _blas_libraries()]
-                for blas, _ in self._before:
-                    blas.set_num_threads(1)
+                self._before = []
+                for blas in _blas_libraries():
+                    if (threads := blas.get_num_threads()) != 1:
+                        self._before.append((blas, threads))
+                        blas.set_num_threads(1)
             self._users += 1
 
     def __exit__(self, *_: object) -> None:

@@ -2,15 +2,18 @@
 
 A kernel sees one rank's C-contiguous shards, writes every element of its outputs, allocates
 nothing, and is specialised on dtypes alone: never on shape, strategy or number of dimensions.
+
+One that takes `picks` serves several ranks in turn. Each operand is then a stack of shards: turn t
+reads shard `picks[t, i]` of input i, and nothing else, and writes shard t of each output.
 """
 
 from __future__ import annotations
 
-import importlib
+import importlib.util
 from typing import Any
 
 
 def __getattr__(name: str) -> Any:
-    if name.startswith("_"):
+    if name.startswith("_") or not importlib.util.find_spec(f"{__name__}.{name}"):
         raise AttributeError(name)
     return importlib.import_module(f"{__name__}.{name}")

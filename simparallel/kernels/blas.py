@@ -10,7 +10,7 @@ from llvmlite import binding, ir
 from numba.core import cgutils, types
 from numba.extending import get_cython_function_address, intrinsic
 
-from simparallel.kernels.jit import CHECKED, Array, at, helper, kernel
+from simparallel.kernels.jit import ALONE, CHECKED, Array, at, helper, kernel
 
 _PLAIN, _TRANSPOSED = b"NT"
 
@@ -110,16 +110,34 @@ def gemm(
     _gemm(flags, (n, m, k, ldb, lda, ldc), b, a, beta, c)
 
 
-@kernel
 def matmul(a: Array, b: Array, out: Array, ta: bool, tb: bool) -> None:
-    m, n = out.shape
-    k = a.shape[0] if ta else a.shape[1]
-    gemm(ta, tb, m, n, k, at(a, 0), a.shape[1], at(b, 0), b.shape[1], 0.0, at(out, 0), n)
+    matmul_in_turn(ALONE, a[None], b[None], out[None], ta, tb)
+
+
+@kernel
+def matmul_in_turn(picks: Array, a: Array, b: Array, out: Array, ta: bool, tb: bool) -> None:
+    turns, m, n = out.shape
+    k, lda, ldb = a.shape[1] if ta else a.shape[2], a.shape[2], b.shape[2]
+    for turn in range(turns):
+        left, right = at(a, picks[turn, 0] * m * k), at(b, picks[turn, 1] * k * n)
+        gemm(ta, tb, m, n, k, left, lda, right, ldb, 0.0, at(out, turn * m * n), n)
 
 
 @kernel
 def product(a: Array, b: Array, c: Array, form: tuple[int, ...]) -> None:
     """`gemm` on parts of flat arrays. In `form`, each matrix has an offset and a row length."""
+    _product(a, b, c, form)
+
+
+@kernel
+def products(a: Array, b: Array, c: Array, forms: Array) -> None:
+    """`product` for each row of `forms` in turn."""
+    for index in range(len(forms)):
+        _product(a, b, c, forms[index])
+
+
+@helper
+def _product(a: Array, b: Array, c: Array, form: Any) -> None:
     ta, tb, m, n, k, a_at, lda, b_at, ldb, beta, c_at, ldc = form
     gemm(
         ta != 0, tb != 0, m, n, k, at(a, a_at), lda, at(b, b_at), ldb, 1.0 * beta, at(c, c_at), ldc

@@ -2,9 +2,22 @@
 
 from __future__ import annotations
 
-import numba
+from typing import Any
 
-from simparallel.kernels.jit import Array, kernel
+import numba
+import numpy as np
+
+from simparallel.kernels.jit import Array, helper, kernel
+
+
+@helper
+def _bits(number: float) -> Any:
+    return np.float64(number).view(np.int64)
+
+
+@helper
+def _number(bits: int) -> Any:
+    return np.int64(bits).view(np.float64)
 
 
 @kernel
@@ -15,12 +28,14 @@ def scan(
 
     An infinite or NaN error or size counts as such a doubt, and is left to the caller.
     """
-    worst, peak, doubts = 0.0, 0.0, 0
+    # Floats that are not negative are ordered as their bits are, and that maximum is vectorised.
+    worst, peak, doubts = 0, 0, 0
     for i in range(actual.size):
         error, size = abs(actual[i] - expected[i]), abs(sizes[i])
         doubts += not ((error <= relative * size + floor) & (error + size < 1e308))
-        worst, peak = max(worst, error), max(peak, size)
-    return worst, peak, doubts
+        worst = max(worst, _bits(error))
+        peak = max(peak, _bits(size))
+    return _number(worst), _number(peak), doubts
 
 
 if not numba.config.DISABLE_JIT:

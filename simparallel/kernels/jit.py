@@ -30,6 +30,8 @@ _OPTIONS: dict[str, Any] = {
 }
 # With NUMBA_BOUNDSCHECK or NUMBA_DISABLE_JIT, kernels index arrays where they would use pointers.
 CHECKED = bool(numba.config.BOUNDSCHECK or numba.config.DISABLE_JIT)
+# The `picks` of a kernel that is called for one rank.
+ALONE = np.zeros((1, 8), np.int64)
 _IMPORT = re.compile(rb"^from simparallel\.kernels(?:\.(\w+) import| import ([\w, ]+))", re.M)
 _log = logging.getLogger("simparallel.kernels")
 _names: dict[int, str] = {}

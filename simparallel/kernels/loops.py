@@ -1,11 +1,13 @@
 """Element-wise maps and reductions over any number of dimensions, with broadcasting.
 
 A *walk* is a table with one column per merged dimension, innermost first. Row 0 holds the sizes,
-and each further row one operand's strides, which are 0 where that operand is broadcast.
+and each further row one operand's strides, which are 0 where that operand is broadcast. Its last
+column holds the elements of one shard: of the whole walk, and of each operand.
 """
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from functools import cache, lru_cache
 from typing import Any
@@ -15,7 +17,7 @@ from numba import types
 from numba.extending import overload
 
 from simparallel.kernels import vectorised  # noqa: F401  (scalars may call its functions)
-from simparallel.kernels.jit import Array, at, helper, specialise
+from simparallel.kernels.jit import ALONE, Array, at, helper, specialise
 
 Shape = tuple[int, ...]
 SCALAR: Any = None  # bound by `specialise`
@@ -23,21 +25,38 @@ SCALAR: Any = None  # bound by `specialise`
 
 def apply(scalar: Callable[..., Any], *operands: Array) -> None:
     """out = scalar(*inputs), where `operands` are one to three inputs and then out."""
-    out = operands[-1]
-    walk = _walk(out.shape, *[operand.shape for operand in operands[:-1]])
-    _compiled(_MAPS[len(operands)], scalar)(walk, *[operand.ravel() for operand in operands])
+    _apply(scalar, ALONE, operands, 0)
+
+
+def apply_in_turn(scalar: Callable[..., Any], picks: Array, *stacks: Array) -> None:
+    _apply(scalar, picks, stacks, 1)
+
+
+def _apply(
+    scalar: Callable[..., Any], picks: Array, operands: tuple[Array, ...], stacked: int
+) -> None:
+    shapes, flats = [], []
+    for operand in operands:
+        shapes.append(operand.shape[stacked:])
+        flats.append(operand.ravel())
+    _compiled(_MAPS[len(operands)], scalar)(_walk(shapes.pop(), *shapes), picks, *flats)
 
 
 def reduce(
     scalar: Callable[..., Any], x: Array, out: Array, kept: Shape, start: Any, scale: float = 1
 ) -> None:
     """Fold x into `out` with `scalar`, then scale it. `kept` is x's shape with 1 where it folds."""
-    flat = out.ravel()
-    flat.fill(start)
-    if x.size:
-        _compiled(_fold, scalar)(_walk(x.shape, kept), x.ravel(), flat)
+    reduce_in_turn(scalar, ALONE, x[None], out, kept, start)
     if scale != 1:
-        flat *= scale
+        out *= scale
+
+
+def reduce_in_turn(
+    scalar: Callable[..., Any], picks: Array, x: Array, out: Array, kept: Shape, start: Any
+) -> None:
+    out.fill(start)
+    if x.size:
+        _compiled(_fold, scalar)(_walk(x.shape[1:], kept), picks, x.ravel(), out.ravel())
 
 
 @cache
@@ -47,6 +66,9 @@ def _compiled(template: Callable[..., Any], scalar: Callable[..., Any]) -> Any:
 
 @lru_cache(maxsize=4096)
 def _walk(full: Shape, *shapes: Shape) -> Array:
+    counts = [math.prod(full), *map(math.prod, shapes)]
+    if {counts[0], 1}.issuperset(counts):
+        return _one_run(*counts)
     columns: list[list[int]] = []
     strides = [1] * len(shapes)
     pattern = None
@@ -60,17 +82,30 @@ def _walk(full: Shape, *shapes: Shape) -> Array:
             columns.append([size, *[stride * move for stride, move in zip(strides, moves)]])
         strides = [stride * size if move else stride for stride, move in zip(strides, moves)]
         pattern = moves
-    return np.ascontiguousarray(np.array(columns or [[1] * (1 + len(shapes))], np.int64).T)
+    return np.array(list(zip(*columns, counts)), np.int64)
+
+
+@lru_cache(maxsize=1024)
+def _one_run(size: int, *counts: int) -> Array:
+    """The walk of operands that have all elements, or just one."""
+    return np.array([(size, size), *[(count == size, count) for count in counts]], np.int64)
 
 
 @helper
-def _start(walk: Array, operand: int, row: int) -> int:
-    """Where an operand's data begins for one run of the innermost dimension."""
+def _within(walk: Array, operand: int, row: int) -> tuple[int, int]:
+    """For one run of the innermost dimension: the turn, and where in an operand's shard it lies."""
     offset = 0
-    for dim in range(1, walk.shape[1]):
+    for dim in range(1, walk.shape[1] - 1):
         offset += row % walk[0, dim] * walk[operand, dim]
         row //= walk[0, dim]
-    return offset
+    return row, offset
+
+
+@helper
+def _start(walk: Array, picks: Array, operand: int, row: int) -> int:
+    turn, offset = _within(walk, operand, row)
+    start: int = picks[turn, operand - 1] * walk[operand, -1] + offset
+    return start
 
 
 def _from(data: Array, offset: int) -> Array:
@@ -83,10 +118,10 @@ def _from_compiled(data: Any, offset: Any) -> Callable[..., Any]:
     return _from if data.dtype == types.boolean else lambda data, offset: at(data, offset)
 
 
-def _map1(walk: Array, a: Array, out: Array) -> None:
+def _map1(walk: Array, picks: Array, a: Array, out: Array) -> None:
     n = walk[0, 0]
     for row in range(out.size // max(n, 1)):
-        x, y = _from(a, _start(walk, 1, row)), _from(out, row * n)
+        x, y = _from(a, _start(walk, picks, 1, row)), _from(out, row * n)
         if walk[1, 0]:
             for i in range(n):
                 y[i] = SCALAR(x[i])
@@ -96,12 +131,12 @@ def _map1(walk: Array, a: Array, out: Array) -> None:
                 y[i] = value
 
 
-def _map2(walk: Array, a: Array, b: Array, out: Array) -> None:
+def _map2(walk: Array, picks: Array, a: Array, b: Array, out: Array) -> None:
     n = walk[0, 0]
     for row in range(out.size // max(n, 1)):
         p, q, y = (
-            _from(a, _start(walk, 1, row)),
-            _from(b, _start(walk, 2, row)),
+            _from(a, _start(walk, picks, 1, row)),
+            _from(b, _start(walk, picks, 2, row)),
             _from(out, row * n),
         )
         if walk[1, 0] and walk[2, 0]:
@@ -117,11 +152,11 @@ def _map2(walk: Array, a: Array, b: Array, out: Array) -> None:
                 y[i] = SCALAR(left, q[i])
 
 
-def _map3(walk: Array, a: Array, b: Array, c: Array, out: Array) -> None:
+def _map3(walk: Array, picks: Array, a: Array, b: Array, c: Array, out: Array) -> None:
     n, dp, dq, dr = walk[0, 0], walk[1, 0], walk[2, 0], walk[3, 0]
     for row in range(out.size // max(n, 1)):
-        p, q = _from(a, _start(walk, 1, row)), _from(b, _start(walk, 2, row))
-        r, y = _from(c, _start(walk, 3, row)), _from(out, row * n)
+        p, q = _from(a, _start(walk, picks, 1, row)), _from(b, _start(walk, picks, 2, row))
+        r, y = _from(c, _start(walk, picks, 3, row)), _from(out, row * n)
         if dp and dq and not dr:
             last = r[0]
             for i in range(n):
@@ -131,11 +166,13 @@ def _map3(walk: Array, a: Array, b: Array, c: Array, out: Array) -> None:
                 y[i] = SCALAR(p[i * dp], q[i * dq], r[i * dr])
 
 
-def _fold(walk: Array, a: Array, out: Array) -> None:
+def _fold(walk: Array, picks: Array, a: Array, out: Array) -> None:
     """`out` holds the identity of SCALAR."""
     n, start = walk[0, 0], out[0]
-    for row in range(a.size // max(n, 1)):
-        x, y = _from(a, row * n), _from(out, _start(walk, 1, row))
+    for row in range(len(picks) * walk[0, -1] // max(n, 1)):
+        turn, offset = _within(walk, 1, row)
+        x = _from(a, (picks[turn, 0] - turn) * walk[0, -1] + row * n)
+        y = _from(out, turn * walk[1, -1] + offset)
         if walk[1, 0]:
             for i in range(n):
                 y[i] = SCALAR(y[i], x[i])

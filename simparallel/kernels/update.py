@@ -2,31 +2,34 @@
 
 from __future__ import annotations
 
-from simparallel.kernels.jit import Array, kernel
+from simparallel.kernels.jit import Array, at, kernel
 
 
 @kernel
-def momentum(
-    weight: Array,
-    velocity: Array,
-    gradient: Array,
-    new_weight: Array,
-    new_velocity: Array,
-    numbers: tuple[float, float, float, float],
+def momentum_in_turn(
+    picks: Array,
+    weights: Array,
+    velocities: Array,
+    rates: Array,
+    gradients: Array,
+    momenta: Array,
+    new_weights: Array,
+    new_velocities: Array,
+    gradient_scale: float,
+    weight_decay: float,
     nesterov: bool,
 ) -> None:
-    """`numbers` is (learning rate, momentum, gradient scale, weight decay)."""
-    real = weight.dtype.type
-    rate, keep, scale, decay = (
-        real(numbers[0]),
-        real(numbers[1]),
-        real(numbers[2]),
-        real(numbers[3]),
-    )
-    for i in range(weight.size):
-        step = gradient[i] * scale
-        if decay:
-            step += decay * weight[i]
-        moving = keep * velocity[i] + step
-        new_velocity[i] = moving
-        new_weight[i] = weight[i] - rate * (step + keep * moving if nesterov else moving)
+    real, size = weights.dtype.type, new_weights.size // len(picks)
+    scale, decay = real(gradient_scale), real(weight_decay)
+    for turn in range(len(picks)):
+        weight, velocity = at(weights, picks[turn, 0] * size), at(velocities, picks[turn, 1] * size)
+        gradient = at(gradients, picks[turn, 3] * size)
+        rate, keep = real(rates[picks[turn, 2]]), real(momenta[picks[turn, 4]])
+        new_weight, new_velocity = at(new_weights, turn * size), at(new_velocities, turn * size)
+        for i in range(size):
+            step = gradient[i] * scale
+            if decay:
+                step += decay * weight[i]
+            moving = keep * velocity[i] + step
+            new_velocity[i] = moving
+            new_weight[i] = weight[i] - rate * (step + keep * moving if nesterov else moving)

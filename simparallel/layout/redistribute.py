@@ -33,7 +33,10 @@ class Move(NamedTuple):
 
     def bounds(self, shape: Shape) -> tuple[int, ...]:
         """Where a shard is cut along `divided`. They are the same in every group."""
-        spans = self.target.spans(self.divided, shape[self.divided])[: ways(self.axes)]
+        size, blocks, count = shape[self.divided], self.target.splits[self.divided], ways(self.axes)
+        if size % blocks == 0:
+            return tuple(range(0, size // blocks * count + 1, size // blocks))
+        spans = self.target.spans(self.divided, size)[:count]
         return (0, *[span.stop for span in spans])
 
     def elements(self, shape: Shape) -> int:
@@ -74,15 +77,14 @@ def redistribute(
     shape: Shape, source: Layout, target: Layout, policy: Policy = "least"
 ) -> tuple[Move, ...]:
     """The moves from `source` to `target`, which must have no pending reduction."""
-    if source == target:
+    if source.dims == target.dims and source == target:
         return ()
     if source.ranks == target.ranks and not (source.ranges or target.ranges):
         moves = _standard(source, target, policy)
-        uneven = [
-            dim
-            for dim, size in enumerate(shape)
-            if size % ways(source.dims[dim]) or size % ways(target.dims[dim])
-        ]
+        uneven = []
+        for dim, size in enumerate(shape):
+            if size % source.splits[dim] or size % target.splits[dim]:
+                uneven.append(dim)
         if moves is not None and not uneven:
             return moves
         if moves and source.split == target.split and _whole_dims(moves, uneven):

@@ -161,12 +161,28 @@ class Operator:
         return None
 
 
+def in_turn(stacked: Callable[..., None]) -> Callable[[T], T]:
+    """Give a kernel a form that loops over ranks in compiled code, as `kernels` describes.
+
+    It is called as `stacked(op, picks, *inputs, *outputs)`, with stacks of one float dtype. It
+    belongs to this very kernel, so a subclass that has another does not inherit it.
+    """
+
+    def attach(kernel: T) -> T:
+        vars(kernel)["in_turn"] = stacked
+        return kernel
+
+    return attach
+
+
 def floats(*inputs: Value | Spec, same: bool = False) -> DType:
     """The promoted dtype of inputs that must all be floats."""
-    dtypes = [value.dtype for value in inputs]
-    if not all(map(is_float, dtypes)):
-        raise TypeError("it needs floats")
-    if same and len(set(dtypes)) > 1:
+    dtypes = []
+    for value in inputs:
+        if not is_float(value.dtype):
+            raise TypeError("it needs floats")
+        dtypes.append(value.dtype)
+    if same and dtypes.count(dtypes[0]) < len(dtypes):
         raise TypeError("its inputs must have one dtype; Cast one of them")
     return promote(*dtypes)
 
@@ -178,10 +194,12 @@ def integers(value: Value | Spec, what: str) -> None:
 
 def int_tuple(value: Any, what: str) -> Shape:
     """An int, or a list or tuple of ints, as a tuple."""
-    items = value if isinstance(value, tuple | list) else (value,)
-    if not all(isinstance(item, int | np.integer) and not isinstance(item, bool) for item in items):
-        raise TypeError(f"{what} must be an int or a tuple of ints, not {value!r}.")
-    return tuple(map(int, items))
+    found = []
+    for item in value if isinstance(value, (tuple, list)) else (value,):
+        if not isinstance(item, (int, np.integer)) or isinstance(item, bool):
+            raise TypeError(f"{what} must be an int or a tuple of ints, not {value!r}.")
+        found.append(int(item))
+    return tuple(found)
 
 
 def dimension(axis: int, ndim: int) -> int:

@@ -52,7 +52,7 @@ class Conv2DTranspose(Operator):
             raise ValueError(f"input_sizes must be 4 ints, not {self.input_sizes}")
         rule = self.backprop.rule(x, w)
         # MindSpore's device matrix is x's strategy, and then the result's channels.
-        rule.factors = "".join(dict.fromkeys([*map(rule.factor, rule.inputs[0]), *rule.factors]))
+        rule.lead_with(rule.inputs[0])
         return rule
 
     def dtypes(self, x: Value, w: Value) -> DType:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from simparallel import kernels
 from simparallel.graph import Rule, Value
 from simparallel.graph.dtypes import DType
-from simparallel.operators.base import Array, Draw, Operator, Sample, Shape, floats
+from simparallel.operators.base import Array, Draw, Operator, Sample, Shape, floats, in_turn
 
 
 def product_dtype(a: Value, b: Value) -> DType:
@@ -39,6 +39,10 @@ class MatMul(Operator):
     def reference(self, a: Array, b: Array) -> Array:
         return (a.T if self.transpose_a else a) @ (b.T if self.transpose_b else b)
 
+    def _in_turn(self, picks: Array, a: Array, b: Array, out: Array) -> None:
+        kernels.blas.matmul_in_turn(picks, a, b, out, self.transpose_a, self.transpose_b)
+
+    @in_turn(_in_turn)
     def kernel(self, a: Array, b: Array, out: Array) -> None:
         if out.dtype.kind == "f":
             kernels.blas.matmul(a, b, out, self.transpose_a, self.transpose_b)

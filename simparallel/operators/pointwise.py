@@ -13,9 +13,9 @@ import numpy as np
 from simparallel import kernels
 from simparallel.graph import Rule, Spec, Value, letters
 from simparallel.graph.dtypes import BOOL, FLOAT32, INT32, DType, computable, is_float, promote
-from simparallel.operators.base import Array, Domain, Draw, Operator, Sample, Shape, floats
+from simparallel.operators.base import Array, Domain, Draw, Operator, Sample, Shape, floats, in_turn
 from simparallel.operators.reduce import sum_to
-from simparallel.operators.shape import Cast, Fill
+from simparallel.operators.shape import Cast, Fill, same_shape
 
 
 class _Pointwise(Operator):
@@ -38,7 +38,10 @@ class _Pointwise(Operator):
     def rule(self, *inputs: Value) -> Rule:
         if len(inputs) != self.arity:
             raise ValueError(f"it takes {self.arity} tensors")
-        return Rule(broadcasting(*[value.shape for value in inputs]))
+        shapes = [value.shape for value in inputs]
+        if shapes.count(shapes[0]) == len(shapes):
+            return same_shape(inputs[0], len(inputs))
+        return Rule(broadcasting(*shapes))
 
     def dtypes(self, *inputs: Value) -> DType:
         if self.result == "float":
@@ -52,6 +55,10 @@ class _Pointwise(Operator):
             raise TypeError("it needs booleans")
         return BOOL if self.result == "bool" else inputs[0].dtype
 
+    def _in_turn(self, picks: Array, *stacks: Array) -> None:
+        kernels.loops.apply_in_turn(self.scalar, picks, *stacks)
+
+    @in_turn(_in_turn)
     def kernel(self, *operands: Array) -> None:
         kernels.loops.apply(self.scalar, *operands)
 
@@ -165,7 +172,7 @@ def broadcastable(draw: Draw, shape: Shape) -> Shape:
 def promoted(inputs: Sequence[Any]) -> Sequence[Value]:
     """Values of one dtype. A Python number takes the tensors' dtype if it is of their kind."""
     dtypes = [x.dtype for x in inputs if type(x) is Value]
-    if len(dtypes) == len(inputs) and len(set(dtypes)) == 1:
+    if len(dtypes) == len(inputs) and dtypes and dtypes.count(dtypes[0]) == len(dtypes):
         return inputs
     dtype = promote(BOOL, *dtypes)
     for x in inputs:

@@ -19,6 +19,7 @@ from simparallel.operators.base import (
     Site,
     dimension,
     floats,
+    in_turn,
     int_tuple,
 )
 from simparallel.operators.shape import Cast, Reshape, require_flags, unchanged
@@ -38,6 +39,13 @@ def smaller(a: Any, b: Any) -> Any:
 
 def truncated(a: Any, b: Any) -> Any:
     return -(abs(a) // abs(b)) if (a < 0) != (b < 0) else abs(a) // abs(b)
+
+
+def _ones_at(axes: Shape, shape: Shape) -> Shape:
+    sizes = list(shape)
+    for axis in axes:
+        sizes[axis] = 1
+    return tuple(sizes)
 
 
 class _Reduction(Operator):
@@ -65,8 +73,7 @@ class _Reduction(Operator):
 
     def kept(self, shape: Shape) -> Shape:
         """The shape with 1 in place of each reduced dimension."""
-        axes = self.axes(len(shape))
-        return tuple([1 if dim in axes else size for dim, size in enumerate(shape)])
+        return _ones_at(self.axes(len(shape)), shape)
 
     def count(self, shape: Shape) -> int:
         return math.prod([shape[axis] for axis in self.axes(len(shape))])
@@ -101,6 +108,10 @@ class ReduceSum(_Reduction):
     def reference(self, x: Array) -> Array:
         return x.sum(self.axes(x.ndim), keepdims=self.keep_dims)
 
+    def _in_turn(self, picks: Array, x: Array, out: Array) -> None:
+        kernels.loops.reduce_in_turn(plus, picks, x, out, self.kept(x.shape[1:]), 0)
+
+    @in_turn(_in_turn)
     def kernel(self, x: Array, out: Array) -> None:
         kernels.loops.reduce(plus, x, out, self.kept(x.shape), 0)
 
@@ -219,11 +230,18 @@ class Spread(Operator):
         return Rule(f"{source}->{dims}", sizes=dict(zip(dims, self.shape)))
 
     def reference(self, x: Array) -> Array:
-        return np.broadcast_to(x if self.keep_dims else np.expand_dims(x, self.axes), self.shape)
+        x = x.reshape(_ones_at(self.axes, self.shape))
+        if math.prod(self.shape) > 1 << 16:  # a view is slow to make, but needs no memory
+            return np.broadcast_to(x, self.shape)
+        return np.full(self.shape, x)
 
+    def _in_turn(self, picks: Array, x: Array, out: Array) -> None:
+        kept = _ones_at(self.axes, out.shape[1:])
+        kernels.loops.apply_in_turn(unchanged, picks, x.reshape(len(x), *kept), out)
+
+    @in_turn(_in_turn)
     def kernel(self, x: Array, out: Array) -> None:
-        kept = [1 if dim in self.axes else size for dim, size in enumerate(out.shape)]
-        kernels.loops.apply(unchanged, x.reshape(kept), out)
+        kernels.loops.apply(unchanged, x.reshape(_ones_at(self.axes, out.shape)), out)
 
     def gradient(self, x: Value, out: Value, dout: Value) -> Value:
         return ReduceSum(self.keep_dims, self.axes)(dout) if self.axes else dout

@@ -11,7 +11,7 @@ import numpy as np
 from simparallel import kernels
 from simparallel.graph import Rule, Value, letters
 from simparallel.graph.dtypes import DType
-from simparallel.operators.base import Array, Draw, Operator, Sample, Shape, floats
+from simparallel.operators.base import Array, Draw, Operator, Sample, Shape, floats, in_turn
 from simparallel.operators.pointwise import promoted
 from simparallel.operators.shape import Cast, same_shape
 
@@ -111,7 +111,7 @@ class ApplyMomentum(Operator):
     def reference(
         self, weight: Array, velocity: Array, rate: Array, gradient: Array, momentum: Array
     ) -> tuple[Array, Array]:
-        step = gradient * self.gradient_scale
+        step = gradient if self.gradient_scale == 1 else gradient * self.gradient_scale
         if self.weight_decay:
             step = step + self.weight_decay * weight
         velocity = momentum.item() * velocity + step
@@ -122,16 +122,13 @@ class ApplyMomentum(Operator):
         weight, velocity, rate, gradient, momentum = map(np.abs, inputs)
         return self.reference(weight, velocity, -rate, gradient, momentum)
 
-    def kernel(self, weight: Array, velocity: Array, rate: Array, *rest: Array) -> None:
-        gradient, momentum, new_weight, new_velocity = rest
-        numbers = (
-            rate.item(),
-            momentum.item(),
-            float(self.gradient_scale),
-            float(self.weight_decay),
-        )
-        flat = [a.ravel() for a in (weight, velocity, gradient, new_weight, new_velocity)]
-        kernels.update.momentum(*flat, numbers, bool(self.use_nesterov))
+    def _in_turn(self, picks: Array, *stacks: Array) -> None:
+        numbers = float(self.gradient_scale), float(self.weight_decay), bool(self.use_nesterov)
+        kernels.update.momentum_in_turn(picks, *map(np.ndarray.ravel, stacks), *numbers)
+
+    @in_turn(_in_turn)
+    def kernel(self, *operands: Array) -> None:
+        self._in_turn(kernels.jit.ALONE, *operands)
 
 
 class MeanOverCopies(Operator):

@@ -10,7 +10,7 @@ from simparallel.graph import Node
 from simparallel.layout import Axes, Layout
 from simparallel.layout.layout import coordinates
 from simparallel.planner.rulebook import Refusal
-from simparallel.planner.settings import Settings, require_strategy
+from simparallel.planner.settings import Settings, is_strategy, require_strategy
 
 # The keys of a node's attributes under which its layouts are kept.
 INPUTS, OUTPUTS = "in_layout", "out_layout"
@@ -21,9 +21,10 @@ def as_counts(strategy: Any, name: str) -> tuple[Any, tuple[Layout, ...] | None]
     """A strategy in either form as tuples of counts, and its layouts if it has them."""
     if strategy is None:
         return None, None
+    if is_strategy(strategy):
+        return strategy, None
     if not (isinstance(strategy, tuple) and any(isinstance(x, Layout) for x in strategy)):
         require_strategy(strategy, name)
-        return strategy, None
     if not all(isinstance(x, Layout) for x in strategy):
         raise TypeError(f"{name} must hold only layouts or only tuples, not {strategy!r}.")
     for x in strategy:

@@ -39,47 +39,55 @@ class _Lowering:
         self.copies: dict[tuple[Slot, Layout], Slot] = {}
 
     def program(self) -> Program:
-        partition, graph = self.partition, self.partition.graph
-        leaves = {
-            leaf.value: self.slot(leaf.value, partition.home(leaf.value)) for leaf in graph.leaves
-        }
-        self.homes.update(leaves)
+        partition, graph, held = self.partition, self.partition.graph, self.homes
+        for leaf in graph.leaves:
+            held[leaf.value] = self.slot(leaf.value, partition.home(leaf.value))
+        leaves = dict(held)
         for node in graph.nodes:
-            placement = partition.placements[node]
-            homes = [partition.homes[value] for value in node.outputs]
-            step = self.sum_in_groups if type(node.op) is Accumulate else self.node
-            step(node, placement, homes, Cause(node.owner, node.phase))
+            placement, homes = partition.placements[node], []
+            for value in node.outputs:
+                homes.append(partition.homes[value])
+            if type(node.op) is Accumulate:
+                self.sum_in_groups(node, placement, homes, Cause(node.owner, node.phase))
+            else:
+                self.node(node, placement, homes, Cause(node.owner, node.phase))
             if self.observed:
-                slots = [self.homes[value] for value in node.inputs + node.outputs]
+                slots = []
+                for value in node.inputs + node.outputs:
+                    slots.append(held[value])
                 self.instructions.append(Finished(node, placement, slots))
         results = []
         for role, key, value, like in graph.results:
-            cause = (
-                Cause(value.node.owner, value.node.phase)
-                if value.node
-                else Cause(str(key), "forward")
-            )
-            layout = partition.result_layout(role, value, like)
-            results.append(self.fetch(self.homes[value], layout, cause))
+            slot, layout = held[value], partition.result_layout(role, value, like)
+            if slot.layout is not layout:
+                maker = value.node
+                cause = Cause(maker.owner, maker.phase) if maker else Cause(str(key), "forward")
+                slot = self.fetch(slot, layout, cause)
+            results.append(slot)
         return Program(self.instructions, leaves, results)
 
     def slot(self, value: Value, layout: Layout) -> Slot:
         return Slot(value.shape, widened(value.dtype) if self.float64 else value.dtype, layout)
 
     def node(self, node: Node, placement: Placement, homes: Sequence[Layout], cause: Cause) -> None:
+        held = self.homes
         if expands(node, placement):
             outputs = self.expansion(node, placement, homes, cause)
         else:
-            inputs = []
-            for operand, (value, layout) in enumerate(zip(node.inputs, placement.inputs)):
-                slot = self.fetch(self.homes[value], layout, cause)
+            inputs: list[Slot] = []
+            for value in node.inputs:
+                slot, layout = held[value], placement.inputs[len(inputs)]
+                if slot.layout is not layout:
+                    slot = self.fetch(slot, layout, cause)
                 if node.rule.tied:
-                    slot = self.fetch(slot, placement.with_halo(operand), cause)
+                    slot = self.fetch(slot, placement.with_halo(node.rule, len(inputs)), cause)
                 inputs.append(slot)
-            outputs = [self.slot(*pair) for pair in zip(node.outputs, placement.outputs)]
+            outputs = []
+            for value in node.outputs:
+                outputs.append(self.slot(value, placement.outputs[len(outputs)]))
             self.instructions.append(Compute(node, placement, inputs, outputs))
         for value, slot, home in zip(node.outputs, outputs, homes):
-            self.homes[value] = self.fetch(slot, home, cause)
+            held[value] = self.fetch(slot, home, cause)
 
     def sum_in_groups(
         self, node: Node, placement: Placement, homes: Sequence[Layout], cause: Cause
@@ -100,7 +108,7 @@ class _Lowering:
             # A term that other nodes may read is moved by itself, so that they share the move.
             grouped = value in self.partition._deferrable or layout == placement.outputs[0]
             groups.setdefault(layout if grouped else index, []).append(value)
-        if list(groups) == placement.outputs:
+        if tuple(groups) == placement.outputs:
             return self.node(node, placement, homes, cause)
         sums = []
         for terms in groups.values():
@@ -132,7 +140,7 @@ class _Lowering:
 
     def fetch(self, slot: Slot, layout: Layout, cause: Cause) -> Slot:
         """The same value in another layout, moved there once however many nodes need it."""
-        if slot.layout is layout or slot.layout == layout:
+        if slot.layout is layout or (slot.layout.dims == layout.dims and slot.layout == layout):
             return slot
         result = self.copies.get((slot, layout))
         if result is None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import warnings
 from collections.abc import Callable, Mapping
+from operator import attrgetter
 from typing import Any
 
 from simparallel.errors import StrategyError
@@ -18,6 +19,8 @@ from simparallel.planner.placement import Placement
 from simparallel.planner.propagate import inherit
 from simparallel.planner.rulebook import Refusal, Strategy
 from simparallel.planner.settings import Settings
+
+_DIMS = attrgetter("dims")
 
 
 def takes_strategy(node: Node, settings: Settings) -> bool:
@@ -204,7 +207,8 @@ class Partition:
         operands = node.inputs
         if isinstance(node.op, Accumulate):  # its terms may lie anywhere
             operands = (node.outputs[0].like or operands[0],)
-        known = {value: held(value).dims for value in operands}
+        layouts = list(map(held, operands))
+        known = dict(zip(operands, map(_DIMS, layouts)))
         for value in node.outputs:
             if value.like:
                 known[value] = self.home(value.like).dims
@@ -212,20 +216,23 @@ class Partition:
                 known[value] = self._wanted[value].dims
             elif isinstance(node.op, MicroBatch):
                 known[value] = known[node.inputs[0]]
-        (self.placements[node],) = inherit([node], known, self.ranks_of(node), self.settings.split)
-        for operand, value in enumerate(operands):
-            self.placements[node].keep_blocks(operand, held(value))
+        (placement,) = inherit([node], known, self.ranks_of(node), self.settings.split)
+        for operand, layout in enumerate(layouts):
+            if layout.ranges:
+                placement = placement.keeping_blocks(operand, layout)
+        self.placements[node] = placement
         if isinstance(node.op, MeanOverCopies):
             node.op = MeanOverCopies(self.as_used(node.outputs[0].like or node.inputs[0]).copies)
 
     def _place_backward(self, adjoint: Adjoint) -> None:
         forward = adjoint.forward
         placement = self.placements[forward]
-        inputs, outputs = placement.inputs, placement.outputs
         values = (*adjoint.gradients, *forward.inputs, *forward.outputs, *adjoint.upstream)
-        layouts = (*inputs, *inputs, *outputs, *outputs)
-        known = {value: layout.dims for value, layout in zip(values, layouts) if value}
-        nodes = [node for node in adjoint.nodes if node in self._live]
+        # A gradient that is absent is None, which no node has as an operand.
+        known: dict[Any, Any] = dict(
+            zip(values, placement.input_dims * 2 + placement.output_dims * 2)
+        )
+        nodes = list(filter(self._live.__contains__, adjoint.nodes))
         self.placements.update(zip(nodes, inherit(nodes, known, placement.ranks, placement.split)))
 
     def _may_pass_sums(self, node: Node) -> bool:

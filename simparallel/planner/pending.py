@@ -6,13 +6,10 @@ operators that only relabel or widen it on the way there.
 
 from __future__ import annotations
 
-import dataclasses
 from collections import Counter
 
 from simparallel.graph import Graph, Node, Value
 from simparallel.layout import Layout
-from simparallel.operators.accumulate import Accumulate
-from simparallel.operators.shape import Cast
 from simparallel.planner.placement import Placement
 from simparallel.planner.propagate import inherit
 from simparallel.planner.settings import Settings
@@ -25,9 +22,9 @@ def deferrable(graph: Graph, settings: Settings) -> dict[Value, Value]:
 
     With `gradient_fp32_sync`, a parameter's gradient is also reduced only once it is widened.
     """
-    nodes = [node for node in graph.nodes if node.phase != "forward"]
-    if settings.devices == 1 or {Accumulate, Cast}.isdisjoint([type(node.op) for node in nodes]):
+    if settings.devices == 1 or not graph.has("Accumulate", "Cast"):
         return {}
+    nodes = [node for node in graph.nodes if node.phase != "forward"]
     parameters = {leaf.value for leaf in graph.state.values()}
     uses = Counter([value for node in graph.nodes for value in node.inputs])
     uses.update([result.value for result in graph.results])
@@ -71,11 +68,5 @@ def in_place(node: Node, layout: Layout) -> Placement:
     assert isinstance(layout.ranks, range)
     known = dict.fromkeys(node.inputs, layout.dims)
     (plain,) = inherit([node], known, layout.ranks, layout.split)
-    plain.keep_blocks(0, layout)
-    if not layout.partial:
-        return plain
-    # Ranks that hold different terms do different work, as if a factor were split among them.
-    placed = Placement(node.rule, {**plain.axes, "+": layout.partial}, layout.ranks, layout.split)
-    placed.inputs = [dataclasses.replace(x, partial=layout.partial) for x in plain.inputs]
-    placed.outputs = [dataclasses.replace(x, partial=layout.partial) for x in plain.outputs]
-    return placed
+    plain = plain.keeping_blocks(0, layout)
+    return plain.on_terms(layout.partial) if layout.partial else plain

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import math
 from collections.abc import Iterable, Mapping
+from functools import cached_property
 
 from simparallel.graph import Rule, Window
-from simparallel.graph.rule import Parts
+from simparallel.graph.rule import Form, Parts
 from simparallel.layout import Axes, Axis, Layout, ways
-from simparallel.layout.layout import Ranges, interned
+from simparallel.layout.layout import Ranges, coordinates, interned
 
 Dims = tuple[Axes, ...]
 
@@ -17,42 +19,63 @@ Dims = tuple[Axes, ...]
 class Placement:
     """The layouts in which an operator takes its inputs and leaves its outputs.
 
-    `scattered` says that the pending sum of the first output is to be scattered on dimension 0.
+    It knows no sizes and never changes, so nodes of one form share it. `scattered` says that the
+    pending sum of the first output is to be scattered on dimension 0.
     """
 
-    __slots__ = ("axes", "inputs", "outputs", "ranks", "rule", "scattered", "split")
-
-    def __init__(self, rule: Rule, axes: Mapping[str, Axes], ranks: range, split: str) -> None:
-        self.rule, self.axes, self.ranks, self.split = rule, axes, ranks, split
-        self.scattered = False
-        self.inputs = [interned(ranks, self.dims(dims), (), "sum", split) for dims in rule.inputs]
-        self.outputs = []
-        reduced = [factor for factor in axes if factor in rule.reduced]
-        for dims in rule.outputs:
-            partial = sum([axes[factor] for factor in reduced if factor not in dims], ())
-            reduction = rule.reduction if partial else "sum"
-            self.outputs.append(interned(ranks, self.dims(dims), partial, reduction, split))
-        for letter, tie in rule.tied.items():
+    def __init__(
+        self,
+        form: Form,
+        axes: Mapping[str, Axes],
+        ranks: range,
+        split: str,
+        scattered: bool = False,
+    ) -> None:
+        self.form, self.axes, self.ranks, self.split = form, axes, ranks, split
+        self.scattered = scattered
+        self.input_dims = tuple(map(self.dims, form.inputs))
+        self.output_dims = tuple(map(self.dims, form.outputs))
+        inputs = [interned(ranks, dims, (), "sum", split) for dims in self.input_dims]
+        outputs = []
+        reduced = [factor for factor in axes if factor in form.reduced]
+        for letters, dims in zip(form.outputs, self.output_dims):
+            partial = sum([axes[factor] for factor in reduced if factor not in letters], ())
+            reduction = form.reduction if partial else "sum"
+            outputs.append(interned(ranks, dims, partial, reduction, split))
+        self.inputs, self.outputs = tuple(inputs), tuple(outputs)
+        for letter, tie in form.tied.items():
             if type(tie) is Parts and tie.factor in axes:
                 self._cut_at(letter, tie.ranges(self.ways(tie.factor)))
 
     def _cut_at(self, letter: str, ranges: Ranges) -> None:
         """Give a dimension these blocks in every operand, unless they are even anyway."""
-        if len({stop - start for start, stop in ranges}) == 1:
-            return
-        for layouts, operands in (self.inputs, self.rule.inputs), (self.outputs, self.rule.outputs):
-            for index, dims in enumerate(operands):
-                if letter in dims:
-                    before = layouts[index].ranges or [None] * len(dims)
-                    after = tuple([ranges if d == letter else old for d, old in zip(dims, before)])
-                    layouts[index] = dataclasses.replace(layouts[index], ranges=after)
 
-    def keep_blocks(self, operand: int, layout: Layout) -> None:
+        def cut(layout: Layout, dims: str) -> Layout:
+            before = layout.ranges or [None] * len(dims)
+            after = tuple([ranges if d == letter else old for d, old in zip(dims, before)])
+            return dataclasses.replace(layout, ranges=after) if letter in dims else layout
+
+        if len({stop - start for start, stop in ranges}) > 1:
+            self.inputs = tuple(map(cut, self.inputs, self.form.inputs))
+            self.outputs = tuple(map(cut, self.outputs, self.form.outputs))
+
+    def keeping_blocks(self, operand: int, layout: Layout) -> Placement:
         """Work on the uneven blocks in which an input lies, if that is all that differs."""
-        if layout.ranges and layout.dims == self.inputs[operand].dims and not self.rule.tied:
-            for letter, ranges in zip(self.rule.inputs[operand], layout.ranges):
-                if ranges:
-                    self._cut_at(letter, ranges)
+        if not layout.ranges or layout.dims != self.input_dims[operand] or self.form.tied:
+            return self
+        kept = copy.copy(self)
+        for letter, ranges in zip(self.form.inputs[operand], layout.ranges):
+            if ranges:
+                kept._cut_at(letter, ranges)
+        return kept
+
+    def on_terms(self, partial: Axes) -> Placement:
+        """The same for a linear operator whose operands are all sums that are pending over axes."""
+        # Ranks that hold different terms do different work, as if a factor were split among them.
+        placed = Placement(self.form, {**self.axes, "+": partial}, self.ranks, self.split)
+        placed.inputs = tuple([dataclasses.replace(x, partial=partial) for x in self.inputs])
+        placed.outputs = tuple([dataclasses.replace(x, partial=partial) for x in self.outputs])
+        return placed
 
     def settled(self, output: int) -> Layout:
         """An output's layout once its pending reduction is done."""
@@ -64,9 +87,8 @@ class Placement:
         return layout.with_dims(layout.dims)
 
     def dims(self, letters: str) -> Dims:
-        find = self.axes.get
-        factors = map(self.rule.factor, letters) if self.rule.tied else letters
-        return tuple([find(factor, ()) for factor in factors])
+        factors = map(self.form.factor, letters) if self.form.tied else letters
+        return tuple(map(self.axes.get, factors, [()] * len(letters)))
 
     def ways(self, factor: str) -> int:
         return ways(self.axes.get(factor, ()))
@@ -76,15 +98,23 @@ class Placement:
         """How many ranks do distinct work; the others repeat it."""
         return math.prod(map(ways, self.axes.values()))
 
+    @cached_property
+    def sharers(self) -> int:
+        """How many ranks share the terms of one element of a result."""
+        return math.prod(map(self.ways, {*self.form.reduced, *self.form.coupled}))
+
+    @cached_property
+    def sites(self) -> tuple[int, ...]:
+        """A number for each of `ranks`. Ranks with one number have the same boxes."""
+        return coordinates(len(self.ranks), sum(self.axes.values(), ()))
+
     @property
     def strategy(self) -> tuple[tuple[int, ...], ...]:
-        return tuple(tuple(map(ways, self.dims(dims))) for dims in self.rule.described)
+        return tuple(tuple(map(ways, self.dims(dims))) for dims in self.form.described)
 
-    def with_halo(self, operand: int) -> Layout:
+    def with_halo(self, rule: Rule, operand: int) -> Layout:
         """An input's layout once each rank has fetched the windows that its outputs read."""
-        layout, rule = self.inputs[operand], self.rule
-        if not rule.tied:
-            return layout
+        layout = self.inputs[operand]
         ranges: list[tuple[tuple[int, int], ...] | None] = [None] * len(layout.dims)
         for dim, letter in enumerate(rule.inputs[operand]):
             tie, size = rule.tied.get(letter), rule.sizes[letter]

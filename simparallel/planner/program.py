@@ -3,31 +3,40 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import chain
+from operator import attrgetter
 
 from simparallel.bus import Cause, Collective, Event
 from simparallel.graph import Node, Value
 from simparallel.graph.dtypes import DType
 from simparallel.layout import Layout, Move, Shape, ways
+from simparallel.layout.tiling import tiling
 from simparallel.planner.placement import Placement
 
 # The bytes of an array object, which outweigh the data of tiny shards on many ranks.
 _PER_RANK = 128
+# A program that needs fewer bytes than this, even if nothing is shared or released, is small.
+SMALL = 1 << 24
+_SIZE, _WRITES = attrgetter("size"), attrgetter("writes")
 
 
-@dataclass(eq=False, slots=True)
 class Slot:
-    """A value in one layout: one array per rank."""
+    """A value in one layout: one array per rank. It has a `tiling` if its blocks are all equal."""
 
-    shape: Shape
-    dtype: DType
-    layout: Layout
+    __slots__ = ("dtype", "layout", "shape", "size", "tiling")
+
+    def __init__(self, shape: Shape, dtype: DType, layout: Layout) -> None:
+        self.shape, self.dtype, self.layout = shape, dtype, layout
+        self.size = math.prod(shape)
+        self.tiling = None if layout.ranges else tiling(shape, layout.splits)
 
     @property
     def distinct_bytes(self) -> int:
         """What this process holds of it, given that replicas share memory."""
         layout = self.layout
-        data = math.prod(self.shape) * self.dtype.itemsize * ways(layout.partial)
+        data = self.size * self.dtype.itemsize * ways(layout.partial)
         return data + len(layout.ranks) * _PER_RANK
 
 
@@ -85,21 +94,26 @@ Instruction = Compute | Transfer | Moved | Finished
 
 @dataclass(eq=False)
 class Program:
-    """`results` are in the order of the graph's. `releases[i]` die with instruction i."""
+    """`results` are in the order of the graph's."""
 
     instructions: list[Instruction]
     leaves: dict[Value, Slot]
     results: list[Slot]
-    releases: list[list[Slot]] = field(init=False)
 
-    def __post_init__(self) -> None:
-        needed = set(self.results)
-        self.releases = []
+    def is_small(self, devices: int) -> bool:
+        """Whether its memory is not worth accounting for."""
+        sizes = list(map(_SIZE, chain(self.leaves.values(), *map(_WRITES, self.instructions))))
+        return devices * (8 * sum(sizes) + _PER_RANK * len(sizes)) < SMALL
+
+    @cached_property
+    def releases(self) -> list[list[Slot]]:
+        """For each instruction, the slots that die with it."""
+        needed, releases = set(self.results), []
         for instruction in reversed(self.instructions):
             dead = {*instruction.reads, *instruction.writes} - needed
-            self.releases.append(list(dead))
+            releases.append(list(dead))
             needed |= dead
-        self.releases.reverse()
+        return releases[::-1]
 
     def peak_bytes(self) -> int:
         """About the most memory that the simulation of one step holds."""

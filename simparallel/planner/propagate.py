@@ -3,19 +3,42 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import count
 
 from simparallel.graph import Node, Value
-from simparallel.layout import Axes
+from simparallel.host.memo import Memo
+from simparallel.layout import Axes, ways
 from simparallel.planner.placement import Dims, Placement, adopt
+
+_INHERITED = Memo[tuple[Placement, ...]]()
 
 
 def inherit(
     nodes: Sequence[Node], known: dict[Value, Dims], ranks: range, split: str
-) -> list[Placement]:
+) -> tuple[Placement, ...]:
     """Place the nodes that stand for one operator, given the axes of some of their operands.
 
     A backward pass, or an expansion, thus works on the axes of the operator it comes from.
     """
+    operands: list[Value] = []
+    signatures = []
+    for node in nodes:
+        operands += node.inputs + node.outputs
+        signatures.append(node.rule.signature(len(ranks)))
+    wiring = map(dict(zip(operands, count())).get, operands) if len(nodes) > 1 else ()
+    key = (ranks, split, *signatures, *wiring, *map(known.get, operands))
+    placements = _INHERITED.get(key)
+    if placements is None:
+        placements = _inherit(nodes, known, ranks, split)
+        # Signatures tell only what the divisors of the number of ranks divide.
+        if not any(len(ranks) % ways(axes) for dims in known.values() for axes in dims):
+            _INHERITED.keep(key, placements)
+    return placements
+
+
+def _inherit(
+    nodes: Sequence[Node], known: dict[Value, Dims], ranks: range, split: str
+) -> tuple[Placement, ...]:
     chosen: list[dict[str, Axes]] = []
     found = dict(known)
     for node in nodes:
@@ -33,6 +56,6 @@ def inherit(
         for letters, value in zip(node.rule.outputs, node.outputs):
             if value in wanted:
                 adopt(node.rule, axes, letters, wanted[value], split)
-        placements.append(Placement(node.rule, axes, ranks, split))
-        wanted.update(zip(node.inputs, [layout.dims for layout in placements[-1].inputs]))
-    return placements[::-1]
+        placements.append(Placement(node.rule.form, axes, ranks, split))
+        wanted.update(zip(node.inputs, placements[-1].input_dims))
+    return tuple(reversed(placements))

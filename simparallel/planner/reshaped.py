@@ -10,7 +10,7 @@ from simparallel.planner.settings import Settings
 
 def only_reshaped(graph: Graph, settings: Settings) -> set[Value]:
     """The parameters that no operator lays out, which are split over all ranks on dimension 0."""
-    if not (settings.mindspore and settings.partitions):
+    if not (settings.mindspore and settings.partitions and graph.has("Reshape")):
         return set()
     users: dict[Value, list[Node]] = {leaf.value: [] for leaf in graph.state.values()}
     for node in graph.nodes:

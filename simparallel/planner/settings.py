@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from simparallel.layout import SPLITS, Policy
@@ -94,22 +95,22 @@ class Settings:
             found = () if self.strategies is None else named(self.strategies)
             vars(self).update(strategies=found)
 
-    @property
+    @cached_property
     def mindspore(self) -> bool:
         """Whether MindSpore's limits apply."""
         return self.rules == "mindspore"
 
-    @property
+    @cached_property
     def partitions(self) -> bool:
         """Whether operators have strategies in this mode."""
         return self.mode in ("semi_auto_parallel", "auto_parallel")
 
-    @property
+    @cached_property
     def stage_devices(self) -> int:
         """The ranks of one pipeline stage, which an operator's strategy divides."""
         return max(self.devices // self.pipeline_stages, 1)
 
-    @property
+    @cached_property
     def policy(self) -> Policy:
         if not self.mindspore:
             return "least"
@@ -128,11 +129,20 @@ def at_least(name: str, value: Any, least: int) -> None:
         raise ValueError(f"{name} must be at least {least}, not {value}.")
 
 
+def is_strategy(strategy: Any) -> bool:
+    if not isinstance(strategy, tuple):
+        return False
+    for entry in strategy:
+        if not isinstance(entry, tuple):
+            return False
+        for count in entry:
+            if type(count) is not int:
+                return False
+    return True
+
+
 def require_strategy(strategy: Any, name: str) -> None:
-    if not isinstance(strategy, tuple) or not all(
-        isinstance(entry, tuple) and all(type(count) is int for count in entry)
-        for entry in strategy
-    ):
+    if not is_strategy(strategy):
         raise TypeError(
             f"{name} must be a tuple with one tuple of ints per tensor, such as ((2, 1), (1, 4)), "
             f"not {strategy!r}."

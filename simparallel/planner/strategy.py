@@ -9,6 +9,8 @@ from functools import lru_cache
 
 from simparallel.errors import StrategyError
 from simparallel.graph import Node
+from simparallel.graph.rule import Form
+from simparallel.host.memo import Memo
 from simparallel.layout import Layout, ways
 from simparallel.planner import given_layouts
 from simparallel.planner.placement import Placement, device_matrix
@@ -17,6 +19,8 @@ from simparallel.planner.settings import Settings
 
 # How many strategies a refusal looks through for the nearest legal one.
 _NEAREST_AMONG = 20_000
+# The strategies that break no general rule. Their counts divide the number of ranks.
+_SOUND = Memo[bool]()
 
 
 def given(node: Node) -> Strategy | None:
@@ -50,12 +54,15 @@ def from_counts(node: Node, counts: dict[str, int]) -> Strategy:
 
 
 def to_counts(node: Node, strategy: Strategy) -> dict[str, int]:
-    rule = node.rule
-    counts = dict.fromkeys(rule.factors, 1)
-    for letters, entry in zip(rule.described, strategy):
+    return _counts(node.rule, strategy)
+
+
+def _counts(form: Form, strategy: Strategy) -> dict[str, int]:
+    counts = dict.fromkeys(form.factors, 1)
+    for letters, entry in zip(form.described, strategy):
         for letter, count in zip(letters, entry):
             if count > 1:
-                counts[rule.factor(letter)] = count
+                counts[form.factor(letter)] = count
     return counts
 
 
@@ -64,25 +71,43 @@ def refusals(node: Node, strategy: Strategy, settings: Settings, devices: int) -
 
     Only the first is sure to make sense.
     """
-    rule, entry = node.rule, entry_for(node)
+    limits = settings.rules, settings.split, settings.mode, settings.fully_use_devices
+    key = node.rule.signature(devices), strategy, devices, limits
+    sound = key in _SOUND
+    if not sound and (broken := _malformed(node, strategy, settings, devices)):
+        yield broken
+        return
+    if settings.mindspore:
+        yield from entry_for(node).limits(node, strategy, devices)
+    if not sound:
+        if conflicts := list(_conflicts(node, strategy, settings, devices)):
+            yield from conflicts
+        else:
+            _SOUND.keep(key, True)
+
+
+def _malformed(node: Node, strategy: Strategy, settings: Settings, devices: int) -> Refusal | None:
+    rule = node.rule
     if len(strategy) != len(rule.described):
-        yield Refusal(
+        return Refusal(
             "G1", f"needs {len(rule.described)} tuples, one per tensor, not {len(strategy)}"
         )
-        return
     for operand, (letters, counts) in enumerate(zip(rule.described, strategy)):
         if len(letters) != len(counts):
             what = _operand(node, operand)
-            yield Refusal("G2", f"needs {len(letters)} entries for {what}, not {len(counts)}")
-            return
+            return Refusal("G2", f"needs {len(letters)} entries for {what}, not {len(counts)}")
         for dim, (letter, count) in enumerate(zip(letters, counts)):
             if count != 1 and (
                 broken := _entry_refusal(rule.sizes[letter], count, settings, devices)
             ):
-                yield Refusal(broken.rule, _cannot_split(node, operand, dim, count, broken.reason))
-                return
-    if settings.mindspore:
-        yield from entry.limits(node, strategy, devices)
+                return Refusal(broken.rule, _cannot_split(node, operand, dim, count, broken.reason))
+    return None
+
+
+def _conflicts(
+    node: Node, strategy: Strategy, settings: Settings, devices: int
+) -> Iterator[Refusal]:
+    rule, entry = node.rule, entry_for(node)
     seen: dict[str, tuple[int, int]] = {}
     for operand, (letters, counts) in enumerate(zip(rule.described, strategy)):
         for dim, (letter, count) in enumerate(zip(letters, counts)):
@@ -219,17 +244,27 @@ def error(
 
 def place(node: Node, strategy: Strategy, settings: Settings, ranks: range) -> Placement:
     """The placement that MindSpore gives a legal strategy."""
+    form, entry = node.rule.form, entry_for(node)
     if given_layouts.INPUTS in node.attributes:
-        return Placement(node.rule, given_layouts.factor_axes(node), ranks, settings.split)
-    entry, counts = entry_for(node), to_counts(node, strategy)
-    if entry.device_order:
-        counts = dict.fromkeys(entry.device_order(node, strategy), 1) | counts
+        return Placement(form, given_layouts.factor_axes(node), ranks, settings.split)
+    order = entry.device_order(node, strategy) if entry.device_order else ""
     left = bool(entry.repeat_left and entry.repeat_left(node, strategy))
-    axes = device_matrix(counts.items(), len(ranks), left)
-    placement = Placement(node.rule, axes, ranks, settings.split)
-    if settings.mindspore and entry.scatters:
-        placement.scattered = entry.scatters(node, strategy)
-    return placement
+    scattered = bool(entry.scatters and settings.mindspore and entry.scatters(node, strategy))
+    return _placed(form, strategy, order, left, ranks, settings.split, scattered)
+
+
+@lru_cache(maxsize=1 << 14)
+def _placed(
+    form: Form,
+    strategy: Strategy,
+    order: str,
+    left: bool,
+    ranks: range,
+    split: str,
+    scattered: bool,
+) -> Placement:
+    counts = dict.fromkeys(order, 1) | _counts(form, strategy)
+    return Placement(form, device_matrix(counts.items(), len(ranks), left), ranks, split, scattered)
 
 
 def scattered_output(node: Node, placement: Placement, settings: Settings) -> Layout:

@@ -2,23 +2,24 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
 from simparallel.bus import Bus, Shards
-from simparallel.graph.dtypes import DType, computable, is_float, promote
-from simparallel.host.buffers import Array, Buffers, frozen
-from simparallel.host.threads import run_all
-from simparallel.layout import Shape, extent, ways
-from simparallel.layout.layout import coordinates
-from simparallel.planner import cost
+from simparallel.bus.stack import Rows, Stack, numbered, views
+from simparallel.graph.dtypes import FLOAT32, FLOAT64, computable, is_float, promote
+from simparallel.host import threads
+from simparallel.host.buffers import Array, frozen
+from simparallel.layout import Shape, extent
 from simparallel.planner.program import Compute, Slot
 
 # Multiply-adds in a matrix product cost about this many times less than visiting an element.
 _DENSE_SPEEDUP = 16
+# A task of several ranks has this many times the work that is worth a thread.
+_TASK = 2
 
 
 class Call:
@@ -26,52 +27,107 @@ class Call:
 
     def __init__(self, instruction: Compute, bus: Bus) -> None:
         node, placement = instruction.node, instruction.placement
-        self.op, self.bus = node.op, bus
-        self.slots = instruction.reads + instruction.writes
-        self.writes = instruction.writes
-        ranks, hosted = placement.ranks, bus.hosted
-        self.first = ranks.start
-        self.ranks = range(max(ranks.start, hosted.start), min(ranks.stop, hosted.stop))
-        # Ranks at one site have the same boxes.
-        sites = coordinates(len(ranks), sum(placement.axes.values(), ()))
-        self.sites = sites[self.ranks.start - self.first :][: len(self.ranks)]
-        self.shapes = [_local_shapes(slot) for slot in self.writes]
+        self.op = op = node.op
+        self.bus, self.reads, self.writes = bus, instruction.reads, instruction.writes
+        self.slots = slots = instruction.reads + instruction.writes
+        # The hosted ranks that run it, and the position of the first among all that do.
+        self.ranks, self.skipped, self.sites = placement.ranks, 0, placement.sites
+        if bus.spread:
+            ranks, hosted = placement.ranks, bus.hosted
+            self.ranks = range(max(ranks.start, hosted.start), min(ranks.stop, hosted.stop))
+            self.skipped = self.ranks.start - ranks.start
+            self.sites = self.sites[self.skipped :][: len(self.ranks)]
+        self.everywhere = len(self.ranks) == bus.devices
         self.boxes: dict[int, Any] = {}
-        touched = sum([math.prod(slot.shape) for slot in self.slots])
-        self.work = touched + (cost.work(node) // _DENSE_SPEEDUP if self.op.linear else 0)
-        self.kernel = self.op.kernel and _converting(self.op.kernel, instruction)
+        self.work, dtype, uniform = 0, slots[0].dtype, True
+        for slot in slots:
+            self.work += slot.size
+            uniform = uniform and slot.dtype == dtype
+        if op.linear:
+            self.work += self.writes[0].size * node.rule.terms // _DENSE_SPEEDUP
+        self.kernel, self.in_turn = op.kernel, None
+        if uniform and dtype in (FLOAT64, FLOAT32):
+            self.in_turn = getattr(op.kernel, "in_turn", None)
+        elif op.kernel:
+            self.kernel = _converting(op.kernel, instruction)
 
-    def __call__(self, inputs: Sequence[Shards]) -> list[Shards]:
+    def __call__(self, held: Mapping[Slot, Shards]) -> list[Shards]:
         """Ranks share a result only if they have the same boxes and the very same input objects."""
-        ranks = self.ranks
-        keys = list(zip(self.sites, *[map(id, x[ranks.start : ranks.stop]) for x in inputs]))
-        leaders = dict(zip(keys, ranks))
-        workers = list(leaders.values())
-        columns = [[shards[rank] for rank in workers] for shards in inputs]
-        if self.kernel is None:
-            results = [list(map(self.op.view, *columns, self._shapes(0, workers)))]
+        blocks, holdings = [], []
+        for slot in self.reads:
+            shards = held[slot]
+            if type(shards) is Stack:
+                blocks.append(shards.block)
+                holdings.append(shards.rows)
+        if not (self.everywhere and len(blocks) == len(self.reads)):
+            inputs = [held[slot][self.ranks.start : self.ranks.stop] for slot in self.reads]
+            rows, workers = numbered(list(zip(self.sites, *[map(id, x) for x in inputs])))
+            return self._one_by_one([map(x.__getitem__, workers) for x in inputs], rows, workers)
+        rows, workers, picks = _shared_rows(self.sites, *holdings)
+        if self.in_turn is None or not self.writes[0].tiling:
+            return self._one_by_one(list(map(views, blocks, picks.T.tolist())), rows, workers)
+        outputs: list[Any] = []
+        for slot in self.writes:
+            assert slot.tiling
+            outputs.append(self.bus.buffers.empty((len(workers), *slot.tiling.local), slot.dtype))
+        if self.work < threads.WORTH_A_THREAD:
+            self.in_turn(self.op, picks, *blocks, *outputs)
         else:
-            results = []
-            for output, slot in enumerate(self.writes):
-                shapes = self._shapes(output, workers)
-                writable, readable = _allocate(shapes, slot.dtype, self.bus.buffers)
-                columns.append(writable)
-                results.append(readable)
-            if self.op.positional:
-                columns.append([_Site(self, rank - self.first) for rank in workers])
-            run_all(self.kernel, list(zip(*columns)), self.work)
-        if len(workers) < len(ranks):
-            results = [list(map(dict(zip(leaders, x)).__getitem__, keys)) for x in results]
-        if len(ranks) < self.bus.devices:
-            everyone = range(self.bus.devices)
-            results = [list(map(dict(zip(ranks, x)).get, everyone)) for x in results]
+            step = max(1, len(workers) * _TASK * threads.WORTH_A_THREAD // self.work)
+            turns = [slice(start, start + step) for start in range(0, len(workers), step)]
+            tasks = [(self.op, picks[x], *blocks, *[out[x] for out in outputs]) for x in turns]
+            threads.run_all(self.in_turn, tasks, self.work)
+        for index, block in enumerate(outputs):
+            outputs[index] = Stack(block, rows)
+        return outputs
+
+    def _one_by_one(self, columns: list[Iterable[Any]], rows: Rows, workers: Rows) -> list[Shards]:
+        """Call the kernel for each worker. `columns` has each input's shards, one per worker."""
+        if self.kernel is None:
+            shapes = self._shapes(self.writes[0], workers)
+            return [self._by_rank(list(map(self.op.view, *columns, shapes)), rows)]
+        empty = self.bus.buffers.empty
+        results: list[Any] = []
+        for slot in self.writes:
+            if slot.tiling:
+                results.append(block := empty((len(workers), *slot.tiling.local), slot.dtype))
+                columns.append(views(block, range(len(workers))))
+            else:
+                results.append([empty(shape, slot.dtype) for shape in self._shapes(slot, workers)])
+                columns.append(results[-1])
+        if self.op.positional:
+            columns.append([_Site(self, self.skipped + worker) for worker in workers])
+        threads.run_all(self.kernel, list(zip(*columns)), self.work)
+        for index, found in enumerate(results):
+            if type(found) is list:
+                results[index] = self._by_rank(list(map(frozen, found)), rows)
+            else:
+                stack = Stack(found, rows)
+                results[index] = stack if self.everywhere else self._padded(stack)
         return results
 
-    def _shapes(self, output: int, workers: list[int]) -> list[Shape]:
-        shapes = self.shapes[output]
-        if len(shapes) == 1:
-            return shapes * len(workers)
-        return [shapes[rank - self.first] for rank in workers]
+    def _shapes(self, slot: Slot, workers: Rows) -> list[Shape]:
+        if slot.tiling:
+            return [slot.tiling.local] * len(workers)
+        shapes, blocks = list(map(extent, slot.layout.boxes(slot.shape))), slot.layout.blocks
+        return [shapes[blocks[self.skipped + worker]] for worker in workers]
+
+    def _by_rank(self, distinct: list[Array], rows: Rows) -> Shards:
+        return self._padded(map(distinct.__getitem__, rows))
+
+    def _padded(self, arrays: Iterable[Array]) -> Shards:
+        """With None for the ranks that do not run it here."""
+        shards: list[Array | None] = [None] * self.bus.devices
+        shards[self.ranks.start : self.ranks.stop] = arrays
+        return shards
+
+
+@lru_cache(maxsize=1024)
+def _shared_rows(sites: Rows, *operands: Rows) -> tuple[Rows, Rows, Array]:
+    """Each rank's row of a result, a rank that computes each row, and the rows that those read."""
+    keys = list(zip(sites, *operands))
+    rows, workers = numbered(keys)
+    return rows, workers, np.array([keys[worker][1:] for worker in workers], np.int64)
 
 
 class _Site:
@@ -88,27 +144,6 @@ class _Site:
         if operand not in boxes:
             boxes[operand] = slot.layout.boxes(slot.shape)
         return tuple([span.start for span in boxes[operand][slot.layout.blocks[self.position]]])
-
-
-def _local_shapes(slot: Slot) -> list[Shape]:
-    """One shape if all ranks have it; otherwise one per position."""
-    layout = slot.layout
-    shape = tuple([size // ways(axes) for size, axes in zip(slot.shape, layout.dims)])
-    if not layout.ranges and math.prod(shape) * math.prod(layout.splits) == math.prod(slot.shape):
-        return [shape]
-    shapes = [extent(box) for box in layout.boxes(slot.shape)]
-    return [shapes[block] for block in layout.blocks]
-
-
-def _allocate(
-    shapes: list[Shape], dtype: DType, buffers: Buffers
-) -> tuple[list[Array], list[Array]]:
-    """Writable arrays for the kernel, and read-only views of them for everything after it."""
-    if shapes and shapes[0] and shapes.count(shapes[0]) == len(shapes):
-        block = buffers.empty((len(shapes), *shapes[0]), dtype)
-        return list(block), list(frozen(block.view()))
-    arrays = [buffers.empty(shape, dtype) for shape in shapes]
-    return arrays, [frozen(array.view()) for array in arrays]
 
 
 def _converting(kernel: Callable[..., None], instruction: Compute) -> Callable[..., None]:

@@ -11,7 +11,7 @@ from simparallel.graph.dtypes import DType
 from simparallel.host.buffers import Array
 from simparallel.layout import Layout, Shape
 from simparallel.planner.program import Compute, Finished, Moved, Program
-from simparallel.runtime.executor import Observer
+from simparallel.runtime.executor import Held, Observer
 from simparallel.runtime.sharded import ShardedArray
 
 
@@ -51,8 +51,11 @@ class GatheringObserver:
     def __init__(self, observer: Observer, bus: Bus) -> None:
         self.observer, self.bus = observer, bus
 
-    def moved(self, mark: Moved, shards: list[Shards]) -> None:
-        self.observer.moved(mark, list(map(self.bus.everywhere, shards)))
+    def moved(self, mark: Moved, held: Held) -> None:
+        self.observer.moved(mark, self._gathered(mark, held))
 
-    def finished(self, mark: Finished, shards: list[Shards]) -> None:
-        self.observer.finished(mark, list(map(self.bus.everywhere, shards)))
+    def finished(self, mark: Finished, held: Held) -> None:
+        self.observer.finished(mark, self._gathered(mark, held))
+
+    def _gathered(self, mark: Moved | Finished, held: Held) -> Held:
+        return {slot: self.bus.everywhere(held[slot]) for slot in mark.reads}

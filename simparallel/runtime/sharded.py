@@ -8,12 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from simparallel.bus import Shards
+from simparallel.bus import Bus, Shards
 from simparallel.bus.collectives import REDUCTIONS
+from simparallel.bus.stack import Stack
 from simparallel.graph.dtypes import DType
 from simparallel.host.buffers import Array, frozen
 from simparallel.layout import Layout, Shape, ways
 from simparallel.layout.layout import coordinates
+from simparallel.planner.program import Slot
 from simparallel.runtime.arrays import as_array
 from simparallel.runtime.terms import revealing_terms
 
@@ -75,7 +77,7 @@ def shard(array: Any, layout: Layout, *, seed: int = 0) -> ShardedArray:
         rng = np.random.default_rng(seed)
         terms = revealing_terms(whole, ways(layout.partial), layout.reduction, rng)
     selectors, copies = layout.selectors(whole.shape), dict[tuple[int, int], Array]()
-    shards: Shards = [None] * (max(layout.ranks) + 1)
+    shards: list[Array | None] = [None] * (max(layout.ranks) + 1)
     places = zip(layout.blocks, coordinates(len(layout.ranks), layout.partial))
     for rank, (block, term) in zip(layout.ranks, places):
         if (block, term) not in copies:
@@ -101,13 +103,17 @@ def combine(terms: Sequence[Array], reduction: str) -> Array:
         return np.asarray(functools.reduce(REDUCTIONS[reduction], terms))
 
 
-def scatter(array: Array, dtype: DType, layout: Layout, devices: int, hosted: range) -> Shards:
+def scatter(array: Array, slot: Slot, bus: Bus) -> Shards:
     """Copy each hosted rank's box out of a global array. Ranks with one box share one copy."""
+    layout, tiling = slot.layout, slot.tiling
+    if tiling and len(layout.ranks) == len(bus.hosted) == bus.devices:
+        block = np.array(tiling.split(array), slot.dtype, order="C")
+        return Stack(block.reshape(tiling.stacked), layout.blocks)
     boxes, copies = layout.boxes(array.shape), dict[int, Array]()
-    shards: Shards = [None] * devices
-    for rank, block in zip(layout.ranks, layout.blocks):
-        if rank in hosted:
-            if block not in copies:
-                copies[block] = frozen(np.array(array[boxes[block]], dtype, order="C"))
-            shards[rank] = copies[block]
+    shards: list[Array | None] = [None] * bus.devices
+    for rank, index in zip(layout.ranks, layout.blocks):
+        if rank in bus.hosted:
+            if index not in copies:
+                copies[index] = frozen(np.array(array[boxes[index]], slot.dtype, order="C"))
+            shards[rank] = copies[index]
     return shards

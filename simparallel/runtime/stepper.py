@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 from simparallel.bus import Bus, Event, Shards
 from simparallel.graph import Leaf, Value
-from simparallel.host import memory
 from simparallel.host.buffers import Array
 from simparallel.planner import Plan
 from simparallel.planner.lower import lower
@@ -65,10 +64,11 @@ class Stepper:
         self.plan, self.graph, self.bus = plan, plan._partition.graph, bus
         self.program = lower(plan._partition, float64=float64, observed=observed)
         share = (len(bus.hosted) / bus.devices + spare) * bus.neighbours
-        with bus.together():
-            memory.require(int(self.program.peak_bytes() * share), "This run")
-            require_same_program(self.program, bus)
         self._executor = Executor(self.program, bus)
+        self.small = self._executor.small
+        with bus.together():
+            self._executor.require_memory("This run", share)
+            require_same_program(self.program, bus)
         self._held: dict[Slot, Shards] = {}
 
     def attempt(self, given: Mapping[Value, Array], observer: Observer | None = None) -> Outcome:
@@ -108,7 +108,7 @@ class Stepper:
     def _scatter(self, leaf: Leaf, array: Array) -> Shards:
         slot, bus = self.program.leaves[leaf.value], self.bus
         bus.require_same(leaf.name, array)
-        return scatter(array, slot.dtype, slot.layout, bus.devices, bus.hosted)
+        return scatter(array, slot, bus)
 
     def commit(self, outcome: Outcome) -> None:
         held = dict(outcome.leaves)

@@ -223,7 +223,7 @@ def _split_kinds(node: Node, placement: Placement) -> Iterator[str]:
             spans = [x for dim, size in enumerate(value.shape) for x in layout.spans(dim, size)]
             if any(span.start == span.stop for span in spans):
                 yield "empty shards"
-        if rule.tied and (wanted := placement.with_halo(operand)) is not layout:
+        if rule.tied and (wanted := placement.with_halo(rule, operand)) is not layout:
             yield from _halos(value.shape, layout, wanted)
 
 

@@ -5,7 +5,8 @@ import pytest
 
 import simparallel as sp
 from simparallel import nn, ops
-from simparallel.bus import SimulatedBus
+from simparallel.bus import SimulatedBus, stacked
+from simparallel.bus.stack import Stack
 from simparallel.operators import REGISTRY
 from tests.networks import Convolution, megatron, normal
 
@@ -77,6 +78,47 @@ def test_one_replica_that_is_one_bit_off(sabotage):
 
     sabotage("all_reduce", nudge)
     assert 6 in mismatch(megatron(), normal(8, 16)).ranks
+
+
+def nudged(block, rows):
+    block.reshape(-1)[-1] *= 1 + 1e-12
+    return block, rows
+
+
+STACK_FAULTS = {
+    "one element": nudged,
+    "rows swapped": lambda block, rows: (block, (rows[-1], *rows[1:-1], rows[0])),
+    "blocks reversed": lambda block, rows: (block[::-1].copy(), rows),
+    "one row for all": lambda block, rows: (block, (0,) * len(rows)),
+    "one replica": lambda block, rows: (np.concatenate([block, -block]), (*rows[:-1], len(block))),
+    "shape": lambda block, rows: (block.reshape(len(block), *block.shape[:0:-1]), rows),
+    "dtype": lambda block, rows: (block.view(np.int64), rows),
+}
+
+
+@pytest.mark.parametrize("fault", STACK_FAULTS)
+@pytest.mark.parametrize("kind", ["all_reduce", "all_gather", "all_to_all", "slice"])
+def test_a_fault_that_leaves_the_shards_stacked(monkeypatch, kind, fault):
+    def net(x, w):
+        y = ops.MatMul().shard(((2, 4), (4, 1)))(x, w)
+        for ways in (2, 4), (8, 1), (1, 8), (1, 2):
+            y = ops.Neg().shard((ways,))(y)
+        return y
+
+    carry, struck = stacked.carry, []
+
+    def faulty(collective, stack):
+        result, size = carry(collective, stack)
+        if collective.kind == kind and not struck:
+            struck.append(kind)
+            result = Stack(*STACK_FAULTS[fault](result.block.copy(), result.rows))
+        return result, size
+
+    inputs, options = (normal(16, 4), normal(4, 24, seed=1)), {"enable_alltoall": True}
+    assert sp.check(net, *inputs, devices=8, **options)
+    monkeypatch.setattr(stacked, "carry", faulty)
+    with pytest.raises(sp.Mismatch, match=r"A tensor (moved|reduced) for"):
+        sp.check(net, *inputs, devices=8, **options)
 
 
 def test_a_kernel_that_is_off_in_the_twelfth_digit(monkeypatch):

@@ -9,6 +9,7 @@ from simparallel import engine, nn, ops
 from simparallel.checking.compare import within
 from simparallel.checking.data import spaced
 from simparallel.checking.tolerance import Tolerance
+from simparallel.graph import Rule
 from simparallel.operators import REGISTRY
 from simparallel.runtime import stepper
 from simparallel.testing.cases import check_derivatives
@@ -56,6 +57,23 @@ def test_one_wrong_element_of_a_large_result_is_found(monkeypatch):
     with pytest.raises(sp.Mismatch) as caught:
         sp.check(lambda x: x * x, x, devices=2)
     assert caught.value.index in [(255, 511), (511, 511)]
+
+
+def test_an_update_of_some_rows_of_a_large_table_is_checked():
+    assert sp.check(ops.InplaceAdd((4000, 3)), normal(4096, 64), normal(2, 64), devices=2)
+
+
+@pytest.mark.parametrize("name", ["MatMul", "ReLU"])
+def test_one_wrong_element_of_a_large_product_or_exact_result_is_found(monkeypatch, name):
+    def net(x, w):
+        return ops.ReLU()(x @ w)
+
+    x, w = abs(normal(4096, 8)), abs(normal(8, 64, seed=1))
+    assert sp.check(net, x, w, devices=1)
+    spoil(monkeypatch, name, lambda out: out[-1:, -1].__imul__(1 + 1e-12))
+    with pytest.raises(sp.Mismatch) as caught:
+        sp.check(net, x, w, devices=1)
+    assert (caught.value.operator, caught.value.index) == (name, (4095, 63))
 
 
 @pytest.mark.parametrize("value", [np.nan, np.inf])
@@ -155,9 +173,7 @@ def test_a_sum_that_is_never_reduced_is_named(monkeypatch):
     rule = REGISTRY["MatMul"].rule
 
     def forgetful(op, a, b):
-        found = rule(op, a, b)
-        found.reduced = ""
-        return found
+        return Rule(rule(op, a, b).text, device_order="mkn")
 
     monkeypatch.setattr(REGISTRY["MatMul"], "rule", forgetful)
     with pytest.raises(sp.Mismatch, match=r"replicas differ.*partial sum that was never") as caught:

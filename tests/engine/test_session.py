@@ -179,8 +179,8 @@ def test_check_graph_finds_a_faulty_reduction(session, monkeypatch):
     session.add_graph("summed", product(((1, 4), (4, 1))))
     session.run_graph("init")
     assert session.check_graph("summed", [X])
-    reduce = collectives.reduce
-    monkeypatch.setattr(collectives, "reduce", lambda parts, *rest: reduce(parts[1:], *rest))
+    fold = collectives.fold
+    monkeypatch.setattr(collectives, "fold", lambda how, terms, *out: fold(how, terms[1:], *out))
     with pytest.raises(sp.Mismatch, match="MatMul"):
         session.check_graph("summed", [X])
 

@@ -6,11 +6,16 @@ import numpy as np
 import pytest
 
 import simparallel as sp
-from simparallel.bus import collectives
+from simparallel.bus import collectives, stacked
+from simparallel.checking import bands, stacks, tolerance
+from simparallel.frontend.job import flatten
 from simparallel.host import buffers, threads
 from simparallel.kernels import conv
 from simparallel.models import ConvNet
 from simparallel.operators import conv as convolutions
+from simparallel.planner import program, propagate, strategy
+from simparallel.runtime import calls
+from simparallel.testing.campaign import Campaign
 from tests.operators.test_every_operator import checks
 
 TUNED = ["AvgPool", "BatchNorm", "BiasAdd", "Conv2D", "LayerNorm", "MatMul", "MaxPool", "ReduceMax"]
@@ -23,6 +28,12 @@ def lower_thresholds(monkeypatch):
     monkeypatch.setattr(threads, "WORTH_THE_GIL", 0)
     monkeypatch.setattr(buffers, "POOLED", 1)
     monkeypatch.setattr(collectives, "_CHUNK", 7)
+    monkeypatch.setattr(program, "SMALL", 0)
+    monkeypatch.setattr(stacked, "MOST_ELEMENTS", 0)
+    monkeypatch.setattr(stacks, "MOST_ELEMENTS", 0)
+    monkeypatch.setattr(tolerance, "POOLED", 1)
+    monkeypatch.setattr(bands, "BAND", 1)
+    monkeypatch.setattr(bands, "LARGE", 0)
     empty = buffers.Buffers.empty
 
     def spoilt(self, shape, dtype):
@@ -43,6 +54,63 @@ def test_operators_match_the_reference_on_threads_tiles_and_reused_buffers(name,
     reports = [x for seed in range(4, 10) for x in checks(name, seed, np.float64, 2, **options)]
     assert reports
     assert all(reports)
+
+
+@pytest.mark.parametrize("rules", ["mindspore", "any"])
+def test_generated_cases_match_the_reference_on_the_paths_of_large_ones(rules, monkeypatch):
+    lower_thresholds(monkeypatch)
+    verdicts, judge = [], bands.errors
+    monkeypatch.setattr(bands, "errors", lambda *x: verdicts.append(judge(*x)) or verdicts[-1])
+    tally = Campaign(0, options={"rules": rules}).run(range(120))
+    assert not tally.failures
+    assert tally.verdicts["checked"] > 90
+    assert sum(map(bool, verdicts)) > 100
+
+
+def results(case):
+    run = case.simulate()
+    arrays = [*flatten(run.output), *run.grads.values(), *run.params.values()]
+    return run.trace, [[(x.shape, x.tobytes()) for x in array.shards] for array in arrays]
+
+
+def legal_cases(count, **options):
+    cases = map(Campaign(0, options=options).case, range(count))
+    return [case for case in cases if not case.illegal]
+
+
+def test_ranks_that_run_in_turn_give_the_bits_of_ranks_that_run_one_by_one(monkeypatch):
+    cases = legal_cases(100)
+    in_turn, prepare, changed = list(map(results, cases)), calls.Call.__init__, []
+
+    def one_by_one(call, *arguments):
+        prepare(call, *arguments)
+        changed.append(call.in_turn)
+        call.in_turn = None
+
+    monkeypatch.setattr(calls.Call, "__init__", one_by_one)
+    monkeypatch.setattr(stacked, "MOST_ELEMENTS", 0)
+    assert list(map(results, cases)) == in_turn
+    assert sum(map(bool, changed)) > 100
+
+
+def test_a_plan_does_not_depend_on_the_plans_made_before_it(monkeypatch):
+    def layouts(case):
+        placements = case.plan()._partition.placements
+        return {node.name: (x.inputs, x.outputs) for node, x in placements.items()}
+
+    cases = legal_cases(150, devices=8) + legal_cases(150, devices=12, rules="any")
+    remembered = list(map(layouts, cases))
+    assert len(propagate._INHERITED) > 100
+    monkeypatch.setattr(propagate._INHERITED, "get", lambda key: None)
+    assert list(map(layouts, cases)) == remembered
+
+
+def test_a_strategy_that_was_legal_is_refused_for_a_size_that_it_does_not_divide():
+    negate = sp.ops.Neg().shard(((4, 2),))
+    assert sp.plan(negate, np.zeros((8, 6)), devices=8)
+    assert strategy._SOUND
+    with pytest.raises(sp.StrategyError, match="4 does not divide 6"):
+        sp.plan(negate, np.zeros((6, 8)), devices=8)
 
 
 def test_threads_and_reused_buffers_change_no_bit(monkeypatch):

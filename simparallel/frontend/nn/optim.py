@@ -87,10 +87,10 @@ class Optimizer(Cell):
 
     def __setattr__(self, name: str, value: Any) -> None:
         """The groups hold the rates and decays, so to rebind their attributes would do nothing."""
-        held = vars(self).get(name)
+        held = self.__dict__.get(name)
         if isinstance(held, Parameter) and isinstance(value, numbers.Real):
             value = Tensor(number(name, value), held.dtype)
-        elif "_groups" in vars(self) and name in ("learning_rate", "weight_decay"):
+        elif name in ("learning_rate", "weight_decay") and "_groups" in vars(self):
             writes = isinstance(held, Parameter) and type(value) is Tensor
             if not (writes or value is held or (isinstance(value, numbers.Real) and value == held)):
                 raise Unsupported(
@@ -230,7 +230,7 @@ class Optimizer(Cell):
 
 
 def _listed(parameters: Any, taker: str) -> list[Any]:
-    if isinstance(parameters, Tensor | dict) or not isinstance(parameters, Iterable):
+    if isinstance(parameters, (Tensor, dict)) or not isinstance(parameters, (list, Iterable)):
         raise TypeError(
             f"{taker} takes a list of Parameters, such as net.trainable_params(), not "
             f"{type(parameters).__name__}."
@@ -243,7 +243,7 @@ def _rate(given: Any, name: str) -> Any:
         return given
     if hasattr(given, "__array__"):
         given = given.__array__().tolist()
-    if isinstance(given, Iterable) and not isinstance(given, str):
+    if not isinstance(given, (float, str)) and isinstance(given, Iterable):
         return Listed(given)
     return Parameter(Tensor(number("learning_rate", given), FLOAT64), name, False)
 

@@ -38,6 +38,8 @@ Limits = Callable[[Node, Strategy, int], Iterable[Refusal]]
 def no_midway_communication(node: Node, strategy: Strategy, devices: int) -> Iterator[Refusal]:
     """The default limits: no split that needs a halo, or communication inside the operator."""
     rule = node.rule
+    if not (rule.coupled or rule.tied):
+        return
     for operand, (letters, counts) in enumerate(zip(rule.described, strategy)):
         for dim, (letter, count) in enumerate(zip(letters, counts)):
             if count > 1 and (letter in rule.coupled or isinstance(rule.tied.get(letter), Window)):

@@ -76,7 +76,7 @@ class _Search:
         cluster, devices = settings.cluster, settings.devices
         # No plan beats a perfect split of the work, with no communication.
         alone = [
-            cost.compute_seconds(node, Placement(node.rule, {}, range(1), "even"), cluster)
+            cost.compute_seconds(node, Placement(node.rule.form, {}, range(1), "even"), cluster)
             for node in graph.nodes
             if node.op.kernel and not node.op.expand
         ]

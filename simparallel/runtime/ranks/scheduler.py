@@ -168,7 +168,7 @@ class Scheduler:
         return replies
 
     def _collect(self, batch: list[Match]) -> Shards:
-        shards: Shards = [None] * self.bus.devices
+        shards: list[Any] = [None] * self.bus.devices
         for match in batch:
             for post in reversed(match):  # a rank may receive from itself
                 shards[post.rank] = self._data.pop((post.rank, post.serial), None)

@@ -1,0 +1,97 @@
+"""The standard collectives on a Stack: all groups at once, in a few array operations."""
+
+from __future__ import annotations
+
+import math
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+
+from simparallel.bus import collectives
+from simparallel.bus.bus import Collective
+from simparallel.bus.stack import Rows, Stack, numbered
+from simparallel.host.buffers import Array
+from simparallel.layout.layout import Groups
+
+# These copy more often, and on one thread. Past this many elements that outweighs the Python saved.
+MOST_ELEMENTS = 1 << 16
+
+
+class _Meeting(NamedTuple):
+    """Which rows meet. Groups that contribute the same rows count once.
+
+    `parts[member, group]` is a row of the input. Ranks find their result in the row given by
+    `shared` if it is their group's, by `own` if it is a member's, and by `sliced` after a slice.
+    """
+
+    parts: Array
+    shared: Rows
+    own: Rows
+    sliced: Rows
+
+
+def carry(collective: Collective, stack: Stack) -> tuple[Stack, int] | None:
+    """As `Bus.carry`. None unless the stack is small, all ranks take part, and cuts are even."""
+    kind, groups, reduction, joined, divided, bounds, routes = collective
+    block = stack.block
+    if routes or kind == "broadcast" or not 0 < block.size <= MOST_ELEMENTS:
+        return None
+    meeting, size = _meeting(groups, stack.rows), len(groups[0])
+    if meeting is None or size < 2 or (bounds and not _even(bounds, block.shape[divided + 1])):
+        return None
+    if kind == "slice":
+        return Stack(_cut(block, divided, size), meeting.sliced), 0
+    parts = block.take(meeting.parts, 0)
+    received = block.nbytes // len(block) * (size - 1) * len(groups)
+    if kind == "all_gather":
+        return Stack(_join(parts, joined), meeting.shared), received * size
+    if kind == "all_to_all":
+        pieces = _cut(parts.reshape(-1, *block.shape[1:]), divided, size)
+        return Stack(
+            _join(pieces.reshape(size, -1, *pieces.shape[1:]), joined), meeting.own
+        ), received
+    totals = collectives.fold(reduction, parts)
+    if kind == "all_reduce":
+        return Stack(totals, meeting.shared), 2 * received
+    return Stack(_cut(totals, divided, size), meeting.own), received
+
+
+@lru_cache(maxsize=1024)
+def _meeting(groups: Groups, rows: Rows) -> _Meeting | None:
+    size = len(groups[0])
+    seats = {
+        rank: (g, member) for g, ranks in enumerate(groups) for member, rank in enumerate(ranks)
+    }
+    if len(seats) != len(rows) or set(map(len, groups)) != {size}:
+        return None
+    contributed = [tuple(map(rows.__getitem__, group)) for group in groups]
+    numbers, distinct = numbered(contributed)
+    places = list(map(seats.__getitem__, range(len(rows))))
+    return _Meeting(
+        np.array(list(zip(*map(contributed.__getitem__, distinct))), np.intp),
+        tuple([numbers[group] for group, _ in places]),
+        tuple([numbers[group] * size + member for group, member in places]),
+        tuple([row * size + member for row, (_, member) in zip(rows, places)]),
+    )
+
+
+def _even(bounds: tuple[int, ...], length: int) -> bool:
+    return bounds[1] > 0 and bounds == tuple(range(0, length + 1, bounds[1]))
+
+
+def _cut(block: Array, dim: int, count: int) -> Array:
+    """Each row becomes `count` rows: its equal pieces along one dimension."""
+    shape = list(block.shape)
+    pieces = block.reshape(shape[0], math.prod(shape[1 : dim + 1]), count, -1).swapaxes(1, 2)
+    shape[0] *= count
+    shape[dim + 1] //= count
+    return np.ascontiguousarray(pieces).reshape(shape)
+
+
+def _join(parts: Array, dim: int) -> Array:
+    """Row r is `parts[0, r]`, `parts[1, r]` and so on, concatenated along one dimension."""
+    count, *shape = parts.shape
+    together = parts.reshape(count, math.prod(shape[: dim + 1]), -1).swapaxes(0, 1)
+    shape[dim + 1] *= count
+    return np.ascontiguousarray(together).reshape(shape)
