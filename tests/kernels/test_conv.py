@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from simparallel.host.buffers import frozen
-from simparallel.kernels import conv
+from simparallel.kernels import conv, shifted
 
 
 def by_definition(x, w, dy, geometry):
@@ -68,6 +68,46 @@ def shards(draw):
 def test_any_shard_is_right_under_any_tiling(shard, tile, slab, dtype):
     with mock.patch.multiple(conv, TILE=tile, SLAB=slab):
         assert_right(*shard, dtype)
+
+
+def shifting(**changes):
+    """Shifted products on any processor, and unless `changes` say otherwise at any size."""
+    limits = {"CHANNELS": range(1, 99), "LOPSIDED": 99, "WIDTH": 0, "gains": lambda: True}
+    return mock.patch.multiple(shifted, **limits | changes)
+
+
+@settings(derandomize=True, deadline=None, max_examples=400, database=None)
+@given(
+    shards(),
+    st.sampled_from([1, 30, 1024]),
+    st.sampled_from([(1, 1), (2, 7), (64, 192)]),
+    st.sampled_from([np.float32, np.float64]),
+)
+def test_any_shard_of_stride_1_is_right_as_shifted_products(shard, band, block, dtype):
+    shapes, geometry = shard
+    with shifting(BAND=band, BLOCK=block):
+        assert_right(shapes, (1, 1, *geometry[2:]), dtype)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_sizes_that_take_shifted_products_are_right(dtype):
+    shapes, geometry = ((2, 70, 41, 33), (80, 70, 3, 3), (2, 80, 40, 32)), (1, 1, 1, 1, 1, 0)
+    with mock.patch.object(shifted, "gains", lambda: True):
+        assert len(shifted._suitable(*map(np.empty, shapes), geometry)) == 2
+        assert_right(shapes, geometry, dtype)
+
+
+@pytest.mark.parametrize("operand", range(3))
+def test_an_infinity_spreads_no_further_through_shifted_products(operand):
+    x, w, dy = arrays = [np.ones(shape) for shape in ((1, 2, 5, 6), (2, 2, 3, 3), (1, 2, 3, 4))]
+    arrays[operand][0, 0, 1, 0] = np.inf
+    geometry, found = (1, 1, 1, 1, 0, 0), [np.empty_like(array) for array in (dy, x, w)]
+    kernels = conv.forward, conv.input_gradient, conv.filter_gradient
+    with shifting():
+        for kernel, inputs, out in zip(kernels, [(x, w), (dy, w), (dy, x)], found):
+            kernel(*map(frozen, inputs), out, geometry)
+    for out, right in zip(found, by_definition(x, w, dy, geometry)):
+        np.testing.assert_array_equal(out, right)
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])

@@ -10,7 +10,7 @@ from simparallel.bus import collectives, stacked
 from simparallel.checking import bands, stacks, tolerance
 from simparallel.frontend.job import flatten
 from simparallel.host import buffers, threads
-from simparallel.kernels import conv
+from simparallel.kernels import conv, shifted
 from simparallel.models import ConvNet
 from simparallel.operators import conv as convolutions
 from simparallel.planner import program, propagate, strategy
@@ -65,6 +65,16 @@ def test_generated_cases_match_the_reference_on_the_paths_of_large_ones(rules, m
     assert not tally.failures
     assert tally.verdicts["checked"] > 90
     assert sum(map(bool, verdicts)) > 100
+
+
+def test_generated_convolutions_match_the_reference_as_shifted_products(monkeypatch):
+    taken, forward = [], shifted.forward
+    monkeypatch.setattr(shifted, "forward", lambda *x: taken.append(forward(*x)) or taken[-1])
+    limits = {"CHANNELS": range(1, 99), "LOPSIDED": 99, "WIDTH": 0, "BAND": 9, "BLOCK": (2, 5)}
+    for name, value in {**limits, "gains": lambda: True}.items():
+        monkeypatch.setattr(shifted, name, value)
+    assert not Campaign(0, ("Conv2D",), options={"rules": "any"}).run(range(100)).failures
+    assert sum(taken) > 20
 
 
 def results(case):
