@@ -223,6 +223,9 @@ class _Loop:
                 for batch in itertools.islice(stream, steps) if steps else next(passes):
                     state.cur_step_num += 1
                     self._tell("step_begin")
+                    if self.callbacks:
+                        # One that evaluates or predicts leaves the shared cells in inference mode.
+                        self.network.set_train(state.mode == "train")
                     if not self._step(batch, after_step):
                         return
                     self._tell("step_end")

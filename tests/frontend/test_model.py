@@ -132,3 +132,28 @@ def test_the_loss_monitor_prints_the_loss_and_stops_at_nan(capsys):
 def test_a_mistake_is_named(act, error, message):
     with pytest.raises(error, match=message):
         act()
+
+
+@pytest.mark.parametrize("event", ["begin", "step_begin", "epoch_end"])
+@pytest.mark.parametrize(
+    "act",
+    [
+        lambda model: model.eval(Dataset(BATCHES)),
+        lambda model: model.predict(Tensor(BATCHES[0][0])),
+        lambda model: model.predict_network.set_train(False),
+    ],
+    ids=["eval", "predict", "set_train"],
+)
+def test_training_goes_on_in_training_mode_after_a_callback_evaluates(event, act):
+    class Doubles(nn.Cell):
+        def construct(self, x):
+            return x if self.training else 2 * x
+
+    net = nn.SequentialCell(nn.Dense(4, 4, Tensor(W), has_bias=False), Doubles())
+    trained = Model(net, nn.MSELoss(), nn.SGD(net.trainable_params(), 0.1), {"loss"})
+    callback, expected = Callback(), W
+    setattr(callback, event, lambda _: act(trained))
+    trained.train(2, Dataset(BATCHES), callback)
+    for batch in BATCHES * 2:
+        expected = descend(expected, *batch)
+    np.testing.assert_allclose(net[0].weight.asnumpy(), expected)
