@@ -111,6 +111,15 @@ class Tensor:
             f"This tensor has a shape, {self._shape}, but no data: it can only be planned."
         )
 
+    def _read(self) -> Array:
+        """The data for Python. In a trace, a Parameter's own array is not the step's value."""
+        if type(self) is not Tensor and active() is not None:
+            raise Unsupported(
+                "A Parameter's values cannot be read while its network is traced. Compute with "
+                "it as a tensor, or read it before the call."
+            )
+        return self._load()
+
     @property
     def shape(self) -> tuple[int, ...]:
         """The global shape."""
@@ -133,10 +142,10 @@ class Tensor:
 
     def asnumpy(self) -> Array:
         """A copy of the data."""
-        return np.array(self._load())
+        return np.array(self._read())
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
-        return np.array(self._load(), dtype) if copy else np.asarray(self._load(), dtype)
+        return np.array(self._read(), dtype) if copy else np.asarray(self._read(), dtype)
 
     def _decide(self, kind: type) -> Any:
         if self.size != 1:
@@ -163,7 +172,7 @@ class Tensor:
         return int(self._decide(int))
 
     def __float__(self) -> float:
-        return float(self._load().item())
+        return float(self._read().item())
 
     def __len__(self) -> int:
         if not self._shape:

@@ -164,3 +164,31 @@ def test_a_bad_index_is_named(key, kind, message):
 def test_a_tensor_cannot_be_assigned_to():
     with pytest.raises(sp.Unsupported, match="TensorScatterUpdate"):
         Tensor(X)[0] = 1
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        float,
+        Tensor,
+        Tensor.asnumpy,
+        np.sqrt,
+        sp.ops.scalar_to_tensor,
+        lambda count: Tensor(1.0) * [count],
+        lambda count: sp.ops.clip_by_global_norm([Tensor(9.0)], count)[0],
+    ],
+)
+def test_a_trace_never_takes_a_parameters_first_value_for_its_present_one(read):
+    count = Parameter(Tensor(1.0), "count", requires_grad=False)
+
+    def third(read):
+        def net(x):
+            sp.ops.assign_add(count, 1.0)
+            return x * read(count)
+
+        return sp.simulate(net, np.ones(2), devices=1, steps=3).output.full().tolist()
+
+    assert third(lambda count: count) == third(int) == [4, 4]
+    with pytest.raises(sp.Unsupported, match="Parameter's values cannot be read"):
+        third(read)
+    assert float(count) == 1
