@@ -1,6 +1,7 @@
 """The cells that wrap a network to return its gradients, or its loss with its output."""
 
 import numpy as np
+import pytest
 
 import simparallel as sp
 from simparallel import Tensor, nn
@@ -38,3 +39,16 @@ def test_micro_batches_add_each_of_several_outputs():
 
     found = nn.MicroBatchInterleaved(Both())(Tensor([[1.0], [2.0], [3.0], [4.0]]), 10)
     assert (float(found["sum"]), found["rows"].asnumpy().tolist()) == (10, [[40], [60]])
+
+
+@pytest.mark.parametrize(
+    "pack", [lambda x: (x, x), lambda x: [x, X], lambda x: {0: x, 1: x}, lambda x: (X, X)]
+)
+def test_micro_batches_cut_nested_tensors_and_arrays_too(pack):
+    class Dot(nn.Cell):
+        def construct(self, x, pair):
+            return (x * pair[0] * pair[1]).sum()
+
+    net = nn.GradAccumulationCell(Dot(), 2)
+    run = sp.simulate(lambda x: net(x, pack(x)), X, devices=1)
+    np.testing.assert_allclose(run.output.full(), (X**3).sum(), rtol=1e-5)

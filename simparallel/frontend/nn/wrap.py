@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
 from simparallel.frontend.cell import Cell
 from simparallel.frontend.grad import GradOperation, remembered
 from simparallel.frontend.job import flatten, map_nested
@@ -111,11 +113,20 @@ class TrainOneStepCell(Cell):
         return loss
 
 
+def _is_array(x: Any) -> bool:
+    return isinstance(x, Tensor) or (isinstance(x, np.ndarray) and x.ndim > 0)
+
+
 def sum_over_micro_batches(network: Callable[..., Any], count: int, inputs: Sequence[Any]) -> Any:
     """Cut every tensor into `count` parts along dimension 0, and add the network's outputs."""
 
     def part(x: Any, index: int) -> Any:
-        return tensor_of(MicroBatch(index, count)(value_of(x))) if isinstance(x, Tensor) else x
+        if isinstance(x, tuple | list | dict) and any(map(_is_array, flatten(x))):
+            return map_nested(lambda item: part(item, index), x)
+        if not _is_array(x):
+            return x
+        whole = x if isinstance(x, Tensor) else Tensor(x)
+        return tensor_of(MicroBatch(index, count)(value_of(whole)))
 
     if count == 1:
         return network(*inputs)
