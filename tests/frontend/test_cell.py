@@ -164,3 +164,17 @@ def test_an_initializer_may_fill_an_array_as_mindspores_do():
     array = np.zeros(3)
     sp.initializers.Constant(4)(array)
     assert array.tolist() == [4, 4, 4]
+
+
+def test_tensors_in_a_tuple_are_not_taken_for_the_whole_batch():
+    class Total(nn.Cell):
+        def construct(self, x):
+            return (x[0] if isinstance(x, tuple) else x).sum()
+
+    context.set_auto_parallel_context(parallel_mode="semi_auto_parallel", device_num=2)
+    net = Total().set_auto_parallel()
+    assert float(net(Tensor(X))) == pytest.approx(2 * X.sum())
+    with pytest.raises(sp.Unsupported, match="Input 0 is a tuple of tensors"):
+        net((Tensor(X),))
+    context.set_auto_parallel_context(full_batch=True)
+    assert float(net((Tensor(X),))) == pytest.approx(X.sum())
