@@ -109,3 +109,10 @@ def test_bilinear_resizing_keeps_a_ramp_straight():
     np.testing.assert_allclose(found[0, 0], [np.linspace(0, 1, 4)] * 2)
     with pytest.raises(ValueError, match="either size or scale_factor"):
         nn.ResizeBilinear()(ramp)
+
+
+def test_resize_bilinear_takes_half_pixel_centers_first():
+    ramp = Tensor(np.array([[[[0.0, 1.0]]]]))
+    for centres, row in ((False, [0, 0.5, 1, 1]), (True, [0, 0.25, 0.75, 1])):
+        found = nn.ResizeBilinear(centres)(ramp, (1, 4))
+        np.testing.assert_allclose(found.asnumpy().ravel(), row)

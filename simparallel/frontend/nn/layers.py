@@ -142,6 +142,16 @@ class Conv2dTranspose(Cell):
 class ResizeBilinear(Cell):
     """Resizes NCHW images to a `size`, or by an integer `scale_factor`, given at the call."""
 
+    def __init__(
+        self,
+        half_pixel_centers: bool = False,
+        flags: dict[str, bool] | None = None,
+        *,
+        auto_prefix: bool = True,
+    ) -> None:
+        super().__init__(auto_prefix, flags)
+        self.half_pixel_centers = half_pixel_centers
+
     def construct(
         self, x: Tensor, size: Any = None, scale_factor: Any = None, align_corners: bool = False
     ) -> Any:
@@ -150,7 +160,7 @@ class ResizeBilinear(Cell):
         if size is None:
             require_positive(scale_factor=scale_factor)
             size = [extent * scale_factor for extent in x.shape[2:]]
-        return ops.ResizeBilinear(tuple(size), align_corners)(x)
+        return ops.ResizeBilinear(tuple(size), align_corners, self.half_pixel_centers)(x)
 
 
 class MaxPool2d(Cell):
