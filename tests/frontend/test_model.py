@@ -44,8 +44,9 @@ class Log(Callback, list):
 
 
 def test_eval_gives_each_metric_over_all_batches():
-    found = model(metrics={"loss", "mae", "mse", "acc"}).eval(Dataset(BATCHES))
-    x, y = map(np.concatenate, zip(*BATCHES))
+    batches = [(x, np.eye(4)[y.argmax(1)]) for x, y in BATCHES]
+    found = model(metrics={"loss", "mae", "mse", "acc"}).eval(Dataset(batches))
+    x, y = map(np.concatenate, zip(*batches))
     errors = x @ W.T - y
     assert found == pytest.approx(
         {
@@ -157,3 +158,15 @@ def test_training_goes_on_in_training_mode_after_a_callback_evaluates(event, act
     for batch in BATCHES * 2:
         expected = descend(expected, *batch)
     np.testing.assert_allclose(net[0].weight.asnumpy(), expected)
+
+
+def test_accuracy_takes_only_class_numbers_and_one_hot_rows():
+    accuracy, scores = nn.Accuracy("classification"), np.array([[0.1, 0.9], [0.2, 0.8]])
+    accuracy.update(scores, [1, 0])
+    accuracy.update(scores, [[0, 1], [0, 1]])
+    assert accuracy.eval() == 0.75
+    for given, labels in ((scores[:, :1], [[1], [0]]), (scores, [[1, 1], [0, 0]])):
+        with pytest.raises(ValueError, match="must be one-hot"):
+            accuracy.update(given, labels)
+    with pytest.raises(sp.Unsupported, match="multilabel"):
+        nn.Accuracy("multilabel")

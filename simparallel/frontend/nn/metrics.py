@@ -9,6 +9,7 @@ import numpy as np
 
 from simparallel.errors import Unsupported
 from simparallel.host.buffers import Array
+from simparallel.planner.settings import one_of
 
 
 class Metric:
@@ -57,10 +58,19 @@ class Loss(_Average):
 class Accuracy(_Average):
     """The share of rows whose highest score is at their label, a class number or a one-hot row."""
 
+    def __init__(self, eval_type: str = "classification") -> None:
+        one_of("eval_type", eval_type, ("classification", "multilabel"))
+        if eval_type == "multilabel":
+            raise Unsupported("Accuracy's eval_type 'multilabel' is not supported.")
+        super().__init__()
+
     def update(self, scores: Any, labels: Any) -> None:  # type: ignore[override]
         scores, labels = np.asarray(scores), np.asarray(labels)
         picked = scores.argmax(1)
-        labels = labels.argmax(1) if labels.shape == scores.shape else labels
+        if labels.shape == scores.shape:
+            if not (np.isin(labels, (0, 1)).all() and (labels.sum(1) == 1).all()):
+                raise ValueError(f"Labels of the scores' shape {scores.shape} must be one-hot.")
+            labels = labels.argmax(1)
         if labels.shape != picked.shape:
             raise ValueError(f"Labels {labels.shape} do not fit scores {scores.shape}.")
         self._add((picked == labels).sum(), picked.size)
