@@ -178,3 +178,29 @@ def test_tensors_in_a_tuple_are_not_taken_for_the_whole_batch():
         net((Tensor(X),))
     context.set_auto_parallel_context(full_batch=True)
     assert float(net((Tensor(X),))) == pytest.approx(X.sum())
+
+
+def test_assigning_to_a_containers_name_replaces_the_cell_that_runs():
+    net = nn.SequentialCell({"a": Scale(2.0), "b": Scale(3.0)}).append(Scale(5.0))
+    net.a = Scale(7.0)
+    setattr(net, "2", Scale(11.0))
+    np.testing.assert_allclose(net(Tensor(X)).asnumpy(), X * 7 * 3 * 11)
+    assert net.cells() == list(net)
+
+
+def test_a_position_that_equals_a_name_hides_no_parameter():
+    net = nn.SequentialCell({"1": dense(), "2": dense()}).append(dense())
+    assert names(net) == ["1.weight", "2.weight", "2_.weight"]
+
+
+def test_a_container_keeps_its_stage_in_a_slice_and_refuses_one_without_effect():
+    first, last = dense(), nn.SequentialCell(dense(), nn.ReLU())
+    first.pipeline_stage, last.pipeline_stage = 0, 1
+    options = {"devices": 2, "pipeline_stages": 2, "rules": "any"}
+    run = sp.simulate(lambda x: last[:1](first(x)), X.astype("f4"), **options)
+    assert run.grads["0.weight"].layout.ranks == range(1, 2)
+    listed = nn.CellList([dense()])
+    with pytest.raises(sp.Unsupported, match="pipeline_stage would have no effect"):
+        listed.pipeline_stage = 1
+    with pytest.raises(sp.Unsupported, match="shard would have no effect"):
+        listed.shard(((2, 1),))

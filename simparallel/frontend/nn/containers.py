@@ -5,7 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from simparallel.errors import Unsupported
 from simparallel.frontend.cell import Cell
+
+# The attributes that act when a cell is called, and the names under which users set them.
+_OF_CALLS = {"pipeline_stage": "pipeline_stage", "_strategies": "shard"}
 
 
 class CellList(Cell):
@@ -20,8 +24,30 @@ class CellList(Cell):
 
     def name_cells(self) -> dict[str, Cell]:
         """The cells in order, and then any held in attributes."""
-        listed = {name or str(index): cell for index, (name, cell) in enumerate(self._entries)}
-        return listed | super().name_cells()
+        return dict(zip(self._names(), self)) | super().name_cells()
+
+    def _names(self) -> list[str]:
+        """Each cell's name, or its position, which gives way to a name that is the same."""
+        taken = {name for name, _ in self._entries}
+        names = []
+        for index, (name, _) in enumerate(self._entries):
+            free = str(index)
+            while not name and free in taken:
+                free += "_"
+            names.append(name or free)
+        return names
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if isinstance(value, Cell) and "_entries" in vars(self) and name in self._names():
+            self[self._names().index(name)] = value
+            return
+        what = _OF_CALLS.get(name)
+        if what and value is not None and type(self).construct is Cell.construct:
+            raise Unsupported(
+                f"A {type(self).__name__} is never called, so {what} would have no effect on it. "
+                "Use that on the cells inside."
+            )
+        super().__setattr__(name, value)
 
     def update_parameters_name(self, prefix: str = "", recurse: bool = True) -> None:
         """Name each parameter by `prefix` and its path, in cells added later too."""
@@ -34,9 +60,9 @@ class CellList(Cell):
         return name, cell
 
     def _rename(self, start: int = 0) -> None:
-        for index, (name, cell) in enumerate(self._entries[start:], start):
-            if self._auto_prefix:
-                cell.update_parameters_name(f"{self._prefix}{name or index}.")
+        if self._auto_prefix:
+            for name, (_, cell) in zip(self._names()[start:], self._entries[start:]):
+                cell.update_parameters_name(f"{self._prefix}{name}.")
 
     def append(self, cell: Cell) -> CellList:
         """Add a cell at the end."""
@@ -46,8 +72,9 @@ class CellList(Cell):
 
     def extend(self, cells: Iterable[Cell]) -> CellList:
         """Add cells at the end."""
-        for cell in list(cells):
-            self.append(cell)
+        start = len(self)
+        self._entries += [self._entry(cell) for cell in cells]
+        self._rename(start)
         return self
 
     __iadd__ = extend
@@ -78,6 +105,8 @@ class CellList(Cell):
         part = (SequentialCell if isinstance(self, SequentialCell) else CellList)()
         part._auto_prefix, part._entries = False, self._entries[index]
         part._training, part._precision = self._training, self._precision
+        if isinstance(part, SequentialCell):
+            part.pipeline_stage = self.pipeline_stage
         return part
 
 
