@@ -101,3 +101,12 @@ def test_get_next_is_checked_on_random_data_but_cannot_be_run():
     assert [event.kind for event in report.trace] == ["all_reduce"] * 2
     with pytest.raises(sp.Unsupported, match="no queue"):
         sp.simulate(Fed(), devices=4)
+
+
+@pytest.mark.parametrize(
+    ("number", "dtype"),
+    [(0.1, "f8"), (2**24 + 1.0, "i4"), (2**31 + 1, "i8"), (-2.7, "i4"), (0.5, "?"), (True, "f2")],
+)
+def test_a_number_is_cast_in_one_step(number, dtype):
+    found, expected = ops.cast(number, dtype).asnumpy(), np.asarray(number).astype(dtype)
+    assert (found.dtype, found.item()) == (expected.dtype, expected.item())

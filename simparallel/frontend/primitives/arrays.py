@@ -15,11 +15,12 @@ from simparallel.frontend.primitives.random import _Random
 from simparallel.frontend.tensor import Tensor
 from simparallel.frontend.tracer import Tracer
 from simparallel.graph.dtypes import BOOL, is_float, limits
-from simparallel.operators import Operator, candidates, gather, joining, order
+from simparallel.operators import Operator, candidates, gather, joining, order, shape
 from simparallel.operators.fields import Field, FieldLookup
 from simparallel.operators.shape import one_int
 
 __all__ = [
+    "Cast",
     "Concat",
     "EmbeddingLookup",
     "Gather",
@@ -37,6 +38,19 @@ __all__ = [
 
 def _with(op: Any, **fields: Any) -> Any:
     return dataclasses.replace(op, **fields)
+
+
+class Cast(Primitive):
+    """Conversion to another dtype. Layouts pass through it."""
+
+    _operator = shape.Cast
+
+    def _operand(self, tracer: Tracer, op: Any, index: int, item: Any) -> Any:
+        # A number must not be rounded to 32 bits on its way to a wider dtype.
+        if isinstance(item, int | float | np.number):
+            value = float(item) if is_float(op.type) else np.asarray(item).astype(op.type).item()
+            return shape.Fill(op.type, (), value)()
+        return super()._operand(tracer, op, index, item)
 
 
 class _Joining(Primitive):
