@@ -20,6 +20,8 @@ _OPERANDS = r"(\.\.\.)?[A-Za-z1]*(,(\.\.\.)?[A-Za-z1]*)*"
 _IDENTITIES = {"sum": 0, "prod": 1, "max": -np.inf, "min": np.inf}
 # The inputs are disturbed this many times, by this much, to see how large a function's terms are.
 _PROBES, _NUDGE = 3, 1e-7
+# An element is lent the scale of larger ones up to this many times 1, or the smallest scale.
+_SPREAD = 100
 
 
 @dataclass(frozen=True)
@@ -179,21 +181,32 @@ class _Custom(Operator):
 
     def magnitude(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> list[Array]:
         """Terms that cancel are unknown, but they show in how far a nudge moves the result."""
-        rng, sizes = np.random.default_rng(0), [_largest(out) for out in outputs]
+        rng, sizes = np.random.default_rng(0), [_finite_size(out) for out in outputs]
         for _ in range(_PROBES):
             nudged = [
                 np.asarray(x * rng.normal(1, _NUDGE, x.shape)) if x.dtype.kind == "f" else x
                 for x in inputs
             ]
             moves = [
-                _largest(new - old) / _NUDGE for new, old in zip(self.reference(*nudged), outputs)
+                _finite_size((new - old) / _NUDGE)
+                for new, old in zip(self.reference(*nudged), outputs)
             ]
-            sizes = list(map(max, sizes, moves))
-        return [np.full(out.shape, size) for out, size in zip(outputs, sizes)]
+            sizes = list(map(np.maximum, sizes, moves))
+        return [np.asarray(np.maximum(size, _shared(size))) for size in sizes]
 
 
-def _largest(array: Array) -> float:
-    return float(np.max(np.abs(array), where=np.isfinite(array), initial=0))
+def _finite_size(array: Array) -> Array:
+    return np.where(np.isfinite(array), np.abs(array), 0)
+
+
+def _shared(sizes: Array) -> float:
+    """The scale that every element gets, for cancellation that no nudge shows, as in 1 + tanh(x).
+
+    It is bounded, or one masked score of -1e30 would excuse any error in all the others.
+    """
+    largest = float(np.max(sizes, initial=0))
+    smallest = float(np.min(sizes, where=sizes > 0, initial=largest))
+    return min(largest, _SPREAD * max(1.0, smallest))
 
 
 def _wide(arrays: Sequence[Array]) -> list[Array]:

@@ -152,3 +152,37 @@ def test_a_bad_definition_is_refused_and_registers_nothing(name, rule, keywords,
     with pytest.raises(ValueError, match=told):
         define_operator(name, rule, np.negative, **keywords)
     assert before == REGISTRY
+
+
+@pytest.mark.parametrize(("precision", "huge"), [("float64", -1e30), ("native", -1e9)])
+@pytest.mark.parametrize("share", [0.1, 0.9])
+@pytest.mark.parametrize(
+    "masked", [lambda x, mask: np.where(mask, mask, x), np.add], ids=["filled", "added"]
+)
+def test_huge_elements_excuse_no_error_in_the_others(precision, huge, share, masked):
+    x = np.random.default_rng(0).normal(size=64).astype(np.float32)
+    mask = np.where(np.linspace(0, 1, 64) < share, huge, 0).astype(np.float32)
+
+    def check(function, kernel=None):
+        kind = define_operator("Masked", "a,a->a", function, kernel=kernel)
+        net = kind().shard(((2,), (2,)))
+        return sp.check(net, x, mask, devices=2, input_grads=False, precision=precision)
+
+    assert check(masked, masked)
+    with pytest.raises(sp.Mismatch):
+        check(masked, lambda x, mask: masked(x * 1.1, mask))
+    with pytest.raises(sp.Mismatch):
+        check(lambda x, mask: masked(np.cumsum(x), mask))
+
+
+@pytest.mark.parametrize("precision", ["float64", "native"])
+@pytest.mark.parametrize("scale", [1, 10, 1e4])
+def test_a_tail_that_cancels_against_a_constant_is_no_mismatch(precision, scale):
+    x = (np.random.default_rng(0).normal(size=4096) * scale).astype(np.float32)
+    swish = define_operator(
+        "Swish",
+        "a->a",
+        lambda x: x / (1 + np.exp(-x)),
+        kernel=lambda x: x * (1 + np.tanh(x / 2)) / 2,
+    )
+    assert sp.check(swish().shard(((2,),)), x, devices=2, input_grads=False, precision=precision)
