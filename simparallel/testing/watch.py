@@ -52,7 +52,8 @@ class Watch:
                 plan = Plan(job.trace().graph, job.settings)
                 self.add("planned", devices=plan.devices, collectives=len(plan.collectives))
                 return False
-            report = _check(job)
+            if not (report := _check(job)):
+                raise Inconclusive(report.reason)
         except TooLarge as error:
             self.add("planned", message=str(error))
             return self._plan == "none"

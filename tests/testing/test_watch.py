@@ -61,3 +61,12 @@ def test_the_last_step_of_a_list_of_learning_rates_is_checked():
     with Watch() as watch:
         step.compile(Tensor([[1.0, 2.0]]))
     assert (watch.summary()["verdict"], watch.summary()["steps"]) == ("checked", 1)
+
+
+def test_a_check_too_coarse_to_show_a_missing_term_is_not_checked(monkeypatch):
+    # In float64 that takes a sum of some 50 million terms.
+    monkeypatch.setattr("simparallel.checking.local.could_hide_a_term", lambda *_: True)
+    with Watch() as watch:
+        cell(ops.ReduceSum()).compile(X)
+    assert watch.summary()["verdict"] == "none"
+    assert "rounding could hide" in watch.summary()["message"]
