@@ -65,6 +65,8 @@ def judge(record: Record, labels: Iterable[Label]) -> Judgement:
         found = f"{record['operator']} {record['rule']}".strip()
         if said.get("refused") != found:
             return Judgement(False, f"Unexpected refusal: {found}")
+        if any(f"(rule {record['rule']})" not in error for error in raised):
+            return Judgement(False, f"Unexpected error beside the refusal: {found}")
         return Judgement(True, "refused")
     if raised:
         if not all(re.search(said.get("rejected", "(?!)"), error) for error in raised):
@@ -76,6 +78,8 @@ def judge(record: Record, labels: Iterable[Label]) -> Judgement:
         return Judgement(True, verdict)
     if "no job" in said and "message" not in record:
         return Judgement(True, "no job")
+    if "rounding could hide" in record.get("message", ""):
+        return Judgement(False, "Passes, but rounding could hide a term of one of its sums")
     if "message" in record:
         return Judgement(
             False, "Passes, but all its outputs or gradients are zero, infinite or NaN"

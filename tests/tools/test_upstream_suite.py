@@ -94,6 +94,9 @@ def test_a_run_outlives_a_crash_counts_honestly_and_resumes(tool, tmp_path, monk
         (REFUSED, None, False),
         (REFUSED, ("refused", "Neg G5"), True),
         (REFUSED, ("refused", "Mul G5"), False),
+        (REFUSED | {"caught": ["StrategyError: no (rule G5)."]}, ("refused", "Neg G5"), True),
+        (REFUSED | {"caught": ["StrategyError: no (rule G3)."]}, ("refused", "Neg G5"), False),
+        (REFUSED | {"errors": ["ValueError: bad axis"]}, ("refused", "Neg G5"), False),
     ],
 )
 def test_a_pass_counts_only_for_the_expected_reason(tool, record, label, counts):
