@@ -116,3 +116,10 @@ def test_resize_bilinear_takes_half_pixel_centers_first():
     for centres, row in ((False, [0, 0.5, 1, 1]), (True, [0, 0.25, 0.75, 1])):
         found = nn.ResizeBilinear(centres)(ramp, (1, 4))
         np.testing.assert_allclose(found.asnumpy().ravel(), row)
+
+
+@pytest.mark.parametrize("limit", [Tensor([300], sp.float16), Tensor(300, "i2"), 300.0])
+def test_clip_by_norm_does_not_overflow_in_a_narrow_limit(limit):
+    np.testing.assert_allclose(nn.ClipByNorm()(Tensor([300.0, 400.0]), limit).asnumpy(), [180, 240])
+    with pytest.raises(TypeError, match="needs floats"):
+        nn.ClipByNorm()(Tensor([300, 400]), limit)

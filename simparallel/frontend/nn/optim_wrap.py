@@ -14,7 +14,7 @@ from simparallel.frontend.parameter import Parameter
 from simparallel.frontend.primitives.clip import clip_by_global_norm
 from simparallel.frontend.tensor import Tensor
 from simparallel.frontend.values import scalar, tensor_of, undone_if, value_of, wide, write
-from simparallel.graph.dtypes import INT32, computable
+from simparallel.graph.dtypes import INT32, computable, is_float
 from simparallel.operators.logic import Greater, Minimum
 from simparallel.operators.shape import filled
 from simparallel.operators.state import Choose
@@ -130,7 +130,11 @@ class ClipByNorm(Cell):
         self.axis, self.reduce_sum = () if axis is None else axis, ops.ReduceSum(keep_dims=True)
 
     def construct(self, x: Tensor, clip_norm: Any) -> Any:
+        if not is_float(x.dtype):
+            raise TypeError(f"ClipByNorm needs floats, not {x.dtype}.")
         x32 = x.astype(computable(x.dtype))
+        if hasattr(clip_norm, "astype"):  # or its square could overflow
+            clip_norm = clip_norm.astype(x32.dtype)
         # The root is taken after the maximum, so that a zero tensor has a finite gradient.
         square = ops.Maximum()(self.reduce_sum(x32 * x32, self.axis), clip_norm * clip_norm)
         return (x32 * clip_norm / ops.Sqrt()(square)).astype(x.dtype)
