@@ -44,9 +44,8 @@ class Log(Callback, list):
 
 
 def test_eval_gives_each_metric_over_all_batches():
-    batches = [(x, np.eye(4)[y.argmax(1)]) for x, y in BATCHES]
-    found = model(metrics={"loss", "mae", "mse", "acc"}).eval(Dataset(batches))
-    x, y = map(np.concatenate, zip(*batches))
+    found = model(metrics={"loss", "mae", "mse", "acc"}).eval(Dataset(BATCHES))
+    x, y = map(np.concatenate, zip(*BATCHES))
     errors = x @ W.T - y
     assert found == pytest.approx(
         {
@@ -160,13 +159,13 @@ def test_training_goes_on_in_training_mode_after_a_callback_evaluates(event, act
     np.testing.assert_allclose(net[0].weight.asnumpy(), expected)
 
 
-def test_accuracy_takes_only_class_numbers_and_one_hot_rows():
+def test_accuracy_takes_class_numbers_and_rows_that_pick_one_class():
     accuracy, scores = nn.Accuracy("classification"), np.array([[0.1, 0.9], [0.2, 0.8]])
     accuracy.update(scores, [1, 0])
-    accuracy.update(scores, [[0, 1], [0, 1]])
+    accuracy.update(scores, [[0, 1], [0.1, 0.9]])
     assert accuracy.eval() == 0.75
     for given, labels in ((scores[:, :1], [[1], [0]]), (scores, [[1, 1], [0, 0]])):
-        with pytest.raises(ValueError, match="must be one-hot"):
+        with pytest.raises(ValueError, match="must each pick one of several"):
             accuracy.update(given, labels)
     with pytest.raises(sp.Unsupported, match="multilabel"):
         nn.Accuracy("multilabel")

@@ -68,8 +68,12 @@ class Accuracy(_Average):
         scores, labels = np.asarray(scores), np.asarray(labels)
         picked = scores.argmax(1)
         if labels.shape == scores.shape:
-            if not (np.isin(labels, (0, 1)).all() and (labels.sum(1) == 1).all()):
-                raise ValueError(f"Labels of the scores' shape {scores.shape} must be one-hot.")
+            highest = (labels == labels.max(1, keepdims=True)).sum(1)
+            if labels.shape[1] < 2 or (highest != 1).any():
+                raise ValueError(
+                    f"Labels of the scores' shape {scores.shape} must each pick one of several "
+                    "classes, as one-hot rows do."
+                )
             labels = labels.argmax(1)
         if labels.shape != picked.shape:
             raise ValueError(f"Labels {labels.shape} do not fit scores {scores.shape}.")
