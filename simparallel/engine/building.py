@@ -25,6 +25,9 @@ class _Builder(Tracer):
     def decide(self, value: ir.Value, kind: type) -> Any:
         raise Unsupported("An explicit graph cannot branch on a tensor's value; use ops.Select.")
 
+    def peek(self, variable: ir.Variable) -> Any:
+        return variable.load()
+
 
 class Graph:
     """The operators that are applied inside its `with` block. After the block it cannot change.

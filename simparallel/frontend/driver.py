@@ -13,7 +13,7 @@ from simparallel.bus.mpi import MpiBus
 from simparallel.checking import Checker, Report
 from simparallel.frontend.job import Job, input_name, is_data, load
 from simparallel.frontend.tensor import Tensor
-from simparallel.frontend.tracer import Known
+from simparallel.frontend.tracer import Known, flips
 from simparallel.graph import Graph
 from simparallel.host import collector
 from simparallel.host.buffers import Array
@@ -37,7 +37,7 @@ def _flipped(graph: Graph, outcome: Outcome) -> dict[tuple[str, str], Array]:
     for result, array in zip(graph.results, outcome.results):
         if result.role == "guard":
             found = seen["guard", str(len(seen))] = array.full()
-            if type(result.key)(found.item()) != result.key:
+            if flips(result.key, found):
                 return seen
     return {}
 

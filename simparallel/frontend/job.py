@@ -11,7 +11,7 @@ import numpy as np
 from simparallel.frontend.parameter import Parameter
 from simparallel.frontend.tensor import Tensor
 from simparallel.frontend.tracer import Known, Tracer
-from simparallel.graph import Graph, Result, Spec, Value
+from simparallel.graph import Graph, Spec, Value
 from simparallel.graph.dtypes import checked
 from simparallel.host.buffers import Array
 from simparallel.planner import Settings
@@ -58,9 +58,7 @@ class Job:
                 return _Output(len(outputs) - 1)
 
             structure = map_nested(leave, self.function(*args))
-            like = {result.value: result.like for result in graph.results}
-            graph.results[:0] = [Result("output", i, x, like.get(x)) for i, x in enumerate(outputs)]
-            graph.finish()
+            tracer.finish(outputs)
         return Traced(graph, structure)
 
 

@@ -8,11 +8,12 @@ from typing import Any
 from simparallel.errors import Unsupported
 from simparallel.frontend.initializer import initializer
 from simparallel.frontend.tensor import Tensor
-from simparallel.frontend.tracer import Tracer
+from simparallel.frontend.tracer import Tracer, active
 from simparallel.graph import Value
 from simparallel.graph.dtypes import is_float
 from simparallel.host.buffers import Array
 from simparallel.operators.shape import Cast
+from simparallel.operators.state import Assign
 
 UNNAMED = "Parameter"
 
@@ -48,6 +49,10 @@ class Parameter(Tensor):
         """The current values, read-only."""
         return self._load()
 
+    def _read(self) -> Array:
+        tracer = active()
+        return self._load() if tracer is None else tracer.peek(self)
+
     @property
     def drawn_per_slice(self) -> bool:
         """Whether MindSpore would draw each slice by itself, as for a random initializer."""
@@ -59,14 +64,22 @@ class Parameter(Tensor):
         return self
 
     def set_data(self, data: Any) -> Parameter:
-        """Replace the values. The shape must stay, and the dtype does."""
-        if not (isinstance(data, Tensor) and data.dtype == self.dtype):
+        """Replace the values. The shape must stay, and the dtype does.
+
+        In a step that has already computed with this parameter, it is a write, as Assign is.
+        """
+        tracer = active()
+        writes = tracer is not None and tracer.has_computed_with(self)
+        if not (isinstance(data, Tensor) and (writes or data.dtype == self.dtype)):
             data = Tensor(data, self.dtype)
         if data.shape != self.shape:
             raise ValueError(
                 f"{self.name!r} has shape {self.shape}; the new data has {data.shape}."
             )
-        self._take(data)
+        if tracer and writes:
+            tracer.graph.write(self, Assign()(tracer.graph.read(self), data._lift(tracer, True)))
+        else:
+            self._take(data)
         return self
 
     def add_pipeline_stage(self, stage: int) -> None:

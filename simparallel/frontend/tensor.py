@@ -112,12 +112,7 @@ class Tensor:
         )
 
     def _read(self) -> Array:
-        """The data for Python. In a trace, a Parameter's own array is not the step's value."""
-        if type(self) is not Tensor and active() is not None:
-            raise Unsupported(
-                "A Parameter's values cannot be read while its network is traced. Compute with "
-                "it as a tensor, or read it before the call."
-            )
+        """The data, for Python code to use."""
         return self._load()
 
     @property

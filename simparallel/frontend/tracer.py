@@ -6,10 +6,12 @@ from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from simparallel import reference
-from simparallel.graph import Graph, Result, Spec, Value
+from simparallel.graph import Graph, Result, Spec, Value, Variable
 from simparallel.graph.dtypes import DType
-from simparallel.host.buffers import Array
+from simparallel.host.buffers import Array, frozen
 from simparallel.planner import Settings
 
 # Values of leaves by (kind, name), where they have moved on from what the leaves would load.
@@ -25,6 +27,23 @@ class Call(NamedTuple):
     start: int
     stop: int
     writes: int
+
+
+class Seen:
+    """The outcome of a guard on all of a tensor's values."""
+
+    def __init__(self, array: Array) -> None:
+        self.array = array
+
+    def __str__(self) -> str:
+        return "on a parameter's values"
+
+
+def flips(outcome: Any, found: Array) -> bool:
+    """Whether a guard that was traced with this outcome goes another way on these values."""
+    if isinstance(outcome, Seen):
+        return not np.array_equal(reference.wide(outcome.array), reference.wide(found), True)
+    return bool(type(outcome)(found.item()) != outcome)
 
 
 _active: ContextVar[Tracer | None] = ContextVar("tracer", default=None)
@@ -54,6 +73,8 @@ class Tracer:
         self.paths: dict[int, str] = {}
         self.calls: dict[int, tuple[Any, Call]] = {}
         self._guards = 0
+        # Guards on parameters that the step had not used yet, by their place among the results.
+        self._early: dict[int, Variable] = {}
         self._constants: dict[int, tuple[Any, Value]] = {}
 
     def __enter__(self) -> Tracer:
@@ -75,9 +96,42 @@ class Tracer:
         """Evaluate a tensor for Python's control flow, and record the outcome as a guard."""
         key = "guard", str(self._guards)
         self._guards += 1
-        outcome = kind((self.known[key] if key in self.known else self._evaluate(value)).item())
+        found = self.known[key] if key in self.known else self._evaluate(value)
+        outcome = Seen(found) if kind is Seen else kind(found.item())
         self.graph.results.append(Result("guard", outcome, value))
         return outcome
+
+    def uses(self, variable: Variable) -> bool:
+        """Whether a variable is state of this step, so far."""
+        leaf = self.graph.state.get(variable.name)
+        return leaf is not None and leaf.variable is variable
+
+    def has_computed_with(self, variable: Variable) -> bool:
+        if not self.uses(variable):
+            return False
+        first, *later = self.graph.versions[variable.name]
+        return bool(later) or any(first in node.inputs for node in self.graph.nodes)
+
+    def has_constant(self, source: Any) -> bool:
+        return id(source) in self._constants
+
+    def peek(self, variable: Variable) -> Array:
+        """A parameter's values at this point of the step. They are guarded, as a condition is."""
+        if self.uses(variable):
+            value = self.graph.read(variable)
+        else:  # it need not become state, and may share its name with what does
+            self._early[len(self.graph.results)] = variable
+            value = self.constant(variable, variable.load)
+        return frozen(np.array(self.decide(value, Seen).array, variable.dtype))
+
+    def finish(self, outputs: list[Value]) -> None:
+        graph = self.graph
+        for index, variable in self._early.items():
+            if self.uses(variable):
+                graph.results[index] = graph.results[index]._replace(value=graph.state_of(variable))
+        like = {result.value: result.like for result in graph.results}
+        graph.results[:0] = [Result("output", i, x, like.get(x)) for i, x in enumerate(outputs)]
+        graph.finish()
 
     def _evaluate(self, value: Value) -> Array:
         needed, nodes = {value}, []

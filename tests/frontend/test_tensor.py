@@ -172,23 +172,52 @@ def test_a_tensor_cannot_be_assigned_to():
         float,
         Tensor,
         Tensor.asnumpy,
-        np.sqrt,
+        np.abs,
+        lambda count: count,
+        int,
         sp.ops.scalar_to_tensor,
         lambda count: Tensor(1.0) * [count],
         lambda count: sp.ops.clip_by_global_norm([Tensor(9.0)], count)[0],
     ],
 )
-def test_a_trace_never_takes_a_parameters_first_value_for_its_present_one(read):
+@pytest.mark.parametrize("reads_first", [False, True])
+def test_a_trace_reads_a_parameters_present_value(read, reads_first):
     count = Parameter(Tensor(1.0), "count", requires_grad=False)
 
-    def third(read):
-        def net(x):
-            sp.ops.assign_add(count, 1.0)
-            return x * read(count)
+    def net(x):
+        if reads_first:
+            x = x * read(count)
+        sp.ops.assign_add(count, 1.0)
+        return x if reads_first else x * read(count)
 
-        return sp.simulate(net, np.ones(2), devices=1, steps=3).output.full().tolist()
-
-    assert third(lambda count: count) == third(int) == [4, 4]
-    with pytest.raises(sp.Unsupported, match="Parameter's values cannot be read"):
-        third(read)
+    third = sp.simulate(net, np.ones(2), devices=2, steps=3).output.full()
+    np.testing.assert_allclose(third, 3 if reads_first else 4, 1e-6)
+    assert sp.check(net, np.ones(2), devices=2, steps=3)
     assert float(count) == 1
+
+
+def test_a_trained_parameter_is_read_anew_at_each_step_and_the_reading_has_no_gradient():
+    w = Parameter(np.array([1.0, np.nan, 4.0, 0.0], np.float32), "w")
+    options = {"devices": 2, "optimizer": sp.nn.SGD([w], 0.5), "steps": 2, "rules": "any"}
+    run = sp.simulate(lambda: (w * w.asnumpy())[::2], **options)
+    np.testing.assert_array_equal(run.params["w"].full()[::2], [0.25, 1])
+    assert sp.check(lambda: (w * w.asnumpy())[::2], **options)
+
+
+def test_parameters_that_are_only_read_as_data_may_share_a_name():
+    a, b, c = (Parameter(Tensor(x)) for x in (2.0, 3.0, 5.0))
+    run = sp.simulate(lambda x: x * float(a) * b * float(c), np.ones(2), devices=2, steps=2)
+    assert run.output.full().tolist() == [30, 30]
+
+
+def test_set_data_inside_a_step_is_a_write_that_leaves_the_network_as_it_was():
+    w = Parameter(Tensor(1.0), "w", requires_grad=False)
+
+    def net(x):
+        y = x * w
+        w.set_data(Tensor(5.0))
+        return y
+
+    simulation = sp.Simulation(net, np.ones(2), devices=2)
+    assert [simulation.step().output.full()[0] for _ in range(2)] == [1, 5]
+    assert float(w) == 1
