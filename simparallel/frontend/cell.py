@@ -60,6 +60,11 @@ class Cell:
             else:
                 held.set_data(value)
             return
+        if type(held) is Tensor and value is not held and _carried_over(held, value):
+            raise Unsupported(
+                f"{type(self).__name__}.{name} is read and then replaced while the network is "
+                "traced, so the next step would not see its new value. Make it a Parameter."
+            )
         if isinstance(value, Primitive):
             value._label = value._label or name
         elif isinstance(value, Parameter):
@@ -330,6 +335,13 @@ def _laid_out(items: tuple[Any, ...], strategy: tuple[Any, ...], name: str) -> t
 
 def _is_data_for_parameter(value: Any) -> bool:
     return isinstance(value, Tensor) and (active() is not None or not isinstance(value, Parameter))
+
+
+def _carried_over(held: Tensor, value: Any) -> bool:
+    """Whether a tensor that this trace has read as a constant gives way to one that it computed."""
+    tracer = active()
+    computed = isinstance(value, Tensor) and value._value is not None
+    return computed and tracer is not None and tracer.has_constant(held)
 
 
 def _is_parameter_list(value: Any) -> bool:

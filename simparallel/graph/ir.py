@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import sys
 from collections.abc import Callable, Sequence
@@ -330,7 +331,7 @@ def check_shape(shape: Shape) -> None:
 
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_MODELS = _PACKAGE + "models"
+_INTERNAL, _MODELS = (_PACKAGE, contextlib.__file__), _PACKAGE + "models"
 
 
 def user_site() -> tuple[str, int] | None:
@@ -338,7 +339,7 @@ def user_site() -> tuple[str, int] | None:
     frame: Any = sys._getframe(1)
     while frame is not None:
         path = frame.f_code.co_filename
-        if not path.startswith(_PACKAGE) or path.startswith(_MODELS):
+        if not path.startswith(_INTERNAL) or path.startswith(_MODELS):
             return path, frame.f_lineno
         frame = frame.f_back
     return None

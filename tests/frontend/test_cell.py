@@ -193,14 +193,33 @@ def test_a_position_that_equals_a_name_hides_no_parameter():
     assert names(net) == ["1.weight", "2.weight", "2_.weight"]
 
 
-def test_a_container_keeps_its_stage_in_a_slice_and_refuses_one_without_effect():
+def test_a_container_keeps_its_stage_in_a_slice_and_warns_of_one_without_effect():
     first, last = dense(), nn.SequentialCell(dense(), nn.ReLU())
     first.pipeline_stage, last.pipeline_stage = 0, 1
     options = {"devices": 2, "pipeline_stages": 2, "rules": "any"}
     run = sp.simulate(lambda x: last[:1](first(x)), X.astype("f4"), **options)
     assert run.grads["0.weight"].layout.ranks == range(1, 2)
     listed = nn.CellList([dense()])
-    with pytest.raises(sp.Unsupported, match="pipeline_stage would have no effect"):
+    with pytest.warns(UserWarning, match="pipeline_stage has no effect"):
         listed.pipeline_stage = 1
-    with pytest.raises(sp.Unsupported, match="shard would have no effect"):
+    with pytest.warns(UserWarning, match="shard has no effect"):
         listed.shard(((2, 1),))
+
+
+def test_state_in_a_plain_attribute_is_refused():
+    class Counting(nn.Cell):
+        def __init__(self):
+            super().__init__()
+            self.count = Tensor(0.0)
+
+        def construct(self, x):
+            self.count = self.count + 1
+            return x * self.count
+
+    with pytest.raises(sp.Unsupported, match=r"Counting.count .* Make it a Parameter"):
+        sp.simulate(Counting(), X, devices=1, steps=2)
+
+
+def test_an_error_outside_a_cell_names_the_users_line():
+    with pytest.raises(TypeError, match=r"Neg at test_cell.py:\d+"):
+        _ = -Tensor([True])

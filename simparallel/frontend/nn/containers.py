@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from simparallel.errors import Unsupported
 from simparallel.frontend.cell import Cell
 
 # The attributes that act when a cell is called, and the names under which users set them.
@@ -43,9 +43,10 @@ class CellList(Cell):
             return
         what = _OF_CALLS.get(name)
         if what and value is not None and type(self).construct is Cell.construct:
-            raise Unsupported(
-                f"A {type(self).__name__} is never called, so {what} would have no effect on it. "
-                "Use that on the cells inside."
+            warnings.warn(
+                f"A {type(self).__name__} is never called, so {what} has no effect on it. "
+                "Use that on the cells inside.",
+                stacklevel=2,
             )
         super().__setattr__(name, value)
 
