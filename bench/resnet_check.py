@@ -1,8 +1,9 @@
-"""Check two steps of the whole ResNet-50 in float64, or compare one with PyTorch."""
+"""Check two steps of the whole ResNet-50 in float64, or compare it with another form."""
 
 from __future__ import annotations
 
 import argparse
+import importlib
 import sys
 import time
 from typing import Any
@@ -13,6 +14,7 @@ import simparallel as sp
 from bench.measure import peak_bytes
 from bench.problems import MOMENTUM, RATE, distance
 from simparallel import nn
+from simparallel.engine import Session
 from simparallel.models import ResNet50
 
 # Float64 rounding, amplified by fifty layers of batch normalisation, stays far below this.
@@ -46,11 +48,33 @@ def distance_from_pytorch(model: ResNet50, images: Any, labels: Any, devices: in
     return distance(found, expected | {"loss": loss.detach().numpy()})
 
 
+def distance_from_explicit_graph(model: ResNet50, images: Any, labels: Any, ways: Any) -> float:
+    """The worst relative L2 error of any variable after two steps. The model becomes float64."""
+    written_out = importlib.import_module("tests.engine.explicit_resnet")
+    for parameter in model.get_parameters():
+        parameter._take(sp.Tensor(parameter.asnumpy(), sp.float64))
+    session, batch = Session(int(np.prod(ways))), (images, labels.astype(np.int32))
+    session.add_graph("init", written_out.initialiser(model))
+    session.add_graph("train", written_out.trainer(model, images, RATE, MOMENTUM, ways))
+    session.run_graph("init")
+    for _ in range(2):
+        session.run_graph("train", batch)
+    found = {name: held.full() for name, held in session.variables.items()}
+    del session
+    optimizer = nn.Momentum(model.trainable_params(), RATE, MOMENTUM)
+    options: dict[str, Any] = {"devices": int(np.prod(ways)), "optimizer": optimizer, "steps": 2}
+    params = sp.simulate(_with_loss(model), *batch, **options).params
+    names = [parameter.name for parameter in (*model.get_parameters(), *optimizer.moments)]
+    return distance(found, {name: params[name].full() for name in names})
+
+
 def main() -> int:
     parser = argparse.ArgumentParser("python -m bench.resnet_check", description=__doc__)
     parser.add_argument("--batch", type=int, default=8)
     parser.add_argument("--ways", type=int, nargs=2, default=(8, 1), metavar=("BATCH", "CHANNELS"))
-    parser.add_argument("--pytorch", action="store_true", help="compare the loss and gradients")
+    other = parser.add_mutually_exclusive_group()
+    other.add_argument("--pytorch", action="store_true", help="compare the loss and gradients")
+    other.add_argument("--explicit", action="store_true", help="compare with the explicit graph")
     arguments = parser.parse_args()
     sp.set_seed(0)
     rng, model = np.random.default_rng(0), ResNet50(ways=arguments.ways)
@@ -60,6 +84,9 @@ def main() -> int:
     if arguments.pytorch:
         error = distance_from_pytorch(model, images.astype(float), labels, devices)
         passed, summary = error < ALLOWED, f"worst relative error against PyTorch {error:.1e}"
+    elif arguments.explicit:
+        error = distance_from_explicit_graph(model, images.astype(float), labels, arguments.ways)
+        passed, summary = error < ALLOWED, f"worst relative error of the explicit graph {error:.1e}"
     else:
         optimizer = nn.Momentum(model.trainable_params(), RATE, MOMENTUM)
         options: dict[str, Any] = {"devices": devices, "optimizer": optimizer, "steps": 2}
