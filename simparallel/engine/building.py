@@ -36,7 +36,7 @@ class Graph:
     """
 
     def __init__(self) -> None:
-        self._tracer = _Builder(Settings(), None, False, {})
+        self._tracer = _Builder(Settings(), None, False, {}, {})
         self._outputs: list[ir.Value] = []
         self._state = "new"
 

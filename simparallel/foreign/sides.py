@@ -210,10 +210,12 @@ class _Training:
         self.parameters |= own
 
     def run(self) -> dict[Key, Any]:
-        results = {}
+        results, earlier = {}, dict[str, Any](self.parameters)
         for step in range(1, self.sides.steps + 1):
-            with Tracer(Settings(mode="stand_alone"), True, False, self.known) as tracer:
+            with Tracer(Settings(mode="stand_alone"), True, False, self.known, earlier) as tracer:
                 found = self._step(tracer, step)
+            state = tracer.graph.state
+            earlier |= {name: state[name].variable for kind, name in found if kind == "state"}
             results.update({Key(step, *key): x for key, x in found.items()})
             self.known = self.known | {key: x for key, x in found.items() if key[0] == "state"}
         return results

@@ -59,8 +59,8 @@ class _Trace:
     """One trace of a job, planned and ready to step."""
 
     @collector.paused()
-    def __init__(self, job: Job, bus: Bus, known: Known) -> None:
-        self.job, self.traced = job, job.trace(known=known)
+    def __init__(self, job: Job, bus: Bus, known: Known, earlier: Mapping[str, Any]) -> None:
+        self.job, self.traced = job, job.trace(known=known, earlier=earlier)
         self.graph = self.traced.graph
         self.stepper = Stepper(Plan(self.graph, job.settings), bus)
         # Hand-written collectives met while this was traced, so it holds that one step's data.
@@ -88,7 +88,7 @@ class Driver:
 
     def __init__(self, job: Job) -> None:
         self.bus = open_bus(job)
-        self._trace = _Trace(job, self.bus, {})
+        self._trace = _Trace(job, self.bus, {}, {})
         # State that only earlier traces used, and every parameter that any of them wrote.
         self._dormant: dict[tuple[str, str], Array] = {}
         self._written: dict[str, Any] = {}
@@ -116,10 +116,11 @@ class Driver:
         if outcome is None or guards:
             dormant = dormant | {("state", k): x.full() for k, x in trace.held("state").items()}
             last = {("input", name): x.full() for name, x in trace.held("input").items()}
-            known = dormant | (fresh or last)
+            known, variables = dormant | (fresh or last), self._variables()
+            earlier = {name: x for name, x in variables.items() if ("state", name) in known}
             while outcome is None or guards:
-                with _named(self._variables()):
-                    trace = _Trace(job, self.bus, known | guards)
+                with _named(variables):
+                    trace = _Trace(job, self.bus, known | guards, earlier)
                 outcome = trace.attempt(known)
                 guards = _flipped(trace.graph, outcome)
         trace.stepper.commit(outcome)
@@ -203,8 +204,8 @@ def check(
     """Run a job's steps sharded and unsharded, with random upstream gradients, and compare."""
     bus = open_bus(job)
 
-    def prepare(known: Known) -> Checker:
-        graph = job.trace(upstream=True, known=known).graph
+    def prepare(known: Known, earlier: Mapping[str, Any]) -> Checker:
+        graph = job.trace(upstream=True, known=known, earlier=earlier).graph
         checker = Checker(Plan(graph, job.settings), bus, float64=float64, seed=seed)
         checker.load(randomize, positive)
         return checker
@@ -213,14 +214,15 @@ def check(
         outcome = checker.attempt()
         while guards := _flipped(checker.graph, outcome):
             known = checker.verified()
-            before, checker = checker, prepare(known | guards)
+            earlier = {name: leaf.variable for name, leaf in checker.graph.state.items()}
+            before, checker = checker, prepare(known | guards, earlier)
             checker.resume(before, known)
             outcome = checker.attempt()
         checker.commit(outcome)
         return checker
 
     with collector.paused(), single_threaded_blas:
-        checker = step(prepare({}))
+        checker = step(prepare({}, {}))
         if steps == 1:
             return checker.report()
     for _ in range(steps - 1):

@@ -92,7 +92,7 @@ def traced_call(
         or [*values.values()].count(values[i]) > 1
     ]
     _, last = tracer.calls.pop(id(fn), (None, None))
-    if last and list(map(id, last.args)) == list(map(id, args)) and _is_current(graph, last):
+    if last and list(map(id, last.args)) == list(map(id, args)) and _is_current(tracer, last):
         if not shared:
             return last
         _take_back_writes(graph, last)
@@ -105,10 +105,12 @@ def traced_call(
     return Call(tuple(args), output, start, len(graph.nodes), graph.writes)
 
 
-def _is_current(graph: Graph, call: Call) -> bool:
+def _is_current(tracer: Tracer, call: Call) -> bool:
     """Whether no state that a call used has been written since."""
+    graph = tracer.graph
     if call.writes == graph.writes:
         return True
+    tracer.link_guards()
     nodes = graph.nodes[call.start : call.stop]
     used = {value for node in nodes for value in (*node.inputs, *node.outputs)}
     used.update(result.value for result in graph.results if result.role == "guard")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -11,7 +11,7 @@ import numpy as np
 from simparallel.frontend.parameter import Parameter
 from simparallel.frontend.tensor import Tensor
 from simparallel.frontend.tracer import Known, Tracer
-from simparallel.graph import Graph, Spec, Value
+from simparallel.graph import Graph, Spec, Value, Variable
 from simparallel.graph.dtypes import checked
 from simparallel.host.buffers import Array
 from simparallel.planner import Settings
@@ -43,8 +43,14 @@ class Job:
     parameters: Sequence[Parameter] = ()
     training: bool | None = None
 
-    def trace(self, *, upstream: bool = False, known: Known | None = None) -> Traced:
-        with Tracer(self.settings, self.training, upstream, known or {}) as tracer:
+    def trace(
+        self,
+        *,
+        upstream: bool = False,
+        known: Known | None = None,
+        earlier: Mapping[str, Variable] | None = None,
+    ) -> Traced:
+        with Tracer(self.settings, self.training, upstream, known or {}, earlier or {}) as tracer:
             graph = tracer.graph
             args = [_enter(tracer, index, item) for index, item in enumerate(self.inputs)]
             for parameter in self.parameters:

@@ -66,10 +66,10 @@ class Parameter(Tensor):
     def set_data(self, data: Any) -> Parameter:
         """Replace the values. The shape must stay, and the dtype does.
 
-        In a step that has already computed with this parameter, it is a write, as Assign is.
+        In a run that has already used or read this parameter, it is a write, as Assign is.
         """
         tracer = active()
-        writes = tracer is not None and tracer.has_computed_with(self)
+        writes = tracer is not None and tracer.depends_on(self)
         if not (isinstance(data, Tensor) and (writes or data.dtype == self.dtype)):
             data = Tensor(data, self.dtype)
         if data.shape != self.shape:

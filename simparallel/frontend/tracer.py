@@ -55,12 +55,20 @@ def active() -> Tracer | None:
 
 
 class Tracer:
-    """`training` overrides every cell's mode. `upstream` makes upstream gradients random."""
+    """`training` overrides every cell's mode. `upstream` makes upstream gradients random.
+
+    `earlier` has, by name, the variables whose values the run holds and their Parameters do not.
+    """
 
     def __init__(
-        self, settings: Settings, training: bool | None, upstream: bool, known: Known
+        self,
+        settings: Settings,
+        training: bool | None,
+        upstream: bool,
+        known: Known,
+        earlier: Mapping[str, Variable],
     ) -> None:
-        self.graph = Graph()
+        self.graph, self._earlier = Graph(), earlier
         self.settings, self.training, self.upstream, self.known = (
             settings,
             training,
@@ -75,6 +83,7 @@ class Tracer:
         self._guards = 0
         # Guards on parameters that the step had not used yet, by their place among the results.
         self._early: dict[int, Variable] = {}
+        self._peeked: dict[int, Variable] = {}
         self._constants: dict[int, tuple[Any, Value]] = {}
 
     def __enter__(self) -> Tracer:
@@ -106,7 +115,13 @@ class Tracer:
         leaf = self.graph.state.get(variable.name)
         return leaf is not None and leaf.variable is variable
 
-    def has_computed_with(self, variable: Variable) -> bool:
+    def _is_held(self, variable: Variable) -> bool:
+        return self._earlier.get(variable.name) is variable
+
+    def depends_on(self, variable: Variable) -> bool:
+        """Whether the run has taken a variable's values already, in this step or before it."""
+        if self._is_held(variable) or id(variable) in self._peeked:
+            return True
         if not self.uses(variable):
             return False
         first, *later = self.graph.versions[variable.name]
@@ -117,18 +132,24 @@ class Tracer:
 
     def peek(self, variable: Variable) -> Array:
         """A parameter's values at this point of the step. They are guarded, as a condition is."""
-        if self.uses(variable):
+        self._peeked[id(variable)] = variable
+        if self.uses(variable) or self._is_held(variable):
             value = self.graph.read(variable)
         else:  # it need not become state, and may share its name with what does
             self._early[len(self.graph.results)] = variable
             value = self.constant(variable, variable.load)
         return frozen(np.array(self.decide(value, Seen).array, variable.dtype))
 
-    def finish(self, outputs: list[Value]) -> None:
+    def link_guards(self) -> None:
+        """Let a guard on a parameter that has become state since watch that state."""
         graph = self.graph
         for index, variable in self._early.items():
             if self.uses(variable):
                 graph.results[index] = graph.results[index]._replace(value=graph.state_of(variable))
+
+    def finish(self, outputs: list[Value]) -> None:
+        graph = self.graph
+        self.link_guards()
         like = {result.value: result.like for result in graph.results}
         graph.results[:0] = [Result("output", i, x, like.get(x)) for i, x in enumerate(outputs)]
         graph.finish()

@@ -221,3 +221,59 @@ def test_set_data_inside_a_step_is_a_write_that_leaves_the_network_as_it_was():
     simulation = sp.Simulation(net, np.ones(2), devices=2)
     assert [simulation.step().output.full()[0] for _ in range(2)] == [1, 5]
     assert float(w) == 1
+
+
+@pytest.mark.parametrize("used", [False, True])
+def test_set_data_after_a_reading_is_a_write_that_happens_once_a_step(used):
+    w = Parameter(Tensor(8.0), "w")
+
+    def net(x):
+        w.set_data(w.asnumpy() / 2)
+        return x * (w if used else float(w))
+
+    simulation = sp.Simulation(net, np.ones(2), devices=2)
+    assert [simulation.step().output.full()[0] for _ in range(3)] == [4, 2, 1]
+    assert float(w) == 8
+
+
+def test_a_parameter_that_only_an_earlier_trace_wrote_is_read_as_it_was_left():
+    scale = Parameter(Tensor(1.0), "scale", requires_grad=False)
+    due = Parameter(Tensor(True), "due", requires_grad=False)
+
+    def net(x):
+        if due:
+            sp.ops.assign(scale, 5.0)
+            sp.ops.assign(due, Tensor(False))
+        return x * float(scale)
+
+    simulation = sp.Simulation(net, np.ones(2), devices=2)
+    assert [simulation.step().output.full()[0] for _ in range(3)] == [5, 5, 5]
+
+
+def test_a_copy_by_set_data_follows_its_source_from_step_to_step():
+    source, copy = (Parameter(Tensor(1.0), name, requires_grad=False) for name in "ab")
+
+    def net(x):
+        copy.set_data(source.asnumpy())
+        sp.ops.assign_add(source, 1.0)
+        return x * copy
+
+    simulation = sp.Simulation(net, np.ones(2), devices=2)
+    assert [simulation.step().output.full()[0] for _ in range(3)] == [1, 2, 3]
+
+
+def test_a_gradient_does_not_reuse_a_call_that_read_a_parameter_before_a_write():
+    scale = Parameter(Tensor(2.0), "scale", requires_grad=False)
+
+    class Scaled(sp.nn.Cell):
+        def construct(self, x):
+            return x * float(scale)
+
+    cell = Scaled()
+
+    def net(x):
+        cell(x)
+        sp.ops.assign(scale, 7.0)
+        return sp.ops.GradOperation()(cell)(x)
+
+    assert sp.simulate(net, np.ones(2), devices=2).output.full().tolist() == [7, 7]
