@@ -11,15 +11,19 @@ from typing import Any
 from simparallel.bus import Bus, SimulatedBus
 from simparallel.bus.mpi import MpiBus
 from simparallel.checking import Checker, Report
+from simparallel.errors import Unsupported
 from simparallel.frontend.job import Job, input_name, is_data, load
 from simparallel.frontend.tensor import Tensor
-from simparallel.frontend.tracer import Known, flips
+from simparallel.frontend.tracer import Known, Seen, flips
 from simparallel.graph import Graph
 from simparallel.host import collector
 from simparallel.host.buffers import Array
 from simparallel.host.threads import single_threaded_blas
 from simparallel.planner import Plan
 from simparallel.runtime import Outcome, Run, ShardedArray, Stepper
+
+# A reading that is given what the ranks saw flips again only if the new plan rounds otherwise.
+_MOST_FLIPS = 16
 
 
 def open_bus(job: Job) -> Bus:
@@ -28,18 +32,31 @@ def open_bus(job: Job) -> Bus:
     return SimulatedBus(job.settings.devices)
 
 
-def _flipped(graph: Graph, outcome: Outcome) -> dict[tuple[str, str], Array]:
+def _flipped(graph: Graph, outcome: Outcome, failed: list[int]) -> dict[tuple[str, str], Array]:
     """What the ranks saw at each guard up to the first that went the other way; empty if none did.
 
     The next trace takes these as they are, because a float64 evaluation may disagree with them.
+    `failed` collects the readings of parameters that have flipped in this step.
     """
     seen: dict[tuple[str, str], Array] = {}
     for result, array in zip(graph.results, outcome.results):
         if result.role == "guard":
             found = seen["guard", str(len(seen))] = array.full()
             if flips(result.key, found):
+                if isinstance(result.key, Seen):
+                    failed.append(len(seen))
+                    _require_settling(result.key, failed.count(len(seen)))
                 return seen
     return {}
+
+
+def _require_settling(reading: Seen, flipped: int) -> None:
+    if flipped > _MOST_FLIPS:
+        raise Unsupported(
+            f"{reading.name!r} is read as Python data after a write that differs each time the "
+            "step is traced, so no trace fits. Draw random numbers with operators that are made "
+            "outside construct, or read the parameter after the step."
+        )
 
 
 @contextmanager
@@ -111,8 +128,8 @@ class Driver:
         job = dataclasses.replace(trace.job, inputs=tuple(inputs)) if inputs else trace.job
         fresh = {("input", input_name(i)): load(x) for i, x in enumerate(inputs) if is_data(x)}
         outcome = trace.attempt(fresh) if trace.serves(job.inputs) else None
-        dormant = self._dormant
-        guards = _flipped(trace.graph, outcome) if outcome else {}
+        dormant, failed = self._dormant, list[int]()
+        guards = _flipped(trace.graph, outcome, failed) if outcome else {}
         if outcome is None or guards:
             dormant = dormant | {("state", k): x.full() for k, x in trace.held("state").items()}
             last = {("input", name): x.full() for name, x in trace.held("input").items()}
@@ -122,7 +139,7 @@ class Driver:
                 with _named(variables):
                     trace = _Trace(job, self.bus, known | guards, earlier)
                 outcome = trace.attempt(known)
-                guards = _flipped(trace.graph, outcome)
+                guards = _flipped(trace.graph, outcome, failed)
         trace.stepper.commit(outcome)
         trace.job, self._trace, self._dormant = job, trace, dormant
         return self._run(outcome)
@@ -211,8 +228,9 @@ def check(
         return checker
 
     def step(checker: Checker) -> Checker:
+        failed: list[int] = []
         outcome = checker.attempt()
-        while guards := _flipped(checker.graph, outcome):
+        while guards := _flipped(checker.graph, outcome, failed):
             known = checker.verified()
             earlier = {name: leaf.variable for name, leaf in checker.graph.state.items()}
             before, checker = checker, prepare(known | guards, earlier)

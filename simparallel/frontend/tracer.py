@@ -30,10 +30,10 @@ class Call(NamedTuple):
 
 
 class Seen:
-    """The outcome of a guard on all of a tensor's values."""
+    """The outcome of a guard on all of a parameter's values."""
 
-    def __init__(self, array: Array) -> None:
-        self.array = array
+    def __init__(self, name: str, array: Array) -> None:
+        self.name, self.array = name, array
 
     def __str__(self) -> str:
         return "on a parameter's values"
@@ -103,12 +103,14 @@ class Tracer:
 
     def decide(self, value: Value, kind: type) -> Any:
         """Evaluate a tensor for Python's control flow, and record the outcome as a guard."""
-        key = "guard", str(self._guards)
-        self._guards += 1
-        found = self.known[key] if key in self.known else self._evaluate(value)
-        outcome = Seen(found) if kind is Seen else kind(found.item())
+        outcome = kind(self._at_next_guard(value).item())
         self.graph.results.append(Result("guard", outcome, value))
         return outcome
+
+    def _at_next_guard(self, value: Value) -> Array:
+        key = "guard", str(self._guards)
+        self._guards += 1
+        return self.known[key] if key in self.known else self._evaluate(value)
 
     def uses(self, variable: Variable) -> bool:
         """Whether a variable is state of this step, so far."""
@@ -138,7 +140,9 @@ class Tracer:
         else:  # it need not become state, and may share its name with what does
             self._early[len(self.graph.results)] = variable
             value = self.constant(variable, variable.load)
-        return frozen(np.array(self.decide(value, Seen).array, variable.dtype))
+        seen = Seen(variable.name, self._at_next_guard(value))
+        self.graph.results.append(Result("guard", seen, value))
+        return frozen(np.array(seen.array, variable.dtype))
 
     def link_guards(self) -> None:
         """Let a guard on a parameter that has become state since watch that state."""

@@ -277,3 +277,17 @@ def test_a_gradient_does_not_reuse_a_call_that_read_a_parameter_before_a_write()
         return sp.ops.GradOperation()(cell)(x)
 
     assert sp.simulate(net, np.ones(2), devices=2).output.full().tolist() == [7, 7]
+
+
+@pytest.mark.parametrize("call", [sp.simulate, sp.check])
+def test_a_reading_that_no_trace_fits_is_refused_instead_of_traced_for_ever(call):
+    total, traces = Parameter(Tensor(1.0), "total", requires_grad=False), []
+
+    def net(x):
+        traces.append(None)
+        assert len(traces) < 100
+        sp.ops.assign_add(total, float(len(traces)))
+        return x * float(total)
+
+    with pytest.raises(sp.Unsupported, match="'total' is read as Python data after a write"):
+        call(net, np.ones(2), devices=2, steps=2)
