@@ -32,18 +32,22 @@ def open_bus(job: Job) -> Bus:
     return SimulatedBus(job.settings.devices)
 
 
-def _flipped(graph: Graph, outcome: Outcome, failed: list[int]) -> dict[tuple[str, str], Array]:
+def _flipped(
+    graph: Graph, outcome: Outcome, failed: list[int], readings: bool = True
+) -> dict[tuple[str, str], Array]:
     """What the ranks saw at each guard up to the first that went the other way; empty if none did.
 
     The next trace takes these as they are, because a float64 evaluation may disagree with them.
-    `failed` collects the readings of parameters that have flipped in this step.
+    `failed` collects the readings of parameters that have flipped in this step. Without `readings`,
+    only conditions count.
     """
     seen: dict[tuple[str, str], Array] = {}
     for result, array in zip(graph.results, outcome.results):
         if result.role == "guard":
             found = seen["guard", str(len(seen))] = array.full()
-            if flips(result.key, found):
-                if isinstance(result.key, Seen):
+            reading = isinstance(result.key, Seen)
+            if (readings or not reading) and flips(result.key, found):
+                if reading:
                     failed.append(len(seen))
                     _require_settling(result.key, failed.count(len(seen)))
                 return seen
@@ -95,6 +99,11 @@ class _Trace:
         given = {leaf.value: known[leaf[:2]] for leaf in self.graph.leaves if leaf[:2] in known}
         return self.stepper.attempt(given)
 
+    def flipped(self, outcome: Outcome, failed: list[int]) -> dict[tuple[str, str], Array]:
+        # A trace of one step read that step's parameters, to within rounding. Tracing it again
+        # would repeat its collectives, and only on the ranks where the rounding shows.
+        return _flipped(self.graph, outcome, failed, readings=not self._single)
+
     def held(self, kind: str) -> dict[str, ShardedArray]:
         found = {x.name: self.stepper.holds(x) for x in self.graph.leaves if x.kind == kind}
         return {name: array for name, array in found.items() if array is not None}
@@ -129,7 +138,7 @@ class Driver:
         fresh = {("input", input_name(i)): load(x) for i, x in enumerate(inputs) if is_data(x)}
         outcome = trace.attempt(fresh) if trace.serves(job.inputs) else None
         dormant, failed = self._dormant, list[int]()
-        guards = _flipped(trace.graph, outcome, failed) if outcome else {}
+        guards = trace.flipped(outcome, failed) if outcome else {}
         if outcome is None or guards:
             dormant = dormant | {("state", k): x.full() for k, x in trace.held("state").items()}
             last = {("input", name): x.full() for name, x in trace.held("input").items()}
@@ -139,7 +148,7 @@ class Driver:
                 with _named(variables):
                     trace = _Trace(job, self.bus, known | guards, earlier)
                 outcome = trace.attempt(known)
-                guards = _flipped(trace.graph, outcome, failed)
+                guards = trace.flipped(outcome, failed)
         trace.stepper.commit(outcome)
         trace.job, self._trace, self._dormant = job, trace, dormant
         return self._run(outcome)
