@@ -29,9 +29,10 @@ CONTESTANTS = {
     "DTensor": "bench.with_torch.Distributed",
     "PyTorch": "bench.with_torch.Unsharded",
 }
-# Timing goes on for at least the first of these, in seconds, and begins nothing after the second.
-_LEAST, _MOST = 1.0, 10.0
-_FRESH_CASES = 40
+# However slow a contestant is, its median is of at least so many steps and so many seconds.
+_LEAST_STEPS, _LEAST_SECONDS = 3, 3.0
+# A peer begins no fresh case after so many seconds.
+_FRESH_CASES, _FRESH_SECONDS = 40, 10.0
 
 
 class Measurement(NamedTuple):
@@ -62,7 +63,7 @@ def _steady(make: Callable[[Problem], Trainer], problem: Problem, expected: str)
     with tempfile.TemporaryFile() as first:
         np.savez(first, **trainer.state())  # type: ignore[arg-type]
         times: list[float] = []
-        while sum(times) < _LEAST or (len(times) < 3 and sum(times) < _MOST):
+        while len(times) < _LEAST_STEPS or sum(times) < _LEAST_SECONDS:
             times.append(seconds(trainer.step))
         peak = peak_bytes()
         first.seek(0)
@@ -89,7 +90,7 @@ def _fresh(make: Callable[[Problem], Trainer], contestant: str) -> Measurement:
         for case in cases:
             compared(case)
     else:
-        while len(times) < len(cases) and sum(times[1:]) < _MOST:
+        while len(times) < len(cases) and sum(times[1:]) < _FRESH_SECONDS:
             times.append(seconds(compared, cases[len(times)]))
     median = statistics.median(times[1:])
     return Measurement(median, peak_bytes(), max(errors), max(errors) < cases[0].allowed)
