@@ -1,4 +1,4 @@
-"""Holds off Python's cycle collector while a graph and its plan are built."""
+"""Holds off Python's cycle collector while a graph and its plan are built, or a step is checked."""
 
 from __future__ import annotations
 

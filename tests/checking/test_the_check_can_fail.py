@@ -8,6 +8,7 @@ from simparallel import nn, ops
 from simparallel.bus import SimulatedBus, stacked
 from simparallel.bus.stack import Stack
 from simparallel.operators import REGISTRY
+from simparallel.runtime.calls import Call
 from tests.networks import Convolution, megatron, normal
 
 
@@ -78,6 +79,24 @@ def test_one_replica_that_is_one_bit_off(sabotage):
 
     sabotage("all_reduce", nudge)
     assert 6 in mismatch(megatron(), normal(8, 16)).ranks
+
+
+def test_one_replica_of_a_large_result_is_blamed_on_its_own_operator(monkeypatch):
+    def net(x):
+        return ops.Neg().shard(((1, 1),))(ops.Square().shard(((1, 1),))(x))
+
+    call = Call.__call__
+
+    def faulty(self, held):
+        results = call(self, held)
+        if type(self.op).__name__ == "Square":
+            results = [[results[0][0], np.nextafter(results[0][1], np.inf)]]
+        return results
+
+    monkeypatch.setattr(Call, "__call__", faulty)
+    with pytest.raises(sp.Mismatch) as caught:
+        sp.check(net, normal(512, 512), devices=2)
+    assert caught.value.operator == "Square"
 
 
 def nudged(block, rows):
