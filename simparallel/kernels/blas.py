@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import cache
 from typing import Any
 
 import numba
@@ -9,8 +10,9 @@ import numpy as np
 from llvmlite import binding, ir
 from numba.core import cgutils, types
 from numba.extending import get_cython_function_address, intrinsic
+from threadpoolctl import threadpool_info
 
-from simparallel.kernels.jit import ALONE, CHECKED, Array, at, helper, kernel
+from simparallel.kernels.jit import CHECKED, Array, at, helper, kernel
 
 _PLAIN, _TRANSPOSED = b"NT"
 
@@ -110,8 +112,11 @@ def gemm(
     _gemm(flags, (n, m, k, ldb, lda, ldc), b, a, beta, c)
 
 
-def matmul(a: Array, b: Array, out: Array, ta: bool, tb: bool) -> None:
-    matmul_in_turn(ALONE, a[None], b[None], out[None], ta, tb)
+@cache
+def has_small_kernels() -> bool:
+    """Whether gemm runs a product of under a million multiply-adds in place, without packing."""
+    kinds = {library.get("architecture") for library in threadpool_info()}
+    return not kinds.isdisjoint(("SkylakeX", "Cooperlake", "SapphireRapids"))
 
 
 @kernel

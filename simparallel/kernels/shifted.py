@@ -10,13 +10,12 @@ Each function takes what its namesake in `conv` does, and returns False to leave
 from __future__ import annotations
 
 import itertools
-from functools import cache, lru_cache
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
-from threadpoolctl import threadpool_info
 
-from simparallel.kernels.blas import products
+from simparallel.kernels import blas
 from simparallel.kernels.im2col import Sweep, parts, unfold
 from simparallel.kernels.jit import Array
 
@@ -54,7 +53,7 @@ def forward(x: Array, w: Array, y: Array, geometry: Shape) -> bool:
     images, source = _read_only(x), _read_only(padded)
     for image, band in itertools.product(range(len(x)), bands):
         unfold(images, padded, (image * x[0].size, *band.padded[1:]))
-        products(filters, source, wide.ravel(), band.forward)
+        blas.products(filters, source, wide.ravel(), band.forward)
         found = wide.ravel()[: outputs * band.rows * band.pitch].reshape(outputs, band.rows, -1)
         y[image, :, band.first : band.first + band.rows] = found[..., :width]
     return True
@@ -89,16 +88,9 @@ def filter_gradient(dy: Array, x: Array, dw: Array, geometry: Shape) -> bool:
         unfold(images, padded, (image * x[0].size, *band.padded[1:]))
         rows = dy[image, :, band.first : band.first + band.rows]
         wide[: band.rows, :width] = rows.transpose(1, 2, 0)
-        products(source, upstream, sums.ravel(), band.backward)
+        blas.products(source, upstream, sums.ravel(), band.backward)
     dw[...] = sums.transpose(3, 2, 0, 1)
     return bool(np.isfinite(sums).all())
-
-
-@cache
-def gains() -> bool:
-    """Whether gemm has those kernels. Without them im2col is faster."""
-    kinds = {library.get("architecture") for library in threadpool_info()}
-    return not kinds.isdisjoint(("SkylakeX", "Cooperlake", "SapphireRapids"))
 
 
 def _suitable(x: Array, w: Array, y: Array, geometry: Shape) -> list[_Band]:
@@ -106,7 +98,7 @@ def _suitable(x: Array, w: Array, y: Array, geometry: Shape) -> list[_Band]:
     plain = geometry[:2] == (1, 1) and inputs == x.shape[1] and tall * across > 1 and x.size
     if not (plain and inputs in CHANNELS and outputs in CHANNELS and outputs <= LOPSIDED * inputs):
         return []
-    if y.shape[3] < WIDTH * max(1, (across - 1) * geometry[3]) or not gains():
+    if y.shape[3] < WIDTH * max(1, (across - 1) * geometry[3]) or not blas.has_small_kernels():
         return []
     return _bands(x.shape[1:], w.shape, y.shape[2:], geometry, BAND, BLOCK)
 

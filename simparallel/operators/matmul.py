@@ -40,12 +40,12 @@ class MatMul(Operator):
         return (a.T if self.transpose_a else a) @ (b.T if self.transpose_b else b)
 
     def _in_turn(self, picks: Array, a: Array, b: Array, out: Array) -> None:
-        kernels.blas.matmul_in_turn(picks, a, b, out, self.transpose_a, self.transpose_b)
+        kernels.panels.matmul_in_turn(picks, a, b, out, self.transpose_a, self.transpose_b)
 
     @in_turn(_in_turn)
     def kernel(self, a: Array, b: Array, out: Array) -> None:
         if out.dtype.kind == "f":
-            kernels.blas.matmul(a, b, out, self.transpose_a, self.transpose_b)
+            self._in_turn(kernels.jit.ALONE, a[None], b[None], out[None])
         else:
             kernels.contract.integer_products(
                 a[None], b[None], out[None], self.transpose_a, self.transpose_b

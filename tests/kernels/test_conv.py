@@ -1,5 +1,6 @@
 """The convolution kernels against sums written out, on every way of tiling."""
 
+import contextlib
 import itertools
 from unittest import mock
 
@@ -9,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from simparallel.host.buffers import frozen
-from simparallel.kernels import conv, shifted
+from simparallel.kernels import blas, conv, shifted
 
 
 def by_definition(x, w, dy, geometry):
@@ -70,10 +71,15 @@ def test_any_shard_is_right_under_any_tiling(shard, tile, slab, dtype):
         assert_right(*shard, dtype)
 
 
+ANY_PROCESSOR = mock.patch.object(blas, "has_small_kernels", lambda: True)
+
+
+@contextlib.contextmanager
 def shifting(**changes):
     """Shifted products on any processor, and unless `changes` say otherwise at any size."""
-    limits = {"CHANNELS": range(1, 99), "LOPSIDED": 99, "WIDTH": 0, "gains": lambda: True}
-    return mock.patch.multiple(shifted, **limits | changes)
+    limits = {"CHANNELS": range(1, 99), "LOPSIDED": 99, "WIDTH": 0}
+    with ANY_PROCESSOR, mock.patch.multiple(shifted, **limits | changes):
+        yield
 
 
 @settings(derandomize=True, deadline=None, max_examples=400, database=None)
@@ -92,7 +98,7 @@ def test_any_shard_of_stride_1_is_right_as_shifted_products(shard, band, block, 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_sizes_that_take_shifted_products_are_right(dtype):
     shapes, geometry = ((2, 70, 41, 33), (80, 70, 3, 3), (2, 80, 40, 32)), (1, 1, 1, 1, 1, 0)
-    with mock.patch.object(shifted, "gains", lambda: True):
+    with ANY_PROCESSOR:
         assert len(shifted._suitable(*map(np.empty, shapes), geometry)) == 2
         assert_right(shapes, geometry, dtype)
 

@@ -10,7 +10,7 @@ from simparallel.bus import collectives, stacked
 from simparallel.checking import bands, stacks, tolerance
 from simparallel.frontend.job import flatten
 from simparallel.host import buffers, threads
-from simparallel.kernels import conv, shifted
+from simparallel.kernels import blas, conv, panels, shifted
 from simparallel.models import ConvNet
 from simparallel.operators import conv as convolutions
 from simparallel.planner import program, propagate, strategy
@@ -71,10 +71,36 @@ def test_generated_convolutions_match_the_reference_as_shifted_products(monkeypa
     taken, forward = [], shifted.forward
     monkeypatch.setattr(shifted, "forward", lambda *x: taken.append(forward(*x)) or taken[-1])
     limits = {"CHANNELS": range(1, 99), "LOPSIDED": 99, "WIDTH": 0, "BAND": 9, "BLOCK": (2, 5)}
-    for name, value in {**limits, "gains": lambda: True}.items():
+    for name, value in limits.items():
         monkeypatch.setattr(shifted, name, value)
+    monkeypatch.setattr(blas, "has_small_kernels", lambda: True)
     assert not Campaign(0, ("Conv2D",), options={"rules": "any"}).run(range(100)).failures
     assert sum(taken) > 20
+
+
+@pytest.mark.parametrize("dtype", ["float64", "float32"])
+def test_generated_products_match_the_reference_in_panels(monkeypatch, dtype):
+    taken, product = [], panels._product
+    monkeypatch.setattr(panels, "_product", lambda *x: taken.append(product(*x)))
+    monkeypatch.setattr(panels, "LEAST", (1, 1, 1))
+    monkeypatch.setattr(panels, "BLOCK", (2, 3, 16, 2))
+    monkeypatch.setattr(blas, "has_small_kernels", lambda: True)
+    campaign = Campaign(0, ("MatMul",), dtype=dtype, options={"precision": "native"})
+    assert not campaign.run(range(60)).failures
+    assert len(taken) > 100
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_a_product_that_is_large_enough_for_panels_is_exact_on_integers(
+    monkeypatch, dtype, transposed
+):
+    monkeypatch.setattr(blas, "has_small_kernels", lambda: True)
+    rng = np.random.default_rng(0)
+    a, b = rng.integers(-3, 4, (402, 530)), rng.integers(-3, 4, (530, 331))
+    product = sp.ops.MatMul(transposed).shard(((1, 2) if transposed else (2, 1), (1, 1)))
+    run = sp.simulate(product, (a.T if transposed else a).astype(dtype), b.astype(dtype), devices=2)
+    np.testing.assert_array_equal(run.output.full(), a @ b)
 
 
 def results(case):
