@@ -18,7 +18,9 @@ Adjust = Callable[[Node, Sequence[Array], Sequence[Array]], Sequence[Array]]
 
 def evaluate(node: Node, inputs: Sequence[Array]) -> list[Array]:
     """One node's outputs. Floats go in and come out as float64."""
-    found = node.op.reference(*inputs)
+    found, value = node.op.reference(*inputs), node.outputs[0]
+    if type(found) is np.ndarray and len(node.outputs) == 1 and found.shape == value.shape:
+        return [np.asarray(found, widened(value.dtype))]
     arrays, outputs = found if isinstance(found, (tuple, list)) else (found,), []
     for array, value in zip(arrays, node.outputs):
         array = np.asarray(array, widened(value.dtype))

@@ -35,7 +35,7 @@ def reduce(parts: Sequence[Array], reduction: str, buffers: Buffers) -> Array:
     return frozen(total)
 
 
-def fold(reduction: str, terms: Sequence[Array] | Array, out: Array | None = None) -> Array:
+def fold(reduction: str, terms: Sequence[Array], out: Array | None = None) -> Array:
     """`reduce` of at least two terms, on this thread."""
     combine = REDUCTIONS[reduction]
     total: Array = combine(terms[0], terms[1], out=out)

@@ -10,7 +10,7 @@ import numpy as np
 
 from simparallel.bus import collectives
 from simparallel.bus.bus import Collective
-from simparallel.bus.stack import Rows, Stack, numbered
+from simparallel.bus.stack import Rows, Stack, numbered, selection
 from simparallel.host.buffers import Array
 from simparallel.layout.layout import Groups
 
@@ -21,11 +21,13 @@ MOST_ELEMENTS = 1 << 16
 class _Meeting(NamedTuple):
     """Which rows meet. Groups that contribute the same rows count once.
 
-    `parts[member, group]` is a row of the input. Ranks find their result in the row given by
-    `shared` if it is their group's, by `own` if it is a member's, and by `sliced` after a slice.
+    `parts[member, group]` is a row of the input, and `members` has an index that picks each
+    member's rows. Ranks find their result in the row given by `shared` if it is their group's, by
+    `own` if it is a member's, and by `sliced` after a slice.
     """
 
     parts: Array
+    members: list[slice | Array]
     shared: Rows
     own: Rows
     sliced: Rows
@@ -42,16 +44,15 @@ def carry(collective: Collective, stack: Stack) -> tuple[Stack, int] | None:
         return None
     if kind == "slice":
         return Stack(_cut(block, divided, size), meeting.sliced), 0
-    parts = block.take(meeting.parts, 0)
     received = block.nbytes // len(block) * (size - 1) * len(groups)
     if kind == "all_gather":
-        return Stack(_join(parts, joined), meeting.shared), received * size
+        return Stack(_join(block.take(meeting.parts, 0), joined), meeting.shared), received * size
     if kind == "all_to_all":
-        pieces = _cut(parts.reshape(-1, *block.shape[1:]), divided, size)
+        pieces = _cut(block.take(meeting.parts.ravel(), 0), divided, size)
         return Stack(
             _join(pieces.reshape(size, -1, *pieces.shape[1:]), joined), meeting.own
         ), received
-    totals = collectives.fold(reduction, parts)
+    totals = collectives.fold(reduction, list(map(block.__getitem__, meeting.members)))
     if kind == "all_reduce":
         return Stack(totals, meeting.shared), 2 * received
     return Stack(_cut(totals, divided, size), meeting.own), received
@@ -68,8 +69,10 @@ def _meeting(groups: Groups, rows: Rows) -> _Meeting | None:
     contributed = [tuple(map(rows.__getitem__, group)) for group in groups]
     numbers, distinct = numbered(contributed)
     places = list(map(seats.__getitem__, range(len(rows))))
+    parts = list(zip(*map(contributed.__getitem__, distinct)))
     return _Meeting(
-        np.array(list(zip(*map(contributed.__getitem__, distinct))), np.intp),
+        np.array(parts, np.intp),
+        selection(parts),
         tuple([numbers[group] for group, _ in places]),
         tuple([numbers[group] * size + member for group, member in places]),
         tuple([row * size + member for row, (_, member) in zip(rows, places)]),

@@ -7,7 +7,7 @@ from functools import lru_cache
 import numpy as np
 
 from simparallel.bus import Shards
-from simparallel.bus.stack import Rows, Stack
+from simparallel.bus.stack import Rows, Stack, selection
 from simparallel.host.buffers import Array
 from simparallel.layout import Layout, ways
 from simparallel.layout.layout import coordinates
@@ -41,33 +41,40 @@ def holds(slot: Slot, shards: Shards, array: Array) -> bool:
 def total(slot: Slot, shards: Shards, combine: np.ufunc) -> Array | None:
     """The global array, with its pending reduction carried out in the order of the groups."""
     tiling = slot.tiling
-    if tiling is None or (terms := _blocks(slot, tiling, shards)) is None:
+    if tiling is None or type(shards) is not Stack or not _fits(slot, tiling, shards):
         return None
-    blocks = combine(terms[0], terms[1])
-    for index in range(2, len(terms)):
-        combine(blocks, terms[index], out=blocks)
+    if (terms := _order(slot.layout, shards.rows)) is None:
+        return None
+    blocks = combine(shards.block[terms[0]], shards.block[terms[1]])
+    for term in terms[2:]:
+        combine(blocks, shards.block[term], out=blocks)
     return tiling.join(blocks)
 
 
 def _blocks(slot: Slot, tiling: Tiling, shards: Shards) -> Array | None:
-    """The distinct blocks in order. With a pending reduction, that for each term in turn."""
-    layout = slot.layout
-    if type(shards) is not Stack or (block := shards.block).dtype != slot.dtype:
+    """The distinct blocks of a slot that has no pending reduction, in order."""
+    if type(shards) is not Stack:
         return None
-    if shards.rows == layout.blocks and not layout.partial and block.shape == tiling.stacked:
-        return block
-    if block.size > MOST_ELEMENTS or len(shards.rows) != len(layout.ranks):
-        return None
-    order = _order(layout, shards.rows)
-    return None if order is None or block.shape[1:] != tiling.local else block.take(order, 0)
+    block = shards.block
+    if shards.rows == slot.layout.blocks and block.shape == tiling.stacked:
+        return block if block.dtype == slot.dtype else None
+    order = _order(slot.layout, shards.rows) if _fits(slot, tiling, shards) else None
+    return None if order is None else block[order[0]]
+
+
+def _fits(slot: Slot, tiling: Tiling, stack: Stack) -> bool:
+    block = stack.block
+    if block.size > MOST_ELEMENTS or len(stack.rows) != len(slot.layout.ranks):
+        return False
+    return bool(block.dtype == slot.dtype and block.shape[1:] == tiling.local)
 
 
 @lru_cache(maxsize=1024)
-def _order(layout: Layout, rows: Rows) -> Array | None:
-    """The row of each block, or of each term and block. None if replicas lie in different rows."""
+def _order(layout: Layout, rows: Rows) -> list[slice | Array] | None:
+    """For each term, an index that picks its blocks. None if replicas lie in different rows."""
     places = list(zip(coordinates(len(rows), layout.partial), layout.blocks))
     found = dict(zip(places, rows))
     if tuple(map(found.get, places)) != rows:
         return None
-    order = np.array(list(map(found.get, sorted(found))), np.intp)
-    return order.reshape(ways(layout.partial), -1) if layout.partial else order
+    order, count = tuple(map(found.__getitem__, sorted(found))), len(found) // ways(layout.partial)
+    return selection([order[start : start + count] for start in range(0, len(order), count)])

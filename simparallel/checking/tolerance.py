@@ -64,7 +64,7 @@ def magnitudes(
         sizes = []
         for x in inputs:
             out = buffers.empty(x.shape, x.dtype) if buffers and x.nbytes >= POOLED else None
-            sizes.append(np.abs(x, out=out) if x.dtype.kind == "f" else x)
+            sizes.append(np.abs(x, out) if x.dtype.kind == "f" else x)
         found = op.reference(*sizes)
     return found if isinstance(found, (tuple, list)) else (found,)
 

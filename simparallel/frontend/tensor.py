@@ -85,10 +85,10 @@ class Tensor:
                 self._draw, self._random = init.recipe(self._shape, self._dtype), init.random
             return
         array = np.array(input_data, None if dtype is None else checked(dtype), order="C")
-        typed = dtype is not None or hasattr(input_data, "dtype")
-        plain = FLOAT32 if array.dtype == FLOAT64 and not typed else checked(array.dtype)
-        self._array = frozen(array.astype(plain, copy=False))
-        self._shape, self._dtype = array.shape, plain
+        if dtype is None:
+            untyped = not hasattr(input_data, "dtype") and array.dtype == FLOAT64
+            array = np.asarray(array, FLOAT32 if untyped else checked(array.dtype))
+        self._array, self._shape, self._dtype = frozen(array), array.shape, array.dtype
 
     @staticmethod
     def _traced(value: Value, tracer: Tracer) -> Tensor:

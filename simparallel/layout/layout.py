@@ -89,7 +89,7 @@ class Layout:
     @cached_property
     def splits(self) -> tuple[int, ...]:
         """How many ways each dimension is split."""
-        return tuple([ways(axes) for axes in self.dims])
+        return tuple(map(ways, self.dims))
 
     @property
     def copies(self) -> int:

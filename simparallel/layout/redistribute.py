@@ -121,7 +121,7 @@ def _standard(source: Layout, target: Layout, policy: Policy) -> tuple[Move, ...
     axes = [*source.partial, *itertools.chain(*source.dims, *target.dims)]
     marks = sorted({axis.stride for axis in axes} | {axis.stride * axis.size for axis in axes})
     if not any(high % low for low, high in itertools.pairwise(marks)):
-        return _Walk(source, target, marks, policy).run()
+        return _Walk(source, target, tuple(marks), policy).run()
     if policy == "least":
         return None
     # 2x3 and 3x2 have no common refinement, so only the axes that both have can stay.
@@ -211,6 +211,16 @@ def _frugal(steps: Sequence[_Step]) -> bool:
     return rest == ["all_to_all"] or all(kind == "all_gather" for kind in rest)
 
 
+@lru_cache(maxsize=1 << 12)
+def _refined(axes: Axes, marks: tuple[int, ...]) -> Axes:
+    """The same axes, cut at each of these strides."""
+    atoms = []
+    for size, stride in axes:
+        inside = [mark for mark in marks if stride <= mark <= stride * size]
+        atoms += [Axis(high // low, low) for low, high in itertools.pairwise(inside)][::-1]
+    return tuple(atoms)
+
+
 class _Walk:
     """Steps from one layout to another over a common refinement of their axes.
 
@@ -218,7 +228,7 @@ class _Walk:
     """
 
     def __init__(
-        self, source: Layout, target: Layout, marks: list[int] | None, policy: Policy
+        self, source: Layout, target: Layout, marks: tuple[int, ...] | None, policy: Policy
     ) -> None:
         self.source, self.target, self.marks, self.policy = source, target, marks, policy
         self.start = [self.refine(axes) for axes in source.dims]
@@ -228,13 +238,7 @@ class _Walk:
         self.moves: list[Move] = []
 
     def refine(self, axes: Axes) -> Axes:
-        if self.marks is None or not axes:
-            return axes
-        atoms = []
-        for size, stride in axes:
-            inside = [mark for mark in self.marks if stride <= mark <= stride * size]
-            atoms += [Axis(high // low, low) for low, high in itertools.pairwise(inside)][::-1]
-        return tuple(atoms)
+        return _refined(axes, self.marks) if axes and self.marks else axes
 
     def run(self) -> tuple[Move, ...] | None:
         kept = map(len, map(_common, self.start, self.goal))
@@ -260,13 +264,13 @@ class _Walk:
             self.dims[joined] = self.dims[joined][: -len(axes)]
         if divided >= 0:
             self.dims[divided] += axes
-        self.partial = tuple([axis for axis in self.partial if axis not in axes])
-        dims = [
-            self.target.dims[d] if now == self.goal[d]
-            else self.source.dims[d] if now == self.start[d]
-            else now
-            for d, now in enumerate(self.dims)
-        ]  # fmt: skip
+        if self.partial:
+            self.partial = tuple([axis for axis in self.partial if axis not in axes])
+        dims = []
+        for now, start, goal, first, last in zip(
+            self.dims, self.start, self.goal, self.source.dims, self.target.dims
+        ):
+            dims.append(last if now == goal else first if now == start else now)
         before = self.moves[-1].target if self.moves else self.source
         after = before.with_dims(tuple(dims), self.partial)
         self.moves.append(Move(kind, before, after, axes, joined, divided))

@@ -23,8 +23,9 @@ class Tiling:
         self.stacked, self._grid = (count, *self.local), splits + self.local
         # Blocks along dimension 0 follow one another in the tensor's memory as it is.
         self.in_place = count == 1 or count == splits[0]
-        self._cut = sum(zip(splits, self.local), ())
-        self._apart, self._together = _orders(len(shape))
+        if not self.in_place:
+            self._cut = sum(zip(splits, self.local), ())
+            self._apart, self._together = _orders(len(shape))
 
     def split(self, whole: NDArray[Any]) -> NDArray[Any]:
         """The tensor with its elements, in row-major order, one block after another."""

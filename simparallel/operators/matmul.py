@@ -10,7 +10,7 @@ from simparallel.operators.base import Array, Draw, Operator, Sample, Shape, flo
 
 def product_dtype(a: Value, b: Value) -> DType:
     """Both factors hold integers or both floats, of one dtype."""
-    return a.dtype if a.dtype == b.dtype and a.dtype.kind in "iu" else floats(a, b, same=True)
+    return a.dtype if a.dtype == b.dtype and a.dtype.kind in "iuf" else floats(a, b, same=True)
 
 
 class MatMul(Operator):

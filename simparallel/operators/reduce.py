@@ -233,7 +233,9 @@ class Spread(Operator):
         x = x.reshape(_ones_at(self.axes, self.shape))
         if math.prod(self.shape) > 1 << 16:  # a view is slow to make, but needs no memory
             return np.broadcast_to(x, self.shape)
-        return np.full(self.shape, x)
+        out = np.empty(self.shape, x.dtype)
+        out[...] = x
+        return out
 
     def _in_turn(self, picks: Array, x: Array, out: Array) -> None:
         kept = _ones_at(self.axes, out.shape[1:])

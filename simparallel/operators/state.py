@@ -114,9 +114,12 @@ class ApplyMomentum(Operator):
         step = gradient if self.gradient_scale == 1 else gradient * self.gradient_scale
         if self.weight_decay:
             step = step + self.weight_decay * weight
-        velocity = momentum.item() * velocity + step
-        change = step + momentum.item() * velocity if self.use_nesterov else velocity
-        return weight - rate.item() * change, velocity
+        keep = momentum.item()
+        velocity = keep * velocity
+        velocity += step
+        change = -rate.item() * (step + keep * velocity if self.use_nesterov else velocity)
+        change += weight
+        return change, velocity
 
     def magnitude(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> tuple[Array, Array]:
         weight, velocity, rate, gradient, momentum = map(np.abs, inputs)

@@ -96,23 +96,27 @@ class Partition:
         self._names = {leaf.value: name for name, leaf in graph.state.items()}
         self._only_reshaped = reshaped.only_reshaped(graph, settings)
         self._live = set(graph.nodes)
+        place_chosen, note_uses = self._step(self._place_chosen), self._step(self._note_uses)
+        place, pass_sums = self._step(self._place), self._step(self._pass_sums)
+        settle, require_one_layout = self._step(self._settle), self._step(self._require_one_layout)
         for node in chosen:
-            self._step(self._place_chosen, node)
+            place_chosen(node)
         for node in reversed(graph.nodes):
-            self._step(self._note_uses, node)
+            note_uses(node)
         for node in graph.nodes:
             if node not in chosen:
-                self._step(self._place, node)
+                place(node)
                 if self._deferrable and self._may_pass_sums(node):
-                    self._step(self._pass_sums, node)
+                    pass_sums(node)
             for value in node.outputs:
-                self._step(self._settle, node, value)
+                settle(node, value)
         if settings.mindspore:
             for node in chosen:
-                self._step(self._require_one_layout_per_parameter, node)
+                require_one_layout(node)
 
-    def _step(self, step: Callable[..., None], *arguments: Any) -> None:
-        step(*arguments)
+    def _step(self, step: Callable[..., None]) -> Callable[..., Any]:
+        """A method as it is to be run. The search runs it under all choices."""
+        return step
 
     def ranks_of(self, item: Node | Value) -> range:
         """The ranks that run a node or hold a leaf, whatever the strategies: its stage, or all."""
@@ -275,7 +279,8 @@ class Partition:
             placement = self.placements[node]
             self.homes[value] = strategies.scattered_output(node, placement, self.settings)
 
-    def _require_one_layout_per_parameter(self, node: Node) -> None:
+    def _require_one_layout(self, node: Node) -> None:
+        """MindSpore gives a parameter one layout for all its users."""
         for value, layout in zip(node.inputs, self.placements[node].inputs):
             while value.node and value.node.kind == "Cast" and value.node not in self.chosen:
                 value = value.node.inputs[0]

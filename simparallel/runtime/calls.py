@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from functools import lru_cache
 from typing import Any
 
@@ -51,7 +51,7 @@ class Call:
         elif op.kernel:
             self.kernel = _converting(op.kernel, instruction)
 
-    def __call__(self, held: Mapping[Slot, Shards]) -> list[Shards]:
+    def run(self, held: dict[Slot, Shards]) -> None:
         """Ranks share a result only if they have the same boxes and the very same input objects."""
         blocks, holdings = [], []
         for slot in self.reads:
@@ -62,11 +62,13 @@ class Call:
         if not (self.everywhere and len(blocks) == len(self.reads)):
             inputs = [held[slot][self.ranks.start : self.ranks.stop] for slot in self.reads]
             rows, workers = numbered(list(zip(self.sites, *[map(id, x) for x in inputs])))
-            return self._one_by_one([map(x.__getitem__, workers) for x in inputs], rows, workers)
+            return self._one_by_one(
+                [map(x.__getitem__, workers) for x in inputs], rows, workers, held
+            )
         rows, workers, picks = _shared_rows(self.sites, *holdings)
         if self.in_turn is None or not self.writes[0].tiling:
-            return self._one_by_one(list(map(views, blocks, picks.T.tolist())), rows, workers)
-        outputs: list[Any] = []
+            return self._one_by_one(list(map(views, blocks, picks.T.tolist())), rows, workers, held)
+        outputs = []
         for slot in self.writes:
             assert slot.tiling
             outputs.append(self.bus.buffers.empty((len(workers), *slot.tiling.local), slot.dtype))
@@ -77,15 +79,17 @@ class Call:
             turns = [slice(start, start + step) for start in range(0, len(workers), step)]
             tasks = [(self.op, picks[x], *blocks, *[out[x] for out in outputs]) for x in turns]
             threads.run_all(self.in_turn, tasks, self.work)
-        for index, block in enumerate(outputs):
-            outputs[index] = Stack(block, rows)
-        return outputs
+        for slot in self.writes:
+            held[slot] = Stack(outputs.pop(0), rows)
 
-    def _one_by_one(self, columns: list[Iterable[Any]], rows: Rows, workers: Rows) -> list[Shards]:
+    def _one_by_one(
+        self, columns: list[Iterable[Any]], rows: Rows, workers: Rows, held: dict[Slot, Shards]
+    ) -> None:
         """Call the kernel for each worker. `columns` has each input's shards, one per worker."""
         if self.kernel is None:
             shapes = self._shapes(self.writes[0], workers)
-            return [self._by_rank(list(map(self.op.view, *columns, shapes)), rows)]
+            held[self.writes[0]] = self._by_rank(list(map(self.op.view, *columns, shapes)), rows)
+            return
         empty = self.bus.buffers.empty
         results: list[Any] = []
         for slot in self.writes:
@@ -98,13 +102,12 @@ class Call:
         if self.op.positional:
             columns.append([_Site(self, self.skipped + worker) for worker in workers])
         threads.run_all(self.kernel, list(zip(*columns)), self.work)
-        for index, found in enumerate(results):
+        for slot, found in zip(self.writes, results):
             if type(found) is list:
-                results[index] = self._by_rank(list(map(frozen, found)), rows)
+                held[slot] = self._by_rank(list(map(frozen, found)), rows)
             else:
                 stack = Stack(found, rows)
-                results[index] = stack if self.everywhere else self._padded(stack)
-        return results
+                held[slot] = stack if self.everywhere else self._padded(stack)
 
     def _shapes(self, slot: Slot, workers: Rows) -> list[Shape]:
         if slot.tiling:

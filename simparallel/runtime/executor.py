@@ -44,7 +44,7 @@ class Executor:
         with single_threaded_blas, np.errstate(all="ignore"):
             for step, released in zip(program.instructions, releases):
                 if type(step) is Compute:
-                    held.update(zip(step.writes, self._calls[step](held)))
+                    self._calls[step].run(held)
                 elif type(step) is Transfer:
                     held[step.writes[0]] = bus.run(step.collective, held[step.reads[0]], step.cause)
                 elif observer and type(step) is Moved:

@@ -85,15 +85,15 @@ def test_one_replica_of_a_large_result_is_blamed_on_its_own_operator(monkeypatch
     def net(x):
         return ops.Neg().shard(((1, 1),))(ops.Square().shard(((1, 1),))(x))
 
-    call = Call.__call__
+    run = Call.run
 
     def faulty(self, held):
-        results = call(self, held)
+        run(self, held)
         if type(self.op).__name__ == "Square":
-            results = [[results[0][0], np.nextafter(results[0][1], np.inf)]]
-        return results
+            first, second = held[self.writes[0]]
+            held[self.writes[0]] = [first, np.nextafter(second, np.inf)]
 
-    monkeypatch.setattr(Call, "__call__", faulty)
+    monkeypatch.setattr(Call, "run", faulty)
     with pytest.raises(sp.Mismatch) as caught:
         sp.check(net, normal(512, 512), devices=2)
     assert caught.value.operator == "Square"

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import time
 from collections.abc import Callable, Hashable, Iterable, Iterator, MutableMapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -194,8 +195,8 @@ class Replay(Partition):
         except KeyError:
             raise _Unbound(entry) from None
 
-    def _step(self, step: Callable[..., None], *arguments: Any) -> None:
-        self.evaluate(step, *arguments)
+    def _step(self, step: Callable[..., None]) -> Callable[..., Any]:
+        return partial(self.evaluate, step)
 
     def evaluate(self, function: Callable[..., Any], *arguments: Any) -> Varying:
         """Run a step, or one of Partition's queries, under all choices."""
