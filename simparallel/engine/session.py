@@ -35,11 +35,11 @@ Inputs = Mapping[str, Any] | Sequence[Any]
 class _Added:
     """A graph in a session."""
 
-    @collector.paused()
     def __init__(self, graph: ir.Graph, settings: Settings, bus: SimulatedBus) -> None:
-        self.graph, self.plan = graph, Plan(graph, settings)
-        self.program = lower(self.plan._partition)
-        self.executor = Executor(self.program, bus)
+        with collector.paused():
+            self.graph, self.plan = graph, Plan(graph, settings)
+            self.program = lower(self.plan._partition)
+            self.executor = Executor(self.program, bus)
         self.executor.require_memory("This graph")
         self.inputs = {leaf.name: leaf.value for leaf in graph.leaves if leaf.kind == "input"}
         self.constants: dict[Slot, Shards] = {}

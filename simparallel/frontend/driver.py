@@ -79,11 +79,11 @@ def _named(variables: Mapping[str, Any]) -> Iterator[None]:
 class _Trace:
     """One trace of a job, planned and ready to step."""
 
-    @collector.paused()
     def __init__(self, job: Job, bus: Bus, known: Known, earlier: Mapping[str, Any]) -> None:
-        self.job, self.traced = job, job.trace(known=known, earlier=earlier)
-        self.graph = self.traced.graph
-        self.stepper = Stepper(Plan(self.graph, job.settings), bus)
+        with collector.paused():
+            self.job, self.traced = job, job.trace(known=known, earlier=earlier)
+            self.graph = self.traced.graph
+            self.stepper = Stepper(Plan(self.graph, job.settings), bus)
         # Hand-written collectives met while this was traced, so it holds that one step's data.
         self._single = any(node.op.remote for node in self.graph.nodes)
         self.used = False
@@ -231,7 +231,7 @@ def check(
     bus = open_bus(job)
 
     def prepare(known: Known, earlier: Mapping[str, Any]) -> Checker:
-        graph = job.trace(upstream=True, known=known, earlier=earlier).graph
+        graph = job.trace(upstream=True, known=known, earlier=earlier, private=True).graph
         checker = Checker(Plan(graph, job.settings), bus, float64=float64, seed=seed)
         checker.load(randomize, positive)
         return checker
@@ -248,11 +248,10 @@ def check(
         checker.commit(outcome)
         return checker
 
-    with collector.paused(), single_threaded_blas:
-        checker = step(prepare({}, {}))
-        if steps == 1:
-            return checker.report()
+    checker = None
     for _ in range(steps - 1):
         with collector.paused(), single_threaded_blas:
-            checker = step(checker)
-    return checker.report()
+            checker = step(checker or prepare({}, {}))
+    with collector.paused(), single_threaded_blas:
+        # A single step's checker is gone when the collector resumes, so there is little to scan.
+        return step(checker or prepare({}, {})).report()

@@ -49,7 +49,9 @@ class Job:
         upstream: bool = False,
         known: Known | None = None,
         earlier: Mapping[str, Variable] | None = None,
+        private: bool = False,
     ) -> Traced:
+        """`private` promises that whoever holds a node of the graph holds the graph too."""
         with Tracer(self.settings, self.training, upstream, known or {}, earlier or {}) as tracer:
             graph = tracer.graph
             args = [_enter(tracer, index, item) for index, item in enumerate(self.inputs)]
@@ -65,6 +67,8 @@ class Job:
 
             structure = map_nested(leave, self.function(*args))
             tracer.finish(outputs)
+        if private:
+            graph.free_promptly()
         return Traced(graph, structure)
 
 

@@ -94,6 +94,7 @@ class Tracer:
     def __exit__(self, *_: object) -> None:
         self.graph.__exit__()
         _active.reset(self._token)
+        self.calls.clear()  # their tensors refer to this tracer
 
     def constant(self, source: Any, load: Callable[[], Array]) -> Value:
         if id(source) not in self._constants:

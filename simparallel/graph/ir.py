@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import sys
+import weakref
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar, Token
 from dataclasses import dataclass
@@ -322,6 +322,18 @@ class Graph:
             for node in set(self.nodes) - self.differentiated:
                 node.follows = True
 
+    def free_promptly(self) -> None:
+        """Promise that no node will be used once this graph is dropped.
+
+        Nodes and their outputs refer to each other, so they would wait for the cycle collector.
+        """
+        weakref.finalize(self, _unlink, self.nodes).atexit = False
+
+
+def _unlink(nodes: list[Node]) -> None:
+    for node in nodes:
+        node.outputs, node.adjoint = (), None
+
 
 def check_shape(shape: Shape) -> None:
     if len(shape) > MAX_NDIM:
@@ -331,7 +343,7 @@ def check_shape(shape: Shape) -> None:
 
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_INTERNAL, _MODELS = (_PACKAGE, contextlib.__file__), _PACKAGE + "models"
+_MODELS = _PACKAGE + "models"
 
 
 def user_site() -> tuple[str, int] | None:
@@ -339,7 +351,7 @@ def user_site() -> tuple[str, int] | None:
     frame: Any = sys._getframe(1)
     while frame is not None:
         path = frame.f_code.co_filename
-        if not path.startswith(_INTERNAL) or path.startswith(_MODELS):
+        if not path.startswith(_PACKAGE) or path.startswith(_MODELS):
             return path, frame.f_lineno
         frame = frame.f_back
     return None

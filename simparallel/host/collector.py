@@ -3,21 +3,19 @@
 from __future__ import annotations
 
 import gc
-from collections.abc import Iterator
-from contextlib import contextmanager
 
 
-@contextmanager
-def paused() -> Iterator[None]:
+class paused:
     """Nearly every object made here stays alive, so scanning them again and again frees nothing.
 
     On 5,000 operators those scans cost more than the planning. If threads overlap, the pause ends
     with the one that began it.
     """
-    if began := gc.isenabled():
+
+    def __enter__(self) -> None:
+        self._began = gc.isenabled()
         gc.disable()
-    try:
-        yield
-    finally:
-        if began:
+
+    def __exit__(self, *_: object) -> None:
+        if self._began:
             gc.enable()

@@ -2,6 +2,7 @@
 
 import gc
 import tracemalloc
+import weakref
 
 import numpy as np
 import pytest
@@ -50,3 +51,22 @@ def peak_bytes(batch, layers):
 def test_ten_times_the_work_takes_at_most_twelve_times_the_memory(larger):
     peak_bytes(1024, 3)  # loads the kernels
     assert 2 < peak_bytes(*larger) / peak_bytes(1024, 3) <= 12
+
+
+def test_a_dropped_report_frees_its_input_at_once_and_a_kept_plan_stays_whole():
+    def checked():
+        x = np.arange(16.0).reshape(4, 4)
+        return sp.check(lambda x: (x @ x).sum(), x, devices=2), weakref.ref(x)
+
+    checked()  # compiling leaves frames that refer to anything
+    gc.disable()
+    try:
+        report, held = checked()
+        plan, trace = report.plan, report.trace
+        del report
+        assert [event.kind for event in plan.collectives] == [event.kind for event in trace] != []
+        assert held() is not None
+        del plan
+        assert held() is None
+    finally:
+        gc.enable()
