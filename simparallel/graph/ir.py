@@ -331,7 +331,8 @@ class Graph:
 
 
 def _unlink(nodes: list[Node]) -> None:
-    for node in nodes:
+    while nodes:  # even an iterator would set off a collection, of all that is about to be freed
+        node = nodes.pop()
         node.outputs, node.adjoint = (), None
 
 
