@@ -6,7 +6,7 @@ import math
 from typing import NamedTuple
 
 from simparallel.kernels import runs
-from simparallel.kernels.jit import Array, at, kernel
+from simparallel.kernels.jit import Array, at, helper, kernel
 
 
 class Sweep(NamedTuple):
@@ -37,17 +37,25 @@ def parts(size: int, most: int) -> list[tuple[int, int]]:
     return [(start, min(step, size - start)) for start in range(0, size, step)]
 
 
+@helper
+def _reach(sweep: tuple[int, ...], tap: int) -> tuple[int, int, int, int, int]:
+    """The rows and the columns at which a tap meets the image, and the flat index of the first."""
+    start, _, _, _, height, width, first, rows, columns = sweep[:9]
+    _, taps_w, stride_h, stride_w, dilation_h, dilation_w, top, left = sweep[9:]
+    down = first * stride_h + tap // taps_w * dilation_h - top
+    across = tap % taps_w * dilation_w - left
+    above, below = runs.inside(down, stride_h, height, rows)
+    low, high = runs.inside(across, stride_w, width, columns)
+    corner = start + (above * stride_h + down) * width + low * stride_w + across
+    return above, below, low, high, corner
+
+
 @kernel
 def unfold(tensor: Array, matrix: Array, sweep: tuple[int, ...]) -> None:
-    start, images, pitch, channels, height, width, first, rows, columns = sweep[:9]
-    taps_h, taps_w, stride_h, stride_w, dilation_h, dilation_w, top, left = sweep[9:]
-    area, taps = rows * columns, taps_h * taps_w
+    _, images, pitch, channels, height, width, _, rows, columns = sweep[:9]
+    area, taps, stride_h, stride_w = rows * columns, sweep[9] * sweep[10], sweep[11], sweep[12]
     for tap in range(taps):
-        down = first * stride_h + tap // taps_w * dilation_h - top
-        across = tap % taps_w * dilation_w - left
-        above, below = runs.inside(down, stride_h, height, rows)
-        low, high = runs.inside(across, stride_w, width, columns)
-        corner = start + (above * stride_h + down) * width + low * stride_w + across
+        above, below, low, high, corner = _reach(sweep, tap)
         for channel in range(channels):
             for image in range(images):
                 block = at(matrix, ((channel * taps + tap) * images + image) * area)
@@ -68,15 +76,10 @@ def unfold(tensor: Array, matrix: Array, sweep: tuple[int, ...]) -> None:
 @kernel
 def fold(matrix: Array, tensor: Array, sweep: tuple[int, ...], adding: bool) -> None:
     """The transpose of `unfold`. Unless `adding`, the sweep must meet each element once."""
-    start, images, pitch, channels, height, width, first, rows, columns = sweep[:9]
-    taps_h, taps_w, stride_h, stride_w, dilation_h, dilation_w, top, left = sweep[9:]
-    area, taps = rows * columns, taps_h * taps_w
+    _, images, pitch, channels, height, width, _, rows, columns = sweep[:9]
+    area, taps, stride_h, stride_w = rows * columns, sweep[9] * sweep[10], sweep[11], sweep[12]
     for tap in range(taps):
-        down = first * stride_h + tap // taps_w * dilation_h - top
-        across = tap % taps_w * dilation_w - left
-        above, below = runs.inside(down, stride_h, height, rows)
-        low, high = runs.inside(across, stride_w, width, columns)
-        corner = start + (above * stride_h + down) * width + low * stride_w + across
+        above, below, low, high, corner = _reach(sweep, tap)
         for channel in range(channels):
             for image in range(images):
                 block = at(matrix, ((channel * taps + tap) * images + image) * area)
