@@ -10,7 +10,7 @@ import numpy as np
 
 from simparallel import reference
 from simparallel.bus import Bus, Shards
-from simparallel.checking import diagnosis
+from simparallel.checking import diagnosis, wiring
 from simparallel.checking.compare import compare, within
 from simparallel.checking.data import Revealer, generator, is_constant, is_filler, replaceable
 from simparallel.checking.local import LocalCheck
@@ -81,6 +81,8 @@ class Checker:
             for x in self.graph.leaves
         }
         self.local.begin_step(due)
+        if not self._steps:
+            wiring.require_faithful(self.stepper.program, self.graph, self.local.step)
         return self.stepper.attempt(self.initial if self._steps == 0 else {}, self.local)
 
     def commit(self, outcome: Outcome) -> None:

@@ -48,7 +48,7 @@ def worst_index(difference: Difference) -> tuple[int, ...]:
 
 
 def of_form(subject: Subject, problem: str) -> Mismatch:
-    """A shard has the wrong shape or dtype."""
+    """The fault is not in the values: a shard has the wrong shape or dtype, say."""
     what, operator, phase, step = subject
     message = f"{what} is malformed in the {phase} pass of step {step}: {problem}."
     return Mismatch(message, operator=operator, phase=phase, step=step, cause=problem)

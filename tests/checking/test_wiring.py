@@ -1,0 +1,63 @@
+"""A program that computes each operator rightly, but from the wrong tensors, must not pass."""
+
+import numpy as np
+import pytest
+
+import simparallel as sp
+from simparallel import ops
+from simparallel.planner.program import Compute, Finished
+from simparallel.runtime import stepper
+from tests.networks import normal
+
+# Beside this, any other element of a result is within the end-to-end bound.
+MASK = np.zeros((8, 8))
+MASK[0, 0] = -1e30
+
+
+def masked(a, b):
+    return ops.Sub()(a, b) + sp.Tensor(MASK), ops.Add()(a, b) + sp.Tensor(MASK)
+
+
+def of_sub(program, kind):
+    return next(x for x in program.instructions if type(x) is kind and x.node.kind == "Sub")
+
+
+def swap_operands(program):
+    for step in of_sub(program, Compute), of_sub(program, Finished):
+        step.reads[:2] = step.reads[1::-1]
+
+
+def swap_unseen(program):
+    swap_operands(program)
+    program.instructions.remove(of_sub(program, Finished))
+
+
+def swap_results(program):
+    program.results[:2] = program.results[1::-1]
+
+
+def drop_the_last_mark(program):
+    program.instructions.remove([x for x in program.instructions if type(x) is Finished][-1])
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [
+        (swap_operands, "The result of Sub .* takes another tensor as input 0"),
+        (swap_unseen, "The result of Sub .* is not shown to the checker in its turn"),
+        (drop_the_last_mark, "The result of .* is not shown to the checker in its turn"),
+        (swap_results, "The output 0 .* is another tensor"),
+    ],
+)
+def test_a_miswired_program_is_caught_beside_a_huge_mask(monkeypatch, fault, message):
+    inputs, lower = (normal(8, 8), normal(8, 8, seed=1)), stepper.lower
+
+    def faulty(*args, **options):
+        program = lower(*args, **options)
+        fault(program)
+        return program
+
+    assert sp.check(masked, *inputs, devices=8)
+    monkeypatch.setattr(stepper, "lower", faulty)
+    with pytest.raises(sp.Mismatch, match=message):
+        sp.check(masked, *inputs, devices=8)
