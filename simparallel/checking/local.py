@@ -81,14 +81,16 @@ class LocalCheck(ShardCheck):
             self.worst = error / scale
 
     def _tolerances(self, mark: Finished, outputs: list[Slot]) -> list[Tolerance]:
-        node, terms, found = mark.node, mark.node.rule.terms, []
+        terms, roundings, found = mark.node.rule.terms, mark.node.op.roundings, []
         dtypes = (FLOAT64,) if self._float64 else tuple([slot.dtype for slot in mark.reads])
         for slot in outputs:
-            bound = tolerance(terms, node.op.roundings, slot.dtype, dtypes, mark.placement.sharers)
-            if not self.too_coarse and could_hide_a_term(terms, bound):
-                self.too_coarse = node, slot.dtype
-            found.append(bound)
+            found.append(tolerance(terms, roundings, slot.dtype, dtypes, mark.placement.sharers))
+            self._note_bound(mark.node, slot, found[-1])
         return found
+
+    def _note_bound(self, node: Node, slot: Slot, bound: Tolerance) -> None:
+        if not self.too_coarse and could_hide_a_term(node.rule.terms, bound):
+            self.too_coarse = node, slot.dtype
 
     def _on_terms(
         self, mark: Finished, held: Held, allowed: list[Tolerance], where: Where
@@ -103,8 +105,7 @@ class LocalCheck(ShardCheck):
                 for x in allowed
             ]
             for bound, slot in zip(allowed, outputs):
-                if not self.too_coarse and could_hide_a_term(node.rule.terms, bound):
-                    self.too_coarse = node, slot.dtype
+                self._note_bound(node, slot, bound)
         elif is_float(last):  # it is exact, but the sum may be carried out after it
             allowed = [reduction_tolerance(pending, last)] * len(allowed)
         terms = [self.terms(slot, held[slot], where) for slot in slots]

@@ -11,7 +11,6 @@ import numpy as np
 from simparallel.graph import Node
 from simparallel.graph.dtypes import DType, computable, is_float, limits
 from simparallel.host.buffers import POOLED, Array, Buffers
-from simparallel.operators import Operator
 
 
 class Tolerance(NamedTuple):
@@ -56,11 +55,11 @@ def magnitudes(
 ) -> Sequence[Array]:
     """For each output, the sum of the absolute terms of each element, up to its sign."""
     op = node.op
-    if type(op).magnitude is not Operator.magnitude:
+    if op.magnitude:
         found = op.magnitude(inputs, outputs)
     elif not op.linear:
         return outputs
-    else:  # as Operator.magnitude does it, but in memory that is at hand
+    else:
         sizes = []
         for x in inputs:
             out = buffers.empty(x.shape, x.dtype) if buffers and x.nbytes >= POOLED else None

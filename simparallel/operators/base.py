@@ -104,6 +104,9 @@ class Operator:
     view: ClassVar[Any] = None
     # expand(*inputs) applies simpler operators, if it has no kernel or a coupled factor is split.
     expand: ClassVar[Any] = None
+    # magnitude(inputs, outputs) gives each element's sum of absolute terms, with which rounding
+    # scales. It is needed where terms cancel, unless the operator is `linear`.
+    magnitude: ClassVar[Any] = None
 
     if TYPE_CHECKING:  # or mypy takes the classes themselves for unhashable
         __hash__: ClassVar[Any]
@@ -141,12 +144,6 @@ class Operator:
     def gradient(self, *values: Any, **_: Any) -> Any:
         """(*inputs, *outputs, *upstream gradients) to each input's gradient, or None for zero."""
         raise Unsupported(f"The gradient of {type(self).__name__} is not supported.")
-
-    def magnitude(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> Any:
-        """For each output, each element's sum of absolute terms: what rounding scales with."""
-        if self.linear:
-            return self.reference(*[np.abs(x) if x.dtype.kind == "f" else x for x in inputs])
-        return tuple([np.abs(out) for out in outputs])
 
     def domains(self, *inputs: Any, **_: Any) -> Sequence[Domain | None]:
         """The valid range of each leading input; None where any value will do."""
