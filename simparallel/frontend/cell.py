@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 from simparallel.errors import Unsupported
 from simparallel.frontend import context, inspection, launch
 from simparallel.frontend.job import map_nested
+from simparallel.frontend.lacking import marked
 from simparallel.frontend.parameter import UNNAMED, Parameter, ParameterTuple
 from simparallel.frontend.primitive import Primitive, primitive_for
 from simparallel.frontend.tensor import Tensor
@@ -23,6 +24,7 @@ C = TypeVar("C", bound="Cell")
 _PLAIN = frozenset([bool, int, float, str])
 
 
+@marked
 class Cell:
     """A network or a layer. Hold cells, primitives and parameters, and write `construct`.
 
@@ -38,6 +40,10 @@ class Cell:
     _strategies: Any = None
     # With `pipeline_stages`, the stage that runs this cell. Without one it follows its inputs.
     pipeline_stage: int | None = None
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        marked(cls)
 
     def __init__(self, auto_prefix: bool = True, flags: dict[str, bool] | None = None) -> None:
         self._auto_prefix = auto_prefix
@@ -202,6 +208,10 @@ class Cell:
         """Whether this cell is in training mode."""
         tracer = active()
         return self._training if tracer is None or tracer.training is None else tracer.training
+
+    @training.setter
+    def training(self, mode: bool) -> None:
+        self._training = mode
 
     def set_train(self: C, mode: bool = True) -> C:
         """Put this cell and all inside it in training mode, or take them out of it."""

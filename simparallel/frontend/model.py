@@ -14,12 +14,14 @@ from simparallel.frontend.amp import build_train_network
 from simparallel.frontend.callback import Callback, RunContext
 from simparallel.frontend.cell import Cell
 from simparallel.frontend.driver import Driver
+from simparallel.frontend.lacking import marked
 from simparallel.frontend.nn.metrics import Loss, get_metrics
 from simparallel.planner.settings import at_least, one_of
 
 Batch = tuple[Any, ...]
 
 
+@marked
 class Model:
     """Trains and evaluates a network. With an optimizer but no `loss_fn`, the output is the loss.
 

@@ -182,7 +182,9 @@ class Tensor:
         return repr(self) if self._array is None else str(self._array)
 
     def __getattr__(self, name: str) -> Any:
-        raise AttributeError(name) if name.startswith("_") else missing_name("Tensor", name)
+        if name.startswith("_") or hasattr(type(self), name):
+            return object.__getattribute__(self, name)  # to raise what the first lookup raised
+        raise missing_name(type(self).__name__, name)
 
     def __index__(self) -> int:
         if self._shape or self._dtype.kind not in "iu":

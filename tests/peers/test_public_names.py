@@ -14,6 +14,7 @@ from pathlib import Path
 
 import simparallel as sp
 from simparallel import cli
+from simparallel.frontend.lacking import Lacking
 from simparallel.planner import Settings
 
 PINNED = Path(__file__).parents[1] / "fixtures" / "public_names.txt"
@@ -65,7 +66,8 @@ def public_items():
             if inspect.isclass(item) and ours(item):
                 fields = dataclasses.fields(item) if dataclasses.is_dataclass(item) else ()
                 for key, value in (vars(item) | {field.name: None for field in fields}).items():
-                    if key[0] != "_" and not INTERNAL.fullmatch(f"{path}.{name}.{key}"):
+                    hidden = key[0] == "_" or isinstance(value, Lacking)
+                    if not (hidden or INTERNAL.fullmatch(f"{path}.{name}.{key}")):
                         yield f"{path}.{name}.{key}", getattr(value, "__func__", value)
 
 

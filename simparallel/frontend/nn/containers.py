@@ -121,11 +121,11 @@ class SequentialCell(CellList):
         self._entries += [self._entry(cell, name and str(name)) for name, cell in named]
         self._rename()
 
-    def __getattr__(self, name: str) -> Cell:
+    def __getattr__(self, name: str) -> Any:
         for key, cell in vars(self).get("_entries", ()):
             if key == name:
                 return cell
-        raise AttributeError(f"{type(self).__name__} has no attribute {name!r}.")
+        return object.__getattribute__(self, name)  # to raise what the first lookup raised
 
     def construct(self, x: Any) -> Any:
         for cell in self:

@@ -8,6 +8,7 @@ from typing import Any
 from simparallel.frontend.cell import Cell
 from simparallel.frontend.grad import remembered
 from simparallel.frontend.job import map_nested
+from simparallel.frontend.lacking import marked
 from simparallel.frontend.nn.schedules import number
 from simparallel.frontend.nn.wrap import TrainOneStepCell
 from simparallel.frontend.parameter import Parameter
@@ -140,6 +141,7 @@ class _TrainPipelineWithLossScaleCell(TrainOneStepWithLossScaleCell):
     """MindSpore's name for the same step in a pipeline."""
 
 
+@marked
 class LossScaleManager:
     """The base of the objects that tell `Model` and `amp.build_train_network` how to scale."""
 
@@ -169,6 +171,7 @@ class FixedLossScaleManager(LossScaleManager):
         return FixedLossScaleUpdateCell(self.loss_scale) if self.drop_overflow_update else None
 
 
+@marked
 class DynamicLossScaleManager(LossScaleManager):
     """A scale that changes as DynamicLossScaleUpdateCell says."""
 

@@ -8,10 +8,12 @@ from typing import Any
 import numpy as np
 
 from simparallel.errors import Unsupported
+from simparallel.frontend.lacking import marked
 from simparallel.host.buffers import Array
 from simparallel.planner.settings import one_of
 
 
+@marked
 class Metric:
     """The base of metrics. A subclass defines `clear`, `update` and `eval`."""
 
