@@ -8,11 +8,12 @@ from typing import Any
 from simparallel.errors import missing_name
 from simparallel.frontend import primitives
 from simparallel.frontend.grad import GradOperation
+from simparallel.frontend.job import map_nested
 from simparallel.frontend.primitive import Primitive, primitive_for
 from simparallel.frontend.tracer import Tracer
 from simparallel.operators import REGISTRY, loss
 
-__all__ = ["GradOperation", "OneHot", "Primitive"]
+__all__ = ["GradOperation", "OneHot", "Primitive", "StopGradient"]
 
 _OLDER_NAMES = {"GatherV2": "Gather", "Gelu": "GeLU", "Pack": "Stack", "TensorAdd": "Add"}
 
@@ -30,6 +31,18 @@ class OneHot(Primitive):
     ) -> Any:  # type: ignore[override]
         op = dataclasses.replace(self._op, depth=depth)  # type: ignore[call-arg]
         return self._apply(tracer, op, (indices, on_value, off_value))
+
+
+class StopGradient(Primitive):
+    """Its input, through which no gradient flows. That may be a tuple or a list of tensors."""
+
+    _operator = REGISTRY["StopGradient"]
+
+    def __init__(self) -> None:
+        super().__init__()
+
+    def _trace(self, tracer: Tracer, x: Any) -> Any:  # type: ignore[override]
+        return map_nested(lambda item: self._apply(tracer, self._op, (item,)), x)
 
 
 def __getattr__(name: str) -> Any:

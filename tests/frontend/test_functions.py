@@ -110,3 +110,13 @@ def test_get_next_is_checked_on_random_data_but_cannot_be_run():
 def test_a_number_is_cast_in_one_step(number, dtype):
     found, expected = ops.cast(number, dtype).asnumpy(), np.asarray(number).astype(dtype)
     assert (found.dtype, found.item()) == (expected.dtype, expected.item())
+
+
+def test_stop_gradient_takes_a_tuple():
+    def net(x):
+        a, (b,) = ops.stop_gradient((x * 2, [x * 3]))
+        return a * x + b
+
+    np.testing.assert_allclose(ops.GradOperation()(net)(Tensor(X)).asnumpy(), 2 * X)
+    first, second = ops.stop_gradient((Tensor(X), Tensor(-X)))
+    np.testing.assert_array_equal(first.asnumpy(), -second.asnumpy())
