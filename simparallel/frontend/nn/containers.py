@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Iterable, Iterator
+from operator import itemgetter
 from typing import Any
 
 from simparallel.frontend.cell import Cell
@@ -26,11 +27,11 @@ class CellList(Cell):
         """The cells in order, and then any held in attributes."""
         return dict(zip(self._names(), self)) | super().name_cells()
 
-    def _names(self) -> list[str]:
+    def _names(self, start: int = 0) -> list[str]:
         """Each cell's name, or its position, which gives way to a name that is the same."""
-        taken = {name for name, _ in self._entries}
+        taken = set(map(itemgetter(0), self._entries))
         names = []
-        for index, (name, _) in enumerate(self._entries):
+        for index, (name, _) in enumerate(self._entries[start:], start):
             free = str(index)
             while not name and free in taken:
                 free += "_"
@@ -62,7 +63,7 @@ class CellList(Cell):
 
     def _rename(self, start: int = 0) -> None:
         if self._auto_prefix:
-            for name, (_, cell) in zip(self._names()[start:], self._entries[start:]):
+            for name, (_, cell) in zip(self._names(start), self._entries[start:]):
                 cell.update_parameters_name(f"{self._prefix}{name}.")
 
     def append(self, cell: Cell) -> CellList:
