@@ -26,6 +26,7 @@ class _Builder(Tracer):
         raise Unsupported("An explicit graph cannot branch on a tensor's value; use ops.Select.")
 
     def peek(self, variable: ir.Variable) -> Any:
+        self._peeked[id(variable)] = variable
         return variable.load()
 
 
@@ -77,6 +78,10 @@ class Graph:
             reason = "raised an error" if self._state == "failed" else "has not ended"
             raise ValueError(f"This Graph is not built: its `with` block {reason}.")
         return self._tracer.graph
+
+    def _copied(self) -> dict[int, ir.Variable]:
+        """The parameters whose own values were read as Python data, by id."""
+        return self._tracer._peeked
 
 
 def _is_update(node: ir.Node) -> bool:

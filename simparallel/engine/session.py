@@ -15,6 +15,7 @@ from simparallel import graph as ir
 from simparallel.bus import Cause, Collective, Shards, SimulatedBus
 from simparallel.checking import Report
 from simparallel.engine.building import Graph, Variable
+from simparallel.errors import Unsupported
 from simparallel.frontend import driver
 from simparallel.frontend.job import Job, Traced, as_input, is_data, load
 from simparallel.frontend.nn.layers import require_positive
@@ -87,6 +88,8 @@ class Session:
         self._declared: dict[str, ir.Spec] = {}
         # The parameters that bring values of their own, of which a name can have only one.
         self._parameters: dict[str, Any] = {}
+        self._copied: dict[int, ir.Variable] = {}
+        self._written: set[str] = set()
         self._variables: dict[str, ShardedArray] = {}
         self._lock = threading.Lock()
 
@@ -121,7 +124,17 @@ class Session:
                         f"Graph {graph_id!r} and an earlier one have different parameters named "
                         f"{name!r}. Name them apart, or use one parameter in both."
                     )
+            copied = self._copied | graph._copied()
+            written = self._written | {x.key for x in built.results if x.role == "state"}
+            for name, parameter in (self._parameters | parameters).items():
+                if name in written and id(parameter) in copied:
+                    raise Unsupported(
+                        f"With graph {graph_id!r}, this session would write {name!r}, which was "
+                        "read as Python data in a graph's `with` block. That copy cannot follow "
+                        "the writes. Use the parameter as a tensor, or read it before the block."
+                    )
             added = self._graphs[graph_id] = _Added(built, self._settings, self._bus)
+            self._copied, self._written = copied, written
             self._declared |= specs
             self._parameters |= parameters
         return added.plan

@@ -220,3 +220,25 @@ def test_a_second_set_outputs_does_not_drop_the_first():
 def test_assign_does_not_truncate_floats():
     with pytest.raises(TypeError, match="truncate float32 values to fit 'count'"), Graph():
         Assign(Variable("count", (8, 8), np.int32), Constant(W))
+
+
+@pytest.mark.parametrize("copy", [Constant, lambda p: Constant(p.asnumpy())])
+@pytest.mark.parametrize("order", [["both"], ["copies", "writes"], ["writes", "copies"]])
+def test_a_copy_of_a_parameter_cannot_go_stale(copy, order):
+    p = sp.Parameter(W, "p")
+    graphs = {name: Graph() for name in ("both", "copies", "writes")}
+    for name, graph in graphs.items():
+        with graph:
+            if name != "copies":
+                Assign(p, p + 1)
+            if name != "writes":
+                graph.set_outputs(copy(p) * 2)
+    session, (*earlier, last) = Session(4), order
+    for name in earlier:
+        session.add_graph(name, graphs[name])
+    with pytest.raises(sp.Unsupported, match="would write 'p', which was read as Python data"):
+        session.add_graph(last, graphs[last])
+    with Graph() as reads:
+        reads.set_outputs(p * 2)
+    session.add_graph(last, reads)
+    np.testing.assert_array_equal(session.run_graph(last).output.full(), 2 * W)
