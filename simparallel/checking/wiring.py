@@ -19,6 +19,12 @@ _UNSEEN = "it is not shown to the checker in its turn"
 def require_faithful(program: Program, graph: Graph, step: int) -> None:
     """Raise Mismatch unless every node is marked with its own inputs, and results are its own."""
     slots, waiting = dict(program.leaves), graph.nodes[::-1]
+    if len(set(slots.values())) < len(slots):
+        raise _miswired(
+            "The program", step, "two of its inputs, states or constants are one tensor"
+        )
+    if len(program.results) != len(graph.results):
+        raise _miswired("The program", step, "it has another number of results than its graph")
     sources: dict[Slot, Slot] = {}
     for mark in program.instructions:
         if type(mark) is Moved:
@@ -33,14 +39,14 @@ def require_faithful(program: Program, graph: Graph, step: int) -> None:
             slots.update(zip(node.outputs, mark.reads[len(node.inputs) :]))
     if waiting:
         raise _miswired(waiting[-1], step, _UNSEEN)
-    for result, slot in zip(graph.results, program.results, strict=True):
+    for result, slot in zip(graph.results, program.results):
         while slot is not slots[result.value]:
             if slot not in sources:
                 raise _miswired(result, step, "it is another tensor")
             slot = sources[slot]
 
 
-def _miswired(what: Node | Result, step: int, problem: str) -> Mismatch:
+def _miswired(what: str | Node | Result, step: int, problem: str) -> Mismatch:
     node = what.value.node if isinstance(what, Result) else what
-    operator, phase = (node.owner, node.phase) if node else ("", "forward")
+    operator, phase = (node.owner, node.phase) if isinstance(node, Node) else ("", "forward")
     return diagnosis.of_form(Subject(describe(what), operator, phase, step), problem)

@@ -36,6 +36,17 @@ def swap_results(program):
     program.results[:2] = program.results[1::-1]
 
 
+def alias_inputs(program):
+    a, b = list(program.leaves)[:2]
+    lost, program.leaves[b] = program.leaves[b], program.leaves[a]
+    for step in program.instructions:
+        step.reads[:] = [program.leaves[a] if slot is lost else slot for slot in step.reads]
+
+
+def drop_a_result(program):
+    program.results.pop()
+
+
 def drop_the_last_mark(program):
     program.instructions.remove([x for x in program.instructions if type(x) is Finished][-1])
 
@@ -46,6 +57,8 @@ def drop_the_last_mark(program):
         (swap_operands, "The result of Sub .* takes another tensor as input 0"),
         (swap_unseen, "The result of Sub .* is not shown to the checker in its turn"),
         (drop_the_last_mark, "The result of .* is not shown to the checker in its turn"),
+        (alias_inputs, "two of its inputs, states or constants are one tensor"),
+        (drop_a_result, "another number of results"),
         (swap_results, "The output 0 .* is another tensor"),
     ],
 )
