@@ -1,6 +1,6 @@
 """Run each workload in simparallel and in its peers, back to back, and print the ratios.
 
-Every run has a process of its own, and its first step is compared with float64. The exit
+Every run has a process of its own, and its result is compared with float64. The exit
 status is 1 if a result is wrong or a run fails, and 2 if a target is missed.
 """
 

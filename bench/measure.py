@@ -21,7 +21,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from bench import problems
-from bench.problems import Problem, Trainer, distance
+from bench.problems import Problem, Trainer, distance, updated
 
 CONTESTANTS = {
     "simparallel": "bench.with_simparallel.Simulated",
@@ -59,16 +59,20 @@ def seconds(action: Callable[..., Any], *arguments: Any) -> float:
 def _steady(make: Callable[[Problem], Trainer], problem: Problem, expected: str) -> Measurement:
     trainer = make(problem)
     trainer.step()
-    # The first state waits on disk, so that it does not count as the contestant's memory.
-    with tempfile.TemporaryFile() as first:
+    # The states wait on disk, so that they do not count as the contestant's memory.
+    with tempfile.TemporaryFile() as first, tempfile.TemporaryFile() as second:
         np.savez(first, **trainer.state())  # type: ignore[arg-type]
-        times: list[float] = []
+        times = [seconds(trainer.step)]
+        np.savez(second, **trainer.state())  # type: ignore[arg-type]
         while len(times) < _LEAST_STEPS or sum(times) < _LEAST_SECONDS:
             times.append(seconds(trainer.step))
         peak = peak_bytes()
         first.seek(0)
-        error = distance(np.load(first), np.load(expected))
-    return Measurement(statistics.median(times), peak, error, error < problem.allowed)
+        second.seek(0)
+        before, after = np.load(first), np.load(second)
+        error = distance(before if problem.steps == 1 else after, np.load(expected))
+        verified = error < problem.allowed and updated(problem.weights, before, after)
+    return Measurement(statistics.median(times), peak, error, verified)
 
 
 def _fresh(make: Callable[[Problem], Trainer], contestant: str) -> Measurement:
@@ -101,8 +105,10 @@ def _write_reference(workload: str, path: str) -> None:
 
     from bench.with_torch import Unsharded
 
-    trainer = Unsharded(problems.STEADY[workload](), torch.float64)
-    trainer.step()
+    problem = problems.STEADY[workload]()
+    trainer = Unsharded(problem, torch.float64)
+    for _ in range(problem.steps):
+        trainer.step()
     np.savez(path, **trainer.state())  # type: ignore[arg-type]
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -26,7 +26,8 @@ class Problem:
     """A float32 training step with momentum. `kind` names its loss.
 
     `splits` holds the layouts of arrays and of named intermediate results; an array that it
-    leaves out is replicated. `allowed` is the relative L2 error that float32 may cause.
+    leaves out is replicated. `allowed` is the relative L2 error that float32 may cause in
+    `steps` steps, 1 or 2. The second is the first to use momentum and recycled buffers.
     """
 
     kind: str
@@ -35,6 +36,7 @@ class Problem:
     inputs: Arrays
     splits: dict[str, Splits]
     allowed: float = 1e-3
+    steps: int = 2
 
     @property
     def ranks(self) -> int:
@@ -70,6 +72,19 @@ def distance(actual: Mapping[str, Any], expected: Mapping[str, Any]) -> float:
         error = float(np.linalg.norm(actual[name] - right) / max(np.linalg.norm(right), 1e-30))
         worst = max(worst, error if math.isfinite(error) else math.inf)
     return worst
+
+
+def updated(names: Iterable[str], before: Mapping[str, Any], after: Mapping[str, Any]) -> bool:
+    """Whether each weight moved by its new velocity, to float32's rounding.
+
+    A step moves a weight by less than `allowed`, so `distance` cannot tell.
+    """
+    for name in names:
+        old, move = before[name].astype(float), RATE * after[f"velocity of {name}"].astype(float)
+        rounding = 4 * np.finfo(np.float32).eps * (abs(old) + abs(move)) + 1e-37
+        if not (abs(after[name] - (old - move)) <= rounding).all():
+            return False
+    return True
 
 
 class _Data:
@@ -142,11 +157,16 @@ def halo(batch: int = 8) -> Problem:
 
 
 def resnet50(batch: int = 32) -> Problem:
-    """Data-parallel ResNet-50. Its float32 gradients are a few percent off even unsharded."""
+    """Data-parallel ResNet-50.
+
+    Even unsharded, its float32 gradients are a few percent off in the first step, and 30% in the
+    second. So only the first can be compared with float64.
+    """
     sp.set_seed(0)
     data, weights = _Data(), {p.name: p.asnumpy() for p in ResNet50().trainable_params()}
     inputs = {"x": data(batch, 3, 224, 224), "labels": data.labels(batch, 1001)}
-    return Problem("resnet50", {"a": 8}, weights, inputs, dict.fromkeys(inputs, ("a",)), 0.1)
+    splits: dict[str, Splits] = dict.fromkeys(inputs, ("a",))
+    return Problem("resnet50", {"a": 8}, weights, inputs, splits, allowed=0.1, steps=1)
 
 
 def perceptron(ranks: int, batch: int = 4096, layers: int = 2) -> Problem:
