@@ -18,9 +18,9 @@ from typing import NamedTuple
 import numpy as np
 
 from simparallel.kernels import shifted
-from simparallel.kernels.blas import product
 from simparallel.kernels.im2col import Sweep, fold, parts, unfold
 from simparallel.kernels.jit import Array
+from simparallel.kernels.panels import product
 
 Shape = tuple[int, ...]
 Geometry = tuple[int, int, int, int, int, int]

@@ -79,27 +79,47 @@ def test_generated_convolutions_match_the_reference_as_shifted_products(monkeypa
 
 
 @pytest.mark.parametrize("dtype", ["float64", "float32"])
-def test_generated_products_match_the_reference_in_panels(monkeypatch, dtype):
-    taken, product = [], panels._product
-    monkeypatch.setattr(panels, "_product", lambda *x: taken.append(product(*x)))
-    monkeypatch.setattr(panels, "LEAST", (1, 1, 1))
-    monkeypatch.setattr(panels, "BLOCK", (2, 3, 16, 2))
+@pytest.mark.parametrize("name", ["MatMul", "Conv2D"])
+def test_generated_products_match_the_reference_in_panels(monkeypatch, name, dtype):
+    forms, cut = [], panels._cut
+    monkeypatch.setattr(panels, "_cut", lambda *x: forms.append(x[3]) or cut(*x))
+    limits = {"LEAST": (1, 1, 1), "LONG": 1, "BLOCK": (2, 3, 16, 2), "DOTS": (2, 3, 4)}
+    for limit, value in limits.items():
+        monkeypatch.setattr(panels, limit, value)
+    monkeypatch.setattr(conv, "TILE", 12)
+    monkeypatch.setattr(conv, "SLAB", 400)
     monkeypatch.setattr(blas, "has_small_kernels", lambda: True)
-    campaign = Campaign(0, ("MatMul",), dtype=dtype, options={"precision": "native"})
+    campaign = Campaign(0, (name,), dtype=dtype, options={"precision": "native"})
     assert not campaign.run(range(60)).failures
-    assert len(taken) > 100
+    assert {form[:2] for form in forms} == {(0, 0), (0, 1), (1, 0)}
+    assert len(forms) > 100
 
 
-@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize("adding", [0, 1])
+@pytest.mark.parametrize(("ta", "tb"), [(0, 0), (0, 1), (1, 0), (1, 1)])
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
-def test_a_product_that_is_large_enough_for_panels_is_exact_on_integers(
-    monkeypatch, dtype, transposed
+def test_a_large_product_in_panels_is_exact_and_stays_in_its_window(
+    monkeypatch, dtype, ta, tb, adding
 ):
     monkeypatch.setattr(blas, "has_small_kernels", lambda: True)
+    rng, (m, n, k) = np.random.default_rng(0), (201, 331, 850)
+    a, b, c = (rng.integers(-3, 4, (900, 900 + i)).astype(dtype) for i in range(3))
+    left, right = (a[1:, 2:].T if ta else a[1:, 2:]), (b[:, 3:].T if tb else b[:, 3:])
+    expected = c.copy()
+    expected[:m, 5 : 5 + n] = adding * c[:m, 5 : 5 + n] + left[:m, :k] @ right[:k, :n]
+    form = ta, tb, m, n, k, 902, 900, 3, 901, adding, 5, 902
+    panels.product(buffers.frozen(a).ravel(), buffers.frozen(b).ravel(), c.ravel(), form)
+    np.testing.assert_array_equal(c, expected)
+
+
+@pytest.mark.parametrize(("ta", "tb"), [(False, False), (True, False), (False, True)])
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_a_matmul_that_is_large_enough_for_panels_is_exact_on_integers(monkeypatch, dtype, ta, tb):
+    monkeypatch.setattr(blas, "has_small_kernels", lambda: True)
     rng = np.random.default_rng(0)
-    a, b = rng.integers(-3, 4, (402, 530)), rng.integers(-3, 4, (530, 331))
-    product = sp.ops.MatMul(transposed).shard(((1, 2) if transposed else (2, 1), (1, 1)))
-    run = sp.simulate(product, (a.T if transposed else a).astype(dtype), b.astype(dtype), devices=2)
+    a, b = (rng.integers(-3, 4, shape).astype(dtype) for shape in [(402, 530), (530, 331)])
+    product = sp.ops.MatMul(ta, tb).shard(((1, 2) if ta else (2, 1), (1, 1)))
+    run = sp.simulate(product, a.T if ta else a, b.T if tb else b, devices=2)
     np.testing.assert_array_equal(run.output.full(), a @ b)
 
 
