@@ -52,3 +52,20 @@ def test_a_read_only_install_compiles_once_and_new_shapes_compile_nothing(tmp_pa
     assert "compiling" not in second
     assert "compiling" not in python(CHECK, cwd=tmp_path, env=environment)
     assert sorted(package.rglob("*")) == before
+
+
+def test_a_warm_start_loads_neither_numbas_compiler_nor_scipy_linalg():
+    python(CHECK)
+    loaded = python(CHECK + "import sys; print(*sys.modules)").split()
+    assert "numba" in loaded
+    assert {"numba.np.arraymath", "scipy.linalg"}.isdisjoint(loaded)
+
+
+def test_scipy_and_numba_work_as_ever_after_a_warm_start():
+    python(CHECK)
+    later = """
+import numba, scipy.linalg.cython_blas
+print(len(scipy.linalg.cython_blas.__pyx_capi__) > 100, scipy.linalg.det(2 * np.eye(2)))
+print(numba.njit(lambda x: (x @ x).sum())(np.ones((2, 2))))
+"""
+    assert python(CHECK + later).split()[:3] == ["True", "4.0", "8.0"]

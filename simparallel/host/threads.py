@@ -9,6 +9,8 @@ from concurrent.futures import ThreadPoolExecutor, wait
 from functools import cache
 from typing import Any
 
+from simparallel.host import scipy_blas
+
 # Handing work to a thread costs about as much as touching this many elements.
 WORTH_A_THREAD = 1 << 17
 # Tasks below this size spend their time holding the GIL.
@@ -97,9 +99,9 @@ class _SingleThreadedBlas:
 
 @cache
 def _blas_libraries() -> list[Any]:
-    import scipy.linalg.cython_blas  # noqa: F401  (it must be loaded to be found)
     from threadpoolctl import ThreadpoolController
 
+    scipy_blas.load()  # or it would not be found
     return list(ThreadpoolController().select(user_api="blas").lib_controllers)
 
 

@@ -9,17 +9,17 @@ import numba
 import numpy as np
 from llvmlite import binding, ir
 from numba.core import cgutils, types
-from numba.extending import get_cython_function_address, intrinsic
+from numba.extending import intrinsic
 from threadpoolctl import threadpool_info
 
+from simparallel.host import scipy_blas
 from simparallel.kernels.jit import CHECKED, Array, at, helper, kernel
 
 _PLAIN, _TRANSPOSED = b"NT"
 
 # Cached kernels refer to gemm by name, because its address changes with every process.
 for _name in ("sgemm", "dgemm"):
-    _address = get_cython_function_address("scipy.linalg.cython_blas", _name)
-    binding.add_symbol(f"simparallel_{_name}", _address)
+    binding.add_symbol(f"simparallel_{_name}", scipy_blas.address(_name))
 
 
 @intrinsic

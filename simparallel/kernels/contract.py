@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from simparallel.kernels.blas import gemm
-from simparallel.kernels.jit import Array, kernel
+from simparallel.kernels.jit import Array, at, kernel
 
 Shape = tuple[int, ...]
 
@@ -72,7 +72,8 @@ def _products(a: Array, b: Array, out: Array, ta: bool, tb: bool) -> None:
     count, m, n = out.shape
     k, lda, ldb = a.shape[1] if ta else a.shape[2], a.shape[2], b.shape[2]
     for i in range(count):
-        gemm(ta, tb, m, n, k, a[i].ravel(), lda, b[i].ravel(), ldb, 0.0, out[i].ravel(), n)
+        left, right = at(a, i * m * k), at(b, i * k * n)
+        gemm(ta, tb, m, n, k, left, lda, right, ldb, 0.0, at(out, i * m * n), n)
 
 
 @kernel

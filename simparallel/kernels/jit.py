@@ -1,17 +1,10 @@
-"""How kernels are compiled, and cached on disk."""
+"""How kernels are compiled."""
 
 from __future__ import annotations
 
-import hashlib
 import logging
-import os
-import re
-import sys
 import types
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-from functools import cache
-from pathlib import Path
+from collections.abc import Callable
 from typing import Any
 
 import numba
@@ -20,19 +13,23 @@ from numba.core import event
 from numba.extending import intrinsic, register_jitable
 from numpy.typing import NDArray
 
+from simparallel.host import collector
+from simparallel.kernels import stored
+
 Array = NDArray[Any]
 
+# With NUMBA_BOUNDSCHECK or NUMBA_DISABLE_JIT, kernels index arrays where they would use pointers.
+CHECKED = bool(numba.config.BOUNDSCHECK or numba.config.DISABLE_JIT)
 # Sums may be reordered and fused. The flags that assume no NaN or infinity stay off.
 _OPTIONS: dict[str, Any] = {
     "fastmath": {"reassoc", "contract"},
     "error_model": "numpy",
     "no_cfunc_wrapper": True,
+    # Kernels allocate nothing, so they need reference counts only for the slices that `at` makes.
+    "_nrt": CHECKED,
 }
-# With NUMBA_BOUNDSCHECK or NUMBA_DISABLE_JIT, kernels index arrays where they would use pointers.
-CHECKED = bool(numba.config.BOUNDSCHECK or numba.config.DISABLE_JIT)
 # The `picks` of a kernel that is called for one rank.
 ALONE = np.zeros((1, 8), np.int64)
-_IMPORT = re.compile(rb"^from simparallel\.kernels(?:\.(\w+) import| import ([\w, ]+))", re.M)
 _log = logging.getLogger("simparallel.kernels")
 _names: dict[int, str] = {}
 
@@ -48,15 +45,15 @@ def kernel(function: Callable[..., Any]) -> Any:
     if numba.config.DISABLE_JIT:
         return function
     # Numba's cache key leaves out both this setting and the helpers from other files.
-    function.__qualname__ += f"_{_digest(CHECKED, _imported(function.__code__.co_filename))}"
+    sources = stored.imported(function.__code__.co_filename)
+    function.__qualname__ += f"_{stored.digest(CHECKED, sources)}"
     try:
         dispatcher = numba.njit(cache=True, nogil=True, **_OPTIONS)(function)
     except RuntimeError:
         dispatcher = numba.njit(nogil=True, **_OPTIONS)(function)
     else:
-        # Two processes that add signatures to one cache index can swap each other's code.
-        lock = os.path.join(dispatcher.stats.cache_path, f"{function.__qualname__}.lock")
-        dispatcher.compile = _locked(lock)(dispatcher.compile)
+        stored.attach(dispatcher)
+    dispatcher.compile = _uncollected(dispatcher.compile)
     _names[id(dispatcher)] = name
     return dispatcher
 
@@ -74,7 +71,7 @@ def specialise(
     options = _OPTIONS if reorder else _OPTIONS | {"fastmath": False}
     inlined = register_jitable(forceinline=True, **options)(types.FunctionType(*parts))
     function = types.FunctionType(template.__code__, {**template.__globals__, "SCALAR": inlined})
-    function.__name__ = f"{template.__name__}_{_digest(_description(scalar), reorder)}"
+    function.__name__ = f"{template.__name__}_{stored.digest(stored.description(scalar), reorder)}"
     function.__qualname__ = function.__name__
     return kernel(function)
 
@@ -106,55 +103,12 @@ def _tail(data: Array, offset: int) -> Array:
 at: Any = helper(_tail) if CHECKED else _pointer
 
 
-def _digest(*parts: Any) -> str:
-    return hashlib.sha256(repr(parts).encode()).hexdigest()[:12]
+def _uncollected(compile: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    def paused(signature: Any) -> Any:
+        with collector.paused():
+            return compile(signature)
 
-
-@cache
-def _imported(path: str) -> str:
-    """A digest of a source file and, in turn, of the kernel modules that it imports."""
-    pending, sources = [Path(path)], dict[Path, bytes]()
-    while pending:
-        if (file := pending.pop()) not in sources and file.is_file():
-            sources[file] = file.read_bytes()
-            names = b",".join(map(b"".join, _IMPORT.findall(sources[file]))).decode()
-            pending += [Path(__file__).with_name(f"{x.strip()}.py") for x in names.split(",")]
-    return _digest(*sources.values())
-
-
-def _description(item: Any, within: tuple[Any, ...] = ()) -> Any:
-    """What decides a function's machine code, in a form that is the same in every process."""
-    item = getattr(item, "py_func", item)
-    if isinstance(item, types.CodeType):
-        return item.co_code, item.co_names, [_description(x) for x in item.co_consts]
-    if isinstance(item, types.FunctionType) and item not in within:
-        used = [item.__globals__.get(name) for name in item.__code__.co_names]
-        used += [cell.cell_contents for cell in item.__closure__ or ()]
-        parts = [item.__code__, item.__defaults__, *used]
-        return [_description(part, (*within, item)) for part in parts]
-    if isinstance(item, tuple):
-        return [_description(part, within) for part in item]
-    if isinstance(item, np.ndarray):
-        return item.dtype.str, item.shape, item.tobytes()
-    if isinstance(item, int | float | str | np.generic):
-        return item
-    return getattr(item, "__name__", None)
-
-
-@contextmanager
-def _locked(path: str) -> Iterator[None]:
-    descriptor = None
-    if sys.platform != "win32":
-        import fcntl
-
-        with suppress(OSError):
-            descriptor = os.open(path, os.O_CREAT | os.O_RDWR)
-            fcntl.flock(descriptor, fcntl.LOCK_EX)
-    try:
-        yield
-    finally:
-        if descriptor is not None:
-            os.close(descriptor)
+    return paused
 
 
 class _Announcer(event.Listener):

@@ -112,7 +112,7 @@ def _from(data: Array, offset: int) -> Array:
     return data[offset:]
 
 
-@overload(_from, strict=False, jit_options={"no_cfunc_wrapper": True})
+@overload(_from, strict=False, jit_options={"no_cfunc_wrapper": True, "_nrt": True})
 def _from_compiled(data: Any, offset: Any) -> Callable[..., Any]:
     """A pointer compiles faster than a slice, but Numba has none to booleans."""
     return _from if data.dtype == types.boolean else lambda data, offset: at(data, offset)

@@ -65,7 +65,7 @@ class Site(Protocol):
 
 
 @dataclass_transform(frozen_default=True)
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Operator:
     """An operator: a frozen dataclass of its attributes, named and ordered as in MindSpore.
 
@@ -108,14 +108,29 @@ class Operator:
     # scales. It is needed where terms cancel, unless the operator is `linear`.
     magnitude: ClassVar[Any] = None
 
-    if TYPE_CHECKING:  # or mypy takes the classes themselves for unhashable
-        __hash__: ClassVar[Any]
-
     def __init_subclass__(cls) -> None:
         if any("ClassVar" not in str(kind) for kind in inspect.get_annotations(cls).values()):
-            dataclasses.dataclass(frozen=True)(cls)
+            # Generating `==`, `hash` and `repr` for each class would slow the import by a fifth.
+            dataclasses.dataclass(frozen=True, eq=False, repr=False)(cls)
         if not cls.__name__.startswith("_"):
             REGISTRY[cls.__name__] = cls
+
+    def _fields(self) -> tuple[tuple[str, Any], ...]:
+        return tuple([(x.name, getattr(self, x.name)) for x in dataclasses.fields(self)])
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is type(self) and other._fields() == self._fields()
+
+    if TYPE_CHECKING:  # or mypy takes the classes themselves for unhashable
+        __hash__: ClassVar[Any]
+    else:
+
+        def __hash__(self) -> int:
+            return hash(self._fields())
+
+    def __repr__(self) -> str:
+        fields = ", ".join(f"{name}={value!r}" for name, value in self._fields())
+        return f"{type(self).__qualname__}({fields})"
 
     def __post_init__(self) -> None:
         """Validate the attributes, and `normalise` them."""
