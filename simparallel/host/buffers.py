@@ -56,6 +56,14 @@ class Buffers:
             free.clear()
 
 
+def aligned(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+    """An uninitialised array that starts on a cache line."""
+    count = math.prod(shape)
+    raw = np.empty(count + _ALIGNMENT, dtype)
+    skipped = -raw.ctypes.data % _ALIGNMENT // dtype.itemsize
+    return raw[skipped : skipped + count].reshape(shape)
+
+
 def frozen(array: Array) -> Array:
     """The same array, made read-only."""
     array.setflags(False)  # type: ignore[call-arg]  # by keyword it takes twice as long

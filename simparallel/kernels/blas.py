@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from functools import cache
 from typing import Any
 
 import numba
@@ -10,7 +9,6 @@ import numpy as np
 from llvmlite import binding, ir
 from numba.core import cgutils, types
 from numba.extending import intrinsic
-from threadpoolctl import threadpool_info
 
 from simparallel.host import scipy_blas
 from simparallel.kernels.jit import CHECKED, Array, at, helper, kernel
@@ -112,13 +110,6 @@ def gemm(
     _gemm(flags, (n, m, k, ldb, lda, ldc), b, a, beta, c)
 
 
-@cache
-def has_small_kernels() -> bool:
-    """Whether gemm runs a product of under a million multiply-adds in place, without packing."""
-    kinds = {library.get("architecture") for library in threadpool_info()}
-    return not kinds.isdisjoint(("SkylakeX", "Cooperlake", "SapphireRapids"))
-
-
 @kernel
 def matmul_in_turn(picks: Array, a: Array, b: Array, out: Array, ta: bool, tb: bool) -> None:
     turns, m, n = out.shape
@@ -131,18 +122,6 @@ def matmul_in_turn(picks: Array, a: Array, b: Array, out: Array, ta: bool, tb: b
 @kernel
 def product(a: Array, b: Array, c: Array, form: tuple[int, ...]) -> None:
     """`gemm` on parts of flat arrays. In `form`, each matrix has an offset and a row length."""
-    _product(a, b, c, form)
-
-
-@kernel
-def products(a: Array, b: Array, c: Array, forms: Array) -> None:
-    """`product` for each row of `forms` in turn."""
-    for index in range(len(forms)):
-        _product(a, b, c, forms[index])
-
-
-@helper
-def _product(a: Array, b: Array, c: Array, form: Any) -> None:
     ta, tb, m, n, k, a_at, lda, b_at, ldb, beta, c_at, ldc = form
     gemm(
         ta != 0, tb != 0, m, n, k, at(a, a_at), lda, at(b, b_at), ldb, 1.0 * beta, at(c, c_at), ldc

@@ -1,112 +1,140 @@
-"""Thin matrix products as many small ones, which OpenBLAS's AVX-512 kernels run without packing.
+"""Thin matrix products, in `registers`.
 
-Only b is copied, a block at a time, into narrow panels that stay in the core's cache. If b is
-transposed, nothing is: rows meet rows. That is a tenth faster than one call of gemm, which packs
-both operands and clears the result.
+b is copied, a block at a time, into narrow panels that stay in the core's cache. a is read where it
+lies. gemm copies both and clears the result, which a thin product has too little work to repay.
 """
 
 from __future__ import annotations
 
+import math
+from functools import lru_cache
+from typing import NamedTuple
+
 import numpy as np
 
-from simparallel.kernels import blas, runs
-from simparallel.kernels.blas import gemm
-from simparallel.kernels.jit import Array, at, kernel
+from simparallel.host.buffers import aligned
+from simparallel.kernels import blas, registers
+from simparallel.kernels.jit import Array, at, helper, kernel
+from simparallel.kernels.registers import ROW_BYTES, ROWS
 
 Form = tuple[int, ...]
-# The rows and the terms of one small product, the bytes of a panel's row, and the panels at a time.
-BLOCK = 60, 256, 256, 4
-# The rows, columns and terms of one with b transposed. OpenBLAS packs above 1,200 results.
-DOTS = 64, 16, 800
-# A product gains from so many rows, columns and terms on, unless both rows and columns pass THIN.
-# With b transposed, it needs LONG terms.
-LEAST, THIN, LONG = (64, 64, 64), 512, 384
+# At most so many panels at a time, so many terms in each, and so many in all.
+BLOCK = 7, 400, 1024
+# A product gains from so many rows, columns, terms and multiply-adds on, unless both its rows and
+# its columns pass THIN.
+LEAST, THIN = (48, 64, 48, 3 << 20), 1000
+
+
+class Left(NamedTuple):
+    """a[i, k] is `flat[rows[i] + terms[k]]`. If it is `transposed`, `rows[i]` is i."""
+
+    flat: Array
+    rows: Array
+    terms: Array
+    transposed: bool = False
+
+
+class Right(NamedTuple):
+    """b[k, j] is `flat[terms[k] + j * step]`. Unless `step` is 1, `terms[k]` is k."""
+
+    flat: Array
+    terms: Array
+    columns: int
+    step: int = 1
 
 
 def matmul_in_turn(picks: Array, a: Array, b: Array, out: Array, ta: bool, tb: bool) -> None:
     """As its namesake in `blas`, which it calls for the products that would not gain."""
     (_, m, n), k = out.shape, a.shape[1 if ta else 2]
-    if not _gains(ta, tb, m, n, k):
+    if not _gains(m, n, k):
         blas.matmul_in_turn(picks, a, b, out, ta, tb)
         return
     form = int(ta), int(tb), m, n, k, 0, a.shape[2], 0, b.shape[2], 0, 0, n
     for (left, right, *_), result in zip(picks.tolist(), out):
-        _cut(a[left].ravel(), b[right].ravel(), result.ravel(), form)
+        _strided(a[left].ravel(), b[right].ravel(), result.ravel(), form)
 
 
 def product(a: Array, b: Array, c: Array, form: Form) -> None:
     """As its namesake in `blas`, likewise."""
-    (_cut if _gains(*form[:5]) else blas.product)(a, b, c, form)
+    (_strided if _gains(*form[2:5]) else blas.product)(a, b, c, form)
 
 
-def _gains(ta: int, tb: int, m: int, n: int, k: int) -> bool:
-    if m < LEAST[0] or n < LEAST[1] or k < LEAST[2] or (tb and (ta or k < LONG)):
+def _gains(m: int, n: int, k: int) -> bool:
+    if m * n * k < LEAST[3] or m < LEAST[0] or n < LEAST[1] or k < LEAST[2]:
         return False
-    return min(m, n) <= THIN and blas.has_small_kernels()
+    return min(m, n) <= THIN and registers.suffice()
 
 
-def _cut(a: Array, b: Array, c: Array, form: Form) -> None:
-    if form[1]:
-        _by_rows(a, b, c, form, DOTS)
-        return
-    rows, terms, width, count = BLOCK
-    _by_panels(a, b, c, form, rows, np.empty((count, terms, width // c.itemsize), c.dtype))
+def _strided(a: Array, b: Array, c: Array, form: Form) -> None:
+    ta, tb, m, n, k, a_at, lda, b_at, ldb, adding, c_at, ldc = form
+    left = Left(a[a_at:], steps(m, 1 if ta else lda), steps(k, lda if ta else 1), bool(ta))
+    right = Right(b[b_at:], steps(k, 1 if tb else ldb), n, ldb if tb else 1)
+    multiply(left, right, c[c_at:], ldc, bool(adding))
 
 
-@kernel
-def _by_panels(a: Array, b: Array, c: Array, form: Form, rows: int, panels: Array) -> None:
-    ta, _, m, n, k, a_at, lda, b_at, ldb, adding, c_at, ldc = form
-    count, terms, width = panels.shape
-    for first in range(0, k, terms):
-        depth, beta = min(terms, k - first), 1.0 * (first + adding > 0)
-        for start in range(0, n, count * width):
-            stop = min(n, start + count * width)
-            for term in range(depth):
-                for j in range(start, stop, width):
-                    place = at(panels, (j - start) * terms + term * width)
-                    runs.copy(place, at(b, b_at + (first + term) * ldb + j), min(width, stop - j))
-            for i in range(0, m, rows):
-                left = at(a, a_at + (first * lda + i if ta else i * lda + first))
-                for j in range(start, stop, width):
-                    panel, result = at(panels, (j - start) * terms), at(c, c_at + i * ldc + j)
-                    tall, wide = min(rows, m - i), min(width, stop - j)
-                    gemm(
-                        ta != 0,
-                        False,
-                        tall,
-                        wide,
-                        depth,
-                        left,
-                        lda,
-                        panel,
-                        width,
-                        beta,
-                        result,
-                        ldc,
-                    )
+def multiply(a: Left, b: Right, c: Array, lead: int, adding: bool) -> None:
+    """Row i of the product goes to `c[i * lead:]`. b says how many terms it has: at least 1."""
+    width, terms = ROW_BYTES // c.itemsize, len(b.terms)
+    count = min(BLOCK[0], math.ceil(b.columns / width))
+    depth = math.ceil(terms / math.ceil(terms / min(BLOCK[1], BLOCK[2] // count)))
+    panels = aligned((count + 1, depth, width), c.dtype)
+    _by_panels(*a, *b, c, lead, int(adding), panels, steps(depth, width))
+
+
+@lru_cache(maxsize=256)
+def steps(count: int, step: int) -> Array:
+    """The offsets of so many things that lie `step` apart."""
+    return np.arange(count) * step
+
+
+@helper
+def _pack(panels: Array, b: Array, terms: Array, sizes: Form) -> None:
+    depth, columns, deepest, width = sizes
+    for term in range(depth):
+        ahead = terms[min(term + 3, depth - 1)] - terms[term]
+        for j in range(0, columns, width):
+            row = at(panels, j * deepest + term * width)
+            registers.copy_row(row, at(b, terms[term] + j), min(width, columns - j), ahead)
 
 
 @kernel
-def _by_rows(a: Array, b: Array, c: Array, form: Form, block: Form) -> None:
-    _, _, m, n, k, a_at, lda, b_at, ldb, adding, c_at, ldc = form
-    rows, columns, terms = block
-    for first in range(0, k, terms):
-        depth, beta = min(terms, k - first), 1.0 * (first + adding > 0)
-        for i in range(0, m, rows):
-            left, tall = at(a, a_at + i * lda + first), min(rows, m - i)
-            for j in range(0, n, columns):
-                right, result = at(b, b_at + j * ldb + first), at(c, c_at + i * ldc + j)
-                gemm(
-                    False,
-                    True,
-                    tall,
-                    min(columns, n - j),
-                    depth,
-                    left,
-                    lda,
-                    right,
-                    ldb,
-                    beta,
-                    result,
-                    ldc,
-                )
+def _by_panels(
+    a: Array,
+    rows: Array,
+    a_terms: Array,
+    transposed: bool,
+    b: Array,
+    b_terms: Array,
+    n: int,
+    step: int,
+    c: Array,
+    lead: int,
+    adding: int,
+    panels: Array,
+    panel_terms: Array,
+) -> None:
+    """The last panel is for some rows of a `transposed` a, whose terms would evict each other."""
+    count, deepest, width = len(panels) - 1, panels.shape[1], panels.shape[2]
+    strip, group, m = at(panels, count * deepest * width), width - width % ROWS, len(rows)
+    for start in range(0, n, count * width):
+        stop = min(n, start + count * width)
+        for first in range(0, len(b_terms), deepest):
+            depth = min(deepest, len(b_terms) - first)
+            if step == 1:
+                block = depth, stop - start, deepest, width
+                _pack(at(panels, 0), at(b, start), at(b_terms, first), block)
+            else:
+                for j in range(start, stop, width):
+                    panel, source = at(panels, (j - start) * deepest), at(b, j * step + first)
+                    registers.transpose(panel, width, source, step, min(width, stop - j), depth)
+            for i in range(0, m, ROWS):
+                left, starts, terms = at(a, 0), at(rows, i), at(a_terms, first)
+                if transposed:
+                    for term in range(0 if i % group else depth):
+                        row, source = at(strip, term * width), at(a, terms[term] + i)
+                        registers.copy_row(row, source, min(group, m - i), group)
+                    left, starts, terms = strip, at(rows, i % group), at(panel_terms, 0)
+                for j in range(start, stop, width):
+                    panel, result = at(panels, (j - start) * deepest), at(c, i * lead + j)
+                    sizes = min(ROWS, m - i), min(width, stop - j), depth, lead, first + adding
+                    registers.multiply(left, starts, terms, panel, result, sizes)

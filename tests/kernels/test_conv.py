@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from simparallel.host.buffers import frozen
-from simparallel.kernels import blas, conv, shifted
+from simparallel.kernels import conv, panels, registers, shifted, tiles
 
 
 def by_definition(x, w, dy, geometry):
@@ -67,72 +67,93 @@ def shards(draw):
     st.sampled_from([np.float32, np.float64]),
 )
 def test_any_shard_is_right_under_any_tiling(shard, tile, slab, dtype):
-    with mock.patch.multiple(conv, TILE=tile, SLAB=slab):
+    with mock.patch.multiple(tiles, TILE=tile, SLAB=slab):
         assert_right(*shard, dtype)
 
 
-ANY_PROCESSOR = mock.patch.object(blas, "has_small_kernels", lambda: True)
+ANY_PROCESSOR = mock.patch.object(registers, "suffice", lambda: True)
 
 
 @contextlib.contextmanager
-def shifting(**changes):
-    """Shifted products on any processor, and unless `changes` say otherwise at any size."""
-    limits = {"CHANNELS": range(1, 99), "LOPSIDED": 99, "WIDTH": 0}
-    with ANY_PROCESSOR, mock.patch.multiple(shifted, **limits | changes):
-        yield
+def shifting():
+    """Shifted products on any processor and at any size. Gives a record of them."""
+    with (
+        ANY_PROCESSOR,
+        mock.patch.object(shifted, "LEAST", (1, 1, 1, 1)),
+        mock.patch.object(panels, "multiply", wraps=panels.multiply) as products,
+    ):
+        yield products
 
 
 @settings(derandomize=True, deadline=None, max_examples=400, database=None)
 @given(
     shards(),
-    st.sampled_from([1, 30, 1024]),
-    st.sampled_from([(1, 1), (2, 7), (64, 192)]),
+    st.sampled_from([1, 30, 800]),
+    st.sampled_from([1, 1500, 1 << 20]),
+    st.sampled_from([(1, 1, 1), (2, 7, 9), panels.BLOCK]),
     st.sampled_from([np.float32, np.float64]),
 )
-def test_any_shard_of_stride_1_is_right_as_shifted_products(shard, band, block, dtype):
+def test_any_shard_of_stride_1_is_right_as_shifted_products(shard, tile, slab, block, dtype):
     shapes, geometry = shard
-    with shifting(BAND=band, BLOCK=block):
+    sizes = mock.patch.multiple(tiles, TILE=tile, SLAB=slab)
+    with shifting(), sizes, mock.patch.object(panels, "BLOCK", block):
+        assert_right(shapes, (1, *geometry[1:]), dtype)
         assert_right(shapes, (1, 1, *geometry[2:]), dtype)
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
-def test_sizes_that_take_shifted_products_are_right(dtype):
-    shapes, geometry = ((2, 70, 41, 33), (80, 70, 3, 3), (2, 80, 40, 32)), (1, 1, 1, 1, 1, 0)
+@pytest.mark.parametrize(
+    "shapes",
+    [
+        ((2, 70, 41, 33), (80, 70, 3, 3), (2, 80, 40, 32)),
+        ((5, 130, 13, 14), (67, 130, 3, 2), (5, 67, 13, 13)),
+    ],
+    ids=["rows", "images"],
+)
+def test_sizes_that_take_shifted_products_are_right(shapes, dtype):
+    geometry, (x, w, y) = (1, 1, 1, 1, 1, 0), (frozen(np.ones(shape, dtype)) for shape in shapes)
     with ANY_PROCESSOR:
-        assert len(shifted._suitable(*map(np.empty, shapes), geometry)) == 2
+        assert shifted.forward(x, w, y.copy(), geometry)
+        assert shifted.input_gradient(y, w, x.copy(), geometry)
+        assert shifted.filter_gradient(y, x, w.copy(), geometry)
         assert_right(shapes, geometry, dtype)
 
 
 @pytest.mark.parametrize("operand", range(3))
-def test_an_infinity_spreads_no_further_through_shifted_products(operand):
-    x, w, dy = arrays = [np.ones(shape) for shape in ((1, 2, 5, 6), (2, 2, 3, 3), (1, 2, 3, 4))]
+@pytest.mark.parametrize("outputs", [2, 9], ids=["small filter", "large filter"])
+def test_an_infinity_spreads_no_further_through_shifted_products(operand, outputs):
+    shapes = (1, 2, 5, 6), (outputs, 2, 3, 3), (1, outputs, 3, 4)
+    x, w, dy = arrays = [np.ones(shape) for shape in shapes]
     arrays[operand][0, 0, 1, 0] = np.inf
     geometry, found = (1, 1, 1, 1, 0, 0), [np.empty_like(array) for array in (dy, x, w)]
     kernels = conv.forward, conv.input_gradient, conv.filter_gradient
-    with shifting():
+    with shifting() as products:
         for kernel, inputs, out in zip(kernels, [(x, w), (dy, w), (dy, x)], found):
             kernel(*map(frozen, inputs), out, geometry)
-    for out, right in zip(found, by_definition(x, w, dy, geometry)):
+    assert products.call_count == 3
+    with np.errstate(invalid="ignore"):
+        expected = by_definition(x, w, dy, geometry)
+    for out, right in zip(found, expected):
         np.testing.assert_array_equal(out, right)
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 @pytest.mark.parametrize(
-    ("x", "taps", "stride", "tiles", "several_slabs"),
+    ("x", "taps", "stride", "count", "several_slabs"),
     [
         ((2, 50, 57, 56), 3, 1, 10, True),
         ((7, 90, 14, 14), 3, 1, 2, False),
         ((4, 500, 14, 14), 1, 1, 1, True),
-        ((2, 8, 57, 56), 1, 1, 10, False),
+        ((2, 8, 57, 56), 1, 1, 2, False),
         ((1, 3, 100, 100), 7, 2, 4, False),
         ((1, 2, 2, 900), 3, 1, 2, False),
     ],
-    ids=["rows", "images", "pointwise images", "pointwise rows", "strided", "wider than a tile"],
+    ids=["rows", "images", "pointwise images", "pointwise image", "strided", "wider than a tile"],
 )
-def test_sizes_that_need_tiles_are_right(x, taps, stride, tiles, several_slabs, dtype):
+def test_sizes_that_need_tiles_are_right(x, taps, stride, count, several_slabs, dtype):
     shapes = x, (3, x[1], taps, taps), (x[0], 3, x[2] // stride, x[3] // stride)
     geometry = (stride, stride, 1, 1, taps // 2, taps // 2)
-    tiling = conv._tiling(*shapes, geometry, 4, conv.TILE, conv.SLAB)
-    assert len(tiling.tiles) == tiles
+    tiling = tiles._tiling(*shapes, geometry, False, tiles.TILE, tiles.SLAB // 4)
+    assert len(tiling.tiles) == count
     assert len(tiling.tiles[0].slabs) > 1 or not several_slabs
     assert_right(shapes, geometry, dtype)

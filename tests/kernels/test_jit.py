@@ -54,9 +54,9 @@ def test_scalars_that_differ_only_in_what_they_call_get_different_kernels():
 UNEVEN = """
 import numpy as np, simparallel as sp
 from simparallel import ops
-from simparallel.kernels import conv
+from simparallel.kernels import panels, registers, shifted, tiles as cut
 
-conv.TILE, conv.SLAB = 24, 900
+cut.TILE, cut.SLAB = 24, 900
 tiles = (1, 1, 3, 2)
 
 def net(x, w):
@@ -66,9 +66,15 @@ def net(x, w):
 rng = np.random.default_rng(0)
 x, w = rng.normal(size=(3, 3, 4, 19)), rng.normal(size=(2, 3, 3, 3))
 print(sp.check(net, x, w, devices=6, rules="any").verdict)
+
+panels.LEAST = shifted.LEAST = 1, 1, 1, 1
+registers.suffice = lambda: True
+print(sp.check(net, x, w, devices=6, rules="any").verdict)
+product = ops.MatMul().shard(((1, 1), (1, 2)))
+print(sp.check(product, rng.normal(size=(37, 9)), rng.normal(size=(9, 70)), devices=2).verdict)
 """
 
 
 @pytest.mark.parametrize("switch", ["NUMBA_BOUNDSCHECK", "NUMBA_DISABLE_JIT"])
 def test_kernels_stay_inside_their_shards_when_every_index_is_checked(switch):
-    assert printed(UNEVEN, ROOT, **{switch: "1"}) == ["checked"]
+    assert printed(UNEVEN, ROOT, **{switch: "1"}) == ["checked"] * 3

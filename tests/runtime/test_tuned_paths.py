@@ -10,7 +10,7 @@ from simparallel.bus import collectives, stacked
 from simparallel.checking import bands, stacks, tolerance
 from simparallel.frontend.job import flatten
 from simparallel.host import buffers, threads
-from simparallel.kernels import blas, conv, panels, shifted
+from simparallel.kernels import panels, registers, shifted, tiles
 from simparallel.models import ConvNet
 from simparallel.operators import conv as convolutions
 from simparallel.planner import program, propagate, strategy
@@ -47,8 +47,8 @@ def lower_thresholds(monkeypatch):
 @pytest.mark.parametrize("name", TUNED)
 def test_operators_match_the_reference_on_threads_tiles_and_reused_buffers(name, monkeypatch):
     lower_thresholds(monkeypatch)
-    monkeypatch.setattr(conv, "TILE", 6)
-    monkeypatch.setattr(conv, "SLAB", 400)
+    monkeypatch.setattr(tiles, "TILE", 6)
+    monkeypatch.setattr(tiles, "SLAB", 400)
     monkeypatch.setattr(convolutions, "_PATCHES", 500)
     options = {"devices": 6, "rules": "any"}
     reports = [x for seed in range(4, 10) for x in checks(name, seed, np.float64, 2, **options)]
@@ -70,10 +70,10 @@ def test_generated_cases_match_the_reference_on_the_paths_of_large_ones(rules, m
 def test_generated_convolutions_match_the_reference_as_shifted_products(monkeypatch):
     taken, forward = [], shifted.forward
     monkeypatch.setattr(shifted, "forward", lambda *x: taken.append(forward(*x)) or taken[-1])
-    limits = {"CHANNELS": range(1, 99), "LOPSIDED": 99, "WIDTH": 0, "BAND": 9, "BLOCK": (2, 5)}
-    for name, value in limits.items():
-        monkeypatch.setattr(shifted, name, value)
-    monkeypatch.setattr(blas, "has_small_kernels", lambda: True)
+    monkeypatch.setattr(shifted, "LEAST", (1, 1, 1, 1))
+    monkeypatch.setattr(tiles, "TILE", 40)
+    monkeypatch.setattr(tiles, "SLAB", 2000)
+    monkeypatch.setattr(registers, "suffice", lambda: True)
     assert not Campaign(0, ("Conv2D",), options={"rules": "any"}).run(range(100)).failures
     assert sum(taken) > 20
 
@@ -81,41 +81,23 @@ def test_generated_convolutions_match_the_reference_as_shifted_products(monkeypa
 @pytest.mark.parametrize("dtype", ["float64", "float32"])
 @pytest.mark.parametrize("name", ["MatMul", "Conv2D"])
 def test_generated_products_match_the_reference_in_panels(monkeypatch, name, dtype):
-    forms, cut = [], panels._cut
-    monkeypatch.setattr(panels, "_cut", lambda *x: forms.append(x[3]) or cut(*x))
-    limits = {"LEAST": (1, 1, 1), "LONG": 1, "BLOCK": (2, 3, 16, 2), "DOTS": (2, 3, 4)}
-    for limit, value in limits.items():
-        monkeypatch.setattr(panels, limit, value)
-    monkeypatch.setattr(conv, "TILE", 12)
-    monkeypatch.setattr(conv, "SLAB", 400)
-    monkeypatch.setattr(blas, "has_small_kernels", lambda: True)
+    forms, cut = [], panels._strided
+    monkeypatch.setattr(panels, "_strided", lambda *x: forms.append(x[3]) or cut(*x))
+    monkeypatch.setattr(panels, "LEAST", (1, 1, 1, 1))
+    monkeypatch.setattr(panels, "BLOCK", (2, 3, 4))
+    monkeypatch.setattr(tiles, "TILE", 12)
+    monkeypatch.setattr(tiles, "SLAB", 400)
+    monkeypatch.setattr(registers, "suffice", lambda: True)
     campaign = Campaign(0, (name,), dtype=dtype, options={"precision": "native"})
     assert not campaign.run(range(60)).failures
-    assert {form[:2] for form in forms} == {(0, 0), (0, 1), (1, 0)}
+    assert {form[:2] for form in forms} >= {(0, 0), (0, 1), (1, 0)}
     assert len(forms) > 100
-
-
-@pytest.mark.parametrize("adding", [0, 1])
-@pytest.mark.parametrize(("ta", "tb"), [(0, 0), (0, 1), (1, 0), (1, 1)])
-@pytest.mark.parametrize("dtype", [np.float32, np.float64])
-def test_a_large_product_in_panels_is_exact_and_stays_in_its_window(
-    monkeypatch, dtype, ta, tb, adding
-):
-    monkeypatch.setattr(blas, "has_small_kernels", lambda: True)
-    rng, (m, n, k) = np.random.default_rng(0), (201, 331, 850)
-    a, b, c = (rng.integers(-3, 4, (900, 900 + i)).astype(dtype) for i in range(3))
-    left, right = (a[1:, 2:].T if ta else a[1:, 2:]), (b[:, 3:].T if tb else b[:, 3:])
-    expected = c.copy()
-    expected[:m, 5 : 5 + n] = adding * c[:m, 5 : 5 + n] + left[:m, :k] @ right[:k, :n]
-    form = ta, tb, m, n, k, 902, 900, 3, 901, adding, 5, 902
-    panels.product(buffers.frozen(a).ravel(), buffers.frozen(b).ravel(), c.ravel(), form)
-    np.testing.assert_array_equal(c, expected)
 
 
 @pytest.mark.parametrize(("ta", "tb"), [(False, False), (True, False), (False, True)])
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_a_matmul_that_is_large_enough_for_panels_is_exact_on_integers(monkeypatch, dtype, ta, tb):
-    monkeypatch.setattr(blas, "has_small_kernels", lambda: True)
+    monkeypatch.setattr(registers, "suffice", lambda: True)
     rng = np.random.default_rng(0)
     a, b = (rng.integers(-3, 4, shape).astype(dtype) for shape in [(402, 530), (530, 331)])
     product = sp.ops.MatMul(ta, tb).shard(((1, 2) if ta else (2, 1), (1, 1)))
