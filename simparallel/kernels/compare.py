@@ -9,6 +9,8 @@ import numpy as np
 
 from simparallel.kernels.jit import Array, helper, kernel
 
+_NORMAL = float(np.finfo(np.float64).smallest_normal)
+
 
 @helper
 def _bits(number: float) -> Any:
@@ -28,6 +30,8 @@ def scan(
 
     An infinite or NaN error or size counts as such a doubt, and is left to the caller.
     """
+    # Intel's processors take a hundred times as long over a subnormal, which float64's floor is.
+    floor = floor if floor >= _NORMAL else 0.0
     # Floats that are not negative are ordered as their bits are, and that maximum is vectorised.
     worst, peak, doubts = 0, 0, 0
     for i in range(actual.size):
