@@ -105,7 +105,7 @@ class Session:
         built = graph._built()
         specs = {name: ir.Spec(x.value.shape, x.value.dtype) for name, x in built.state.items()}
         with self._lock:
-            if graph_id in self._graphs:
+            if self._has(graph_id):
                 raise ValueError(f"This session already has a graph {graph_id!r}.")
             for name, spec in specs.items():
                 if (known := self._declared.get(name, spec)) != spec:
@@ -189,8 +189,17 @@ class Session:
         job = _Replay(lambda: graph, (), self._settings)
         return driver.check(job, steps=steps, randomize=randomize)
 
+    def _has(self, graph_id: Hashable) -> bool:
+        try:
+            return graph_id in self._graphs
+        except TypeError:
+            raise TypeError(
+                "A graph's id comes first, and is hashable, such as a number or a string. This "
+                f"{type(graph_id).__name__} is not."
+            ) from None
+
     def _find(self, graph_id: Hashable) -> _Added:
-        if graph_id not in self._graphs:
+        if not self._has(graph_id):
             known = ", ".join(map(repr, self._graphs)) or "none"
             raise ValueError(f"This session has no graph {graph_id!r}. It has: {known}.")
         return self._graphs[graph_id]
@@ -247,9 +256,15 @@ def _named(graph_id: Hashable, wanted: Mapping[str, ir.Value], inputs: Inputs) -
         raise TypeError(f"{takes} in a list or a dict, not in a {type(inputs).__name__}.")
     if inputs.keys() != wanted.keys():
         raise ValueError(f"{takes}, not {list(inputs)}.")
-    given = {name: as_input(item) for name, item in inputs.items()}
-    for name, item in given.items():
+    given = {}
+    for name, item in inputs.items():
         needs = f"Graph {graph_id!r} needs its input {name!r} as {_show(wanted[name])}"
+        try:
+            item = given[name] = as_input(item)
+        except (TypeError, ValueError) as error:
+            raise (TypeError if isinstance(error, TypeError) else ValueError)(
+                f"{needs}. {error}"
+            ) from None
         if not is_data(item):
             raise TypeError(f"{needs}, not as a {type(item).__name__}.")
         if (item.shape, checked(item.dtype)) != (wanted[name].shape, wanted[name].dtype):

@@ -14,6 +14,7 @@ from simparallel.graph import Value
 from simparallel.graph.dtypes import BOOL, FLOAT32, FLOAT64, INT32, DType, checked, is_float
 from simparallel.host.buffers import Array, frozen
 from simparallel.operators.base import dimension, int_tuple
+from simparallel.runtime.arrays import require_regular
 
 
 def _operator(name: str, on_booleans: str = "", reflected: bool = False) -> Callable[..., Any]:
@@ -84,7 +85,11 @@ class Tensor:
             if init is not None:
                 self._draw, self._random = init.recipe(self._shape, self._dtype), init.random
             return
-        array = np.array(input_data, None if dtype is None else checked(dtype), order="C")
+        try:
+            array = np.array(input_data, None if dtype is None else checked(dtype), order="C")
+        except ValueError:
+            require_regular(input_data, "A tensor's data")
+            raise
         if dtype is None:
             untyped = not hasattr(input_data, "dtype") and array.dtype == FLOAT64
             array = np.asarray(array, FLOAT32 if untyped else checked(array.dtype))

@@ -22,7 +22,7 @@ def as_array(item: Any, what: str) -> Array:
     elif hasattr(item, "__dlpack__") and not hasattr(item, "__array__"):
         item = np.from_dlpack(item)
     elif isinstance(item, list | tuple):
-        _require_regular(item, what)
+        require_regular(item, what)
     array = np.asarray(item)
     try:
         return array.astype(checked(array.dtype), copy=False)
@@ -56,10 +56,11 @@ def _from_torch(tensor: Any, what: str) -> Any:
     return tensor.float().numpy().astype(ml_dtypes.bfloat16)
 
 
-def _require_regular(item: Any, what: str, path: str = "") -> tuple[int, ...]:
+def require_regular(item: Any, what: str, path: str = "") -> tuple[int, ...]:
+    """The shape of nested lists. If they have none, the error names two items that differ."""
     if not isinstance(item, list | tuple):
         return tuple(getattr(item, "shape", ()))
-    shapes = [_require_regular(part, what, f"{path}[{i}]") for i, part in enumerate(item)]
+    shapes = [require_regular(part, what, f"{path}[{i}]") for i, part in enumerate(item)]
     for index, shape in enumerate(shapes):
         if shape != shapes[0]:
             raise ValueError(

@@ -85,6 +85,9 @@ def test_an_assignment_from_the_old_value_is_a_read(session):
         ("nothing", [X], ValueError, "no graph 'nothing'. It has: 'init', 'product', 'step'"),
         ("step", [], ValueError, r"takes the inputs \['x', 'label'\], but was given 0"),
         ("step", {"x": X, "y": X}, ValueError, r"not \['x', 'y'\]"),
+        ([X], [], TypeError, "id comes first, and is hashable.* This list is not"),
+        ("step", [[[1.0], [1.0, 2.0]], X], ValueError, r"'x' as .* ragged list: item \[0\] has"),
+        ("step", [[["a"]], X], TypeError, "'x' as .* holds floats, integers or booleans"),
         ("step", X, TypeError, "in a list or a dict"),
         ("step", [X[:4], X], ValueError, r"'x' as float32\[8, 8\], not float32\[4, 8\]"),
         ("step", [X.astype(float), X], ValueError, r"not float64\[8, 8\]"),
@@ -112,6 +115,8 @@ def test_a_failed_run_leaves_the_variables_intact(session, graph, inputs, error,
 def test_a_refused_graph_leaves_no_trace(session):
     with pytest.raises(ValueError, match="already has a graph 'init'"):
         session.add_graph("init", product())
+    with pytest.raises(TypeError, match="id comes first, and is hashable"):
+        session.add_graph(("next", []), product())
     with Graph() as clash:
         clash.set_outputs(Variable("w", (4, 4)))
     with pytest.raises(ValueError, match=r"'w' as float32\[4, 4\], but .* float32\[8, 8\]"):
