@@ -69,3 +69,21 @@ print(len(scipy.linalg.cython_blas.__pyx_capi__) > 100, scipy.linalg.det(2 * np.
 print(numba.njit(lambda x: (x @ x).sum())(np.ones((2, 2))))
 """
     assert python(CHECK + later).split()[:3] == ["True", "4.0", "8.0"]
+
+
+def test_scipy_is_whole_if_its_import_overlaps_the_loading_of_blas():
+    overlapping = """
+import sys
+from importlib.machinery import ExtensionFileLoader as Loader
+from simparallel.host import scipy_blas
+
+def as_another_thread_would(self, module, run=Loader.exec_module):
+    run(self, module)
+    if module.__name__.endswith("cython_blas"):
+        import scipy.linalg
+
+Loader.exec_module = as_another_thread_would
+scipy_blas.load()
+print(sys.modules["scipy.linalg"].cython_blas is scipy_blas.load())
+"""
+    assert python(overlapping).split() == ["True"]

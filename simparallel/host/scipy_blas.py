@@ -26,8 +26,10 @@ def load() -> ModuleType:
             with suppress(ImportError):
                 module = module_from_spec(spec)
                 spec.loader.exec_module(module)
-                if "scipy.linalg" not in sys.modules:
-                    # It enters itself there, and a later import would then skip its package.
+                # It enters itself in sys.modules, so an import would not bind it in its package.
+                if package := sys.modules.get("scipy.linalg"):  # which another thread has begun
+                    vars(package)["cython_blas"] = module
+                else:
                     sys.modules.pop(_NAME, None)
                 return module
     return importlib.import_module(_NAME)
