@@ -107,29 +107,34 @@ class Operator:
     # magnitude(inputs, outputs) gives each element's sum of absolute terms, with which rounding
     # scales. It is needed where terms cancel, unless the operator is `linear`.
     magnitude: ClassVar[Any] = None
+    # Its fields.
+    _names: ClassVar[tuple[str, ...]] = ()
 
     def __init_subclass__(cls) -> None:
         if any("ClassVar" not in str(kind) for kind in inspect.get_annotations(cls).values()):
-            # Generating `==`, `hash` and `repr` for each class would slow the import by a fifth.
+            # Generating `==`, `hash` and `repr` for each class would slow the import.
             dataclasses.dataclass(frozen=True, eq=False, repr=False)(cls)
+            cls._names = tuple([field.name for field in dataclasses.fields(cls)])
         if not cls.__name__.startswith("_"):
             REGISTRY[cls.__name__] = cls
 
-    def _fields(self) -> tuple[tuple[str, Any], ...]:
-        return tuple([(x.name, getattr(self, x.name)) for x in dataclasses.fields(self)])
+    def _values(self) -> tuple[Any, ...]:
+        return tuple([getattr(self, name) for name in self._names])
 
     def __eq__(self, other: object) -> bool:
-        return type(other) is type(self) and other._fields() == self._fields()
+        if type(other) is not type(self):
+            return NotImplemented
+        return other._values() == self._values()
 
     if TYPE_CHECKING:  # or mypy takes the classes themselves for unhashable
         __hash__: ClassVar[Any]
     else:
 
         def __hash__(self) -> int:
-            return hash(self._fields())
+            return hash(self._values())
 
     def __repr__(self) -> str:
-        fields = ", ".join(f"{name}={value!r}" for name, value in self._fields())
+        fields = ", ".join(f"{name}={value!r}" for name, value in zip(self._names, self._values()))
         return f"{type(self).__qualname__}({fields})"
 
     def __post_init__(self) -> None:
