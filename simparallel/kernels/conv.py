@@ -1,7 +1,7 @@
 """Convolution and its two gradients, as `tiles` of im2col and matrix products.
 
-Python walks the tiles; only the copying and the products are compiled. Large windows that move down
-one row at a time go to `shifted` instead.
+Python walks the tiles; only the copying and the products are compiled. A large convolution goes to
+`shifted` instead, if its window has several rows and moves down one at a time.
 """
 
 from __future__ import annotations

@@ -25,7 +25,7 @@ _OPTIONS: dict[str, Any] = {
     "fastmath": {"reassoc", "contract"},
     "error_model": "numpy",
     "no_cfunc_wrapper": True,
-    # Kernels allocate nothing, so they need reference counts only for the slices that `at` makes.
+    # Kernels allocate nothing, so they need reference counts only where a helper returns a slice.
     "_nrt": CHECKED,
 }
 # The `picks` of a kernel that is called for one rank.

@@ -114,7 +114,7 @@ def _from(data: Array, offset: int) -> Array:
 
 @overload(_from, strict=False, jit_options={"no_cfunc_wrapper": True, "_nrt": True})
 def _from_compiled(data: Any, offset: Any) -> Callable[..., Any]:
-    """A pointer compiles faster than a slice, but Numba has none to booleans."""
+    """A pointer compiles faster than a slice, which needs `_nrt`, but booleans have none."""
     return _from if data.dtype == types.boolean else lambda data, offset: at(data, offset)
 
 

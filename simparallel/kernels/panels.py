@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from simparallel.host.buffers import aligned
+from simparallel.host.buffers import aligned, frozen
 from simparallel.kernels import blas, registers
 from simparallel.kernels.jit import Array, at, helper, kernel
 from simparallel.kernels.registers import ROW_BYTES, ROWS
@@ -60,9 +60,13 @@ def product(a: Array, b: Array, c: Array, form: Form) -> None:
 
 
 def _gains(m: int, n: int, k: int) -> bool:
-    if m * n * k < LEAST[3] or m < LEAST[0] or n < LEAST[1] or k < LEAST[2]:
-        return False
-    return min(m, n) <= THIN and registers.suffice()
+    return repays(m, n, k, LEAST) and min(m, n) <= THIN
+
+
+def repays(m: int, n: int, k: int, least: Form) -> bool:
+    """Whether a product of these sizes is as large as `least`, and the processor suits it."""
+    rows, columns, terms, work = least
+    return m * n * k >= work and m >= rows and n >= columns and k >= terms and registers.suffice()
 
 
 def _strided(a: Array, b: Array, c: Array, form: Form) -> None:
@@ -75,16 +79,17 @@ def _strided(a: Array, b: Array, c: Array, form: Form) -> None:
 def multiply(a: Left, b: Right, c: Array, lead: int, adding: bool) -> None:
     """Row i of the product goes to `c[i * lead:]`. b says how many terms it has: at least 1."""
     width, terms = ROW_BYTES // c.itemsize, len(b.terms)
-    count = min(BLOCK[0], math.ceil(b.columns / width))
-    depth = math.ceil(terms / math.ceil(terms / min(BLOCK[1], BLOCK[2] // count)))
+    most_panels, most_each, most_in_all = BLOCK
+    count = min(most_panels, math.ceil(b.columns / width))
+    depth = math.ceil(terms / math.ceil(terms / min(most_each, most_in_all // count)))
     panels = aligned((count + 1, depth, width), c.dtype)
-    _by_panels(*a, *b, c, lead, int(adding), panels, steps(depth, width))
+    _by_panels(*a, *b, c, lead, adding, panels, steps(depth, width))
 
 
 @lru_cache(maxsize=256)
 def steps(count: int, step: int) -> Array:
     """The offsets of so many things that lie `step` apart."""
-    return np.arange(count) * step
+    return frozen(np.arange(count) * step)
 
 
 @helper
@@ -109,7 +114,7 @@ def _by_panels(
     step: int,
     c: Array,
     lead: int,
-    adding: int,
+    adding: bool,
     panels: Array,
     panel_terms: Array,
 ) -> None:
@@ -119,7 +124,7 @@ def _by_panels(
     for start in range(0, n, count * width):
         stop = min(n, start + count * width)
         for first in range(0, len(b_terms), deepest):
-            depth = min(deepest, len(b_terms) - first)
+            depth, begun = min(deepest, len(b_terms) - first), int(adding or first > 0)
             if step == 1:
                 block = depth, stop - start, deepest, width
                 _pack(at(panels, 0), at(b, start), at(b_terms, first), block)
@@ -136,5 +141,5 @@ def _by_panels(
                     left, starts, terms = strip, at(rows, i % group), at(panel_terms, 0)
                 for j in range(start, stop, width):
                     panel, result = at(panels, (j - start) * deepest), at(c, i * lead + j)
-                    sizes = min(ROWS, m - i), min(width, stop - j), depth, lead, first + adding
+                    sizes = min(ROWS, m - i), min(width, stop - j), depth, lead, begun
                     registers.multiply(left, starts, terms, panel, result, sizes)

@@ -1,7 +1,7 @@
 """Small blocks of a matrix product, a copy and a transposition, held in vector registers.
 
 LLVM would not keep a whole block in registers by itself, so these emit its vector instructions.
-Each has a twin of plain loops, which runs when indices are checked.
+Each has a twin of plain loops, which runs when indices are checked, and sums in float64.
 """
 
 from __future__ import annotations

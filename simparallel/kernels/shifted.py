@@ -12,6 +12,7 @@ from functools import lru_cache
 
 import numpy as np
 
+from simparallel.host.buffers import frozen
 from simparallel.kernels import panels, registers, tiles
 from simparallel.kernels.im2col import Operand
 from simparallel.kernels.jit import Array, at, kernel
@@ -78,19 +79,17 @@ def _gains(x: Array, w: Shape, y: Array, geometry: Shape) -> bool:
     outputs, inputs, tall, across = w
     if not (geometry[0] == 1 and tall > 1 and inputs == x.shape[1] and x.size):
         return False
-    terms = inputs * tall * across
-    sizes = outputs, y.size // outputs, terms, y.size * terms
-    return all(size >= least for size, least in zip(sizes, LEAST)) and registers.suffice()
+    return panels.repays(outputs, y.size // outputs, inputs * tall * across, LEAST)
 
 
 @lru_cache(maxsize=256)
 def _filter_offsets(w: Shape, mirrored: bool) -> tuple[Array, Array]:
     """Where each output's weights start, and where each input's taps lie from there."""
     taps = np.arange(w[2] * w[3])
-    first, second = np.arange(w[0]) * w[1] * taps.size, np.arange(w[1]) * taps.size
+    first, second = steps(w[0], w[1] * taps.size), steps(w[1], taps.size)
     if mirrored:
-        return second, np.add.outer(first, taps[::-1]).ravel()
-    return first, np.add.outer(second, taps).ravel()
+        return second, frozen(np.add.outer(first, taps[::-1]).ravel())
+    return first, frozen(np.add.outer(second, taps).ravel())
 
 
 @kernel

@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from simparallel.host.buffers import frozen
 from simparallel.kernels.im2col import Matrix, Sweep
 from simparallel.kernels.jit import Array
 
@@ -86,7 +87,7 @@ def _tiling(
                 offsets = None
                 if shifted:
                     c, i, j = np.indices((channels, tall, across)).reshape(3, -1)
-                    offsets = (c * across + j) * columns.lead + i * geometry[2] * line
+                    offsets = frozen((c * across + j) * columns.lead + i * geometry[2] * line)
                 slabs.append(Slab(columns, filters, skipped * taps, channels * taps, offsets))
                 x_scratch = max(x_scratch, channels * size)
             results, opens = (
