@@ -15,6 +15,9 @@ from simparallel import Plan
 from simparallel.host import threads
 from simparallel.planner.program import Compute, Transfer
 
+# A shared machine can be at half its speed for seconds on end, so each rate is sought this long.
+_PROBING = 15.0
+
 
 class Machine(NamedTuple):
     """The rates of all cores together, per second. `bytes` counts both reads and writes."""
@@ -30,7 +33,10 @@ def machine() -> Machine:
 
     def best(action: Any, operands: list[Any]) -> float:
         with ThreadPoolExecutor(cores) as pool, threads.single_threaded_blas:
-            return min(seconds(lambda: list(pool.map(action, operands))) for _ in range(12))
+            times: list[float] = []
+            while sum(times) < _PROBING:
+                times.append(seconds(lambda: list(pool.map(action, operands))))
+            return min(times)
 
     size, length = 1024, 1 << 25
     squares = [np.ones((2, size, size), np.float32) for _ in range(cores)]
