@@ -157,27 +157,32 @@ def _multiply_by_index(a: Array, rows: Array, terms: Array, b: Array, c: Array, 
 multiply: Any = helper(_multiply_by_index) if CHECKED else _multiply
 
 
-@intrinsic
-def _copy_row(
-    typing: Any, target: Any, source: Any, wide: Any, ahead: Any
-) -> tuple[Any, Any] | None:
-    if target != source or not isinstance(target, types.CPointer):
-        return None
+def _copying(emit: Callable[..., None], lanes: int = 0) -> Any:
+    """An intrinsic of a target, a source and two integers, which `emit` takes after `_Vectors`."""
 
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        into, origin, count, further = arguments
-        vectors = _Vectors(context, builder, target.dtype)
+    def typer(typing: Any, target: Any, source: Any, first: Any, second: Any) -> Any:
+        if target != source or not isinstance(target, types.CPointer):
+            return None
 
-        def copy(columns: list[Any], mask: Any) -> None:
-            for j in columns:
-                place = builder.gep(origin, [j])
-                vectors.prefetch(builder.gep(place, [further]))
-                vectors.store(vectors.load(place, mask), builder.gep(into, [j]), mask)
+        def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+            emit(_Vectors(context, builder, target.dtype, lanes), *arguments)
+            return context.get_dummy_value()
 
-        vectors.across(count, copy)
-        return context.get_dummy_value()
+        return types.void(target, source, types.intp, types.intp), generate
 
-    return types.void(target, source, types.intp, types.intp), generate
+    return intrinsic(typer)
+
+
+def _emit_row(vectors: _Vectors, target: Any, source: Any, wide: Any, ahead: Any) -> None:
+    move = vectors.builder.gep
+
+    def copy(columns: list[Any], mask: Any) -> None:
+        for j in columns:
+            place = move(source, [j])
+            vectors.prefetch(move(place, [ahead]))
+            vectors.store(vectors.load(place, mask), move(target, [j]), mask)
+
+    vectors.across(wide, copy)
 
 
 def _copy_row_by_index(target: Array, source: Array, wide: int, ahead: int) -> None:
@@ -187,34 +192,30 @@ def _copy_row_by_index(target: Array, source: Array, wide: int, ahead: int) -> N
 
 # copy_row(target, source, wide, ahead) copies at most ROW_BYTES. The elements that lie `ahead` of
 # the source are fetched into the cache meanwhile.
-copy_row: Any = helper(_copy_row_by_index) if CHECKED else _copy_row
+copy_row: Any = helper(_copy_row_by_index) if CHECKED else _copying(_emit_row)
 
 
-@intrinsic
-def _transpose_square(
-    typing: Any, target: Any, target_lead: Any, source: Any, source_lead: Any
-) -> tuple[Any, Any] | None:
-    if target != source or not isinstance(target, types.CPointer):
-        return None
+def _emit_square(
+    vectors: _Vectors, target: Any, source: Any, target_lead: Any, source_lead: Any
+) -> None:
+    builder, half = vectors.builder, _SIDE // 2
 
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        def rows(start: Any, lead: Any) -> list[Any]:
-            return [builder.gep(start, [builder.mul(lead, lead.type(i))]) for i in range(_SIDE)]
+    def rows(start: Any, lead: Any) -> list[Any]:
+        return [builder.gep(start, [builder.mul(lead, lead.type(i))]) for i in range(_SIDE)]
 
-        vectors, half = _Vectors(context, builder, target.dtype, _SIDE), _SIDE // 2
-        held = [vectors.load(start) for start in rows(*arguments[2:])]
-        zipped = [lane + side for lane in range(_SIDE) for side in (0, _SIDE)]
-        for _ in range(_SIDE.bit_length() - 1):
-            held = [
-                vectors.pick(held[i], held[i + half], lanes)
-                for i in range(half)
-                for lanes in (zipped[:_SIDE], zipped[_SIDE:])
-            ]
-        for vector, start in zip(held, rows(*arguments[:2])):
-            vectors.store(vector, start)
-        return context.get_dummy_value()
+    held = [vectors.load(start) for start in rows(source, source_lead)]
+    zipped = [lane + side for lane in range(_SIDE) for side in (0, _SIDE)]
+    for _ in range(_SIDE.bit_length() - 1):
+        held = [
+            vectors.pick(held[i], held[i + half], lanes)
+            for i in range(half)
+            for lanes in (zipped[:_SIDE], zipped[_SIDE:])
+        ]
+    for vector, start in zip(held, rows(target, target_lead)):
+        vectors.store(vector, start)
 
-    return types.void(target, types.intp, source, types.intp), generate
+
+_transpose_square = _copying(_emit_square, _SIDE)
 
 
 @helper
@@ -229,7 +230,7 @@ def transpose(
                     # The last squares overlap the ones before them.
                     i, j = min(down, rows - _SIDE), min(across, columns - _SIDE)
                     place, square = at(target, j * target_lead + i), at(source, i * source_lead + j)
-                    _transpose_square(place, target_lead, square, source_lead)
+                    _transpose_square(place, square, target_lead, source_lead)
             return
     for i in range(rows):
         for j in range(columns):
