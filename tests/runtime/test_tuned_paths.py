@@ -90,7 +90,8 @@ def test_generated_products_match_the_reference_in_panels(monkeypatch, name, dty
     monkeypatch.setattr(registers, "suffice", lambda: True)
     campaign = Campaign(0, (name,), dtype=dtype, options={"precision": "native"})
     assert not campaign.run(range(60)).failures
-    assert {form[:2] for form in forms} >= {(0, 0), (0, 1), (1, 0)}
+    both = {(1, 1)} if name == "MatMul" else set()
+    assert {form[:2] for form in forms} == {(0, 0), (0, 1), (1, 0)} | both
     assert len(forms) > 100
 
 
