@@ -7,11 +7,10 @@ from collections.abc import Callable
 from typing import Any
 
 from simparallel.checking import Report
-from simparallel.errors import Unsupported
 from simparallel.frontend import context, driver
 from simparallel.frontend.cell import Cell
 from simparallel.frontend.grad import differentiate, traced_call
-from simparallel.frontend.job import Job, as_input, flatten, is_data
+from simparallel.frontend.job import Job, as_input, is_data, require_flat
 from simparallel.frontend.nn.layers import require_positive
 from simparallel.frontend.nn.optim import Optimizer
 from simparallel.frontend.state import state_of
@@ -131,11 +130,7 @@ def _job(
         raise TypeError(f"There is no option {name!r}. There are: {', '.join(sorted(_OPTIONS))}.")
     if input_grads not in (True, False):
         raise TypeError(f"input_grads must be True or False, not {input_grads!r}.")
-    for index, item in enumerate(inputs):
-        if not is_data(item) and any(map(is_data, flatten(item))):
-            raise Unsupported(
-                f"Input {index} is a {type(item).__name__} of tensors. Pass each as its own input."
-            )
+    require_flat(inputs)
 
     def step(*args: Any) -> Any:
         tracer = active()

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from simparallel.errors import Unsupported
 from simparallel.frontend.parameter import Parameter
 from simparallel.frontend.tensor import Tensor
 from simparallel.frontend.tracer import Known, Tracer
@@ -75,6 +76,15 @@ class Job:
 def is_data(item: Any) -> bool:
     """Whether an input is a tensor, and not something that the function takes as it is."""
     return isinstance(item, (Tensor, np.ndarray)) and not isinstance(item, Parameter)
+
+
+def require_flat(inputs: Sequence[Any]) -> None:
+    """Refuse tensors inside tuples, lists and dicts, which would not count as inputs."""
+    for index, item in enumerate(inputs):
+        if not is_data(item) and any(map(is_data, flatten(item))):
+            raise Unsupported(
+                f"Input {index} is a {type(item).__name__} of tensors. Pass each as its own input."
+            )
 
 
 def as_input(item: Any) -> Any:

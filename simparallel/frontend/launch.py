@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from simparallel.errors import StrategyError, Unsupported, missing_name
+from simparallel.errors import StrategyError, missing_name
 from simparallel.frontend import context, inspection
 from simparallel.frontend.driver import Driver
-from simparallel.frontend.job import Job, as_input, flatten, is_data, load, map_nested
+from simparallel.frontend.job import Job, as_input, is_data, load, map_nested, require_flat
 from simparallel.frontend.tensor import Tensor
 from simparallel.planner import Plan, Settings
 from simparallel.planner.rulebook import wiring
@@ -43,12 +43,7 @@ def global_batch(inputs: Sequence[Any], settings: Settings) -> tuple[Any, ...]:
     data = [index for index, item in enumerate(items) if is_data(item)]
     if strategy == "full_batch" or settings.devices == 1:
         return tuple(items)
-    for index, item in enumerate(items):
-        if index not in data and any(map(is_data, flatten(item))):
-            raise Unsupported(
-                f"Input {index} is a {type(item).__name__} of tensors, which cannot be one rank's "
-                "batch. Pass each as its own input."
-            )
+    require_flat(items)
     if isinstance(strategy, str) or not settings.partitions:
         strategy = [(settings.stage_devices, *[1] * items[i].ndim)[: items[i].ndim] for i in data]
     if [len(counts) for counts in strategy] != [items[i].ndim for i in data]:

@@ -1,7 +1,8 @@
 """Thin matrix products, in `registers`.
 
 b is copied, a block at a time, into narrow panels that stay in the core's cache. a is read where it
-lies. gemm copies both and clears the result, which a thin product has too little work to repay.
+lies, unless it is transposed. gemm copies both and clears the result, which a thin product has too
+little work to repay.
 """
 
 from __future__ import annotations
@@ -81,9 +82,14 @@ def multiply(a: Left, b: Right, c: Array, lead: int, adding: bool) -> None:
     width, terms = ROW_BYTES // c.itemsize, len(b.terms)
     most_panels, most_each, most_in_all = BLOCK
     count = min(most_panels, math.ceil(b.columns / width))
-    depth = math.ceil(terms / math.ceil(terms / min(most_each, most_in_all // count)))
+    depth = even_length(terms, min(most_each, most_in_all // count))
     panels = aligned((count + 1, depth, width), c.dtype)
     _by_panels(*a, *b, c, lead, adding, panels, steps(depth, width))
+
+
+def even_length(size: int, most: int) -> int:
+    """The length of nearly equal parts of `size`, as few as have at most `most` each, or 1."""
+    return math.ceil(size / math.ceil(size / max(most, 1)))
 
 
 @lru_cache(maxsize=256)

@@ -6,24 +6,22 @@ Each has a twin of plain loops, which runs when indices are checked, and sums in
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
-from llvmlite import ir
 from numba.core import cgutils, config, types
 from numba.core.registry import cpu_target
 from numba.extending import intrinsic
 
 from simparallel.kernels.jit import CHECKED, Array, at, helper
+from simparallel.kernels.vectors import BYTES, Vectors
 
-# A block of a product has this many rows, of this many vectors, of this many bytes. That takes 29
-# of the 32 registers of AVX-512.
-ROWS, _VECTORS, _BYTES = 6, 4, 64
-ROW_BYTES = _VECTORS * _BYTES
+# A block of a product has this many rows, of this many vectors: 29 of AVX-512's 32 registers.
+ROWS, _VECTORS = 6, 4
+ROW_BYTES = _VECTORS * BYTES
 # The side of a block that is transposed.
 _SIDE = 8
-_INDEX = ir.IntType(32)
 
 
 @cache
@@ -33,60 +31,14 @@ def suffice() -> bool:
     return "+avx512f" in features.split(",") and not config.DISABLE_JIT
 
 
-class _Vectors:
-    """Emits operations on vectors of `lanes` floats, which need not be aligned."""
-
-    def __init__(self, context: Any, builder: Any, dtype: Any, lanes: int = 0) -> None:
-        self.builder, self.size = builder, dtype.bitwidth // 8
-        self.lanes = lanes = lanes or _BYTES // self.size
-        self.type = ir.VectorType(context.get_data_type(dtype), lanes)
-        self.zero, self.name = ir.Constant(self.type, None), f"v{lanes}f{dtype.bitwidth}"
-
-    def call(self, name: str, result: Any, *arguments: Any) -> Any:
-        prototype = ir.FunctionType(result, [argument.type for argument in arguments])
-        function = cgutils.get_or_insert_function(self.builder.module, prototype, f"llvm.{name}")
-        return self.builder.call(function, arguments)
-
-    def load(self, start: Any, mask: Any = None) -> Any:
-        place = self.builder.bitcast(start, self.type.as_pointer())
-        if mask is None:
-            return self.builder.load(place, align=self.size)
-        name = f"masked.load.{self.name}.p0"
-        return self.call(name, self.type, place, _INDEX(self.size), mask, self.zero)
-
-    def store(self, vector: Any, start: Any, mask: Any = None) -> None:
-        place = self.builder.bitcast(start, self.type.as_pointer())
-        if mask is None:
-            self.builder.store(vector, place, align=self.size)
-        else:
-            name = f"masked.store.{self.name}.p0"
-            self.call(name, ir.VoidType(), vector, place, _INDEX(self.size), mask)
-
-    def prefetch(self, start: Any) -> None:
-        """Into the core's second cache. It cannot fault."""
-        place = self.builder.bitcast(start, cgutils.voidptr_t)
-        self.call("prefetch.p0", ir.VoidType(), place, _INDEX(0), _INDEX(2), _INDEX(1))
-
-    def across(self, wide: Any, emit: Callable[[list[Any], Any], None]) -> None:
-        """Cover a row: `emit(columns, mask)` for all its vectors if it is full, else for each."""
-        builder, index, lanes = self.builder, wide.type, self.lanes
-        with builder.if_else(builder.icmp_signed("==", wide, index(_VECTORS * lanes))) as cases:
-            with cases[0]:
-                emit([index(v * lanes) for v in range(_VECTORS)], None)
-            with cases[1], cgutils.for_range_slice(builder, index(0), wide, index(lanes)) as (j, _):
-                limit = self.spread(builder.trunc(builder.sub(wide, j), _INDEX))
-                emit([j], builder.icmp_signed("<", self.indices(range(lanes)), limit))
-
-    def pick(self, first: Any, second: Any, lanes: Sequence[int]) -> Any:
-        return self.builder.shuffle_vector(first, second, self.indices(lanes))
-
-    def indices(self, lanes: Sequence[int]) -> Any:
-        return ir.Constant(ir.VectorType(_INDEX, self.lanes), list(lanes))
-
-    def spread(self, number: Any) -> Any:
-        empty = ir.Constant(ir.VectorType(number.type, self.lanes), None)
-        first = self.builder.insert_element(empty, number, _INDEX(0))
-        return self.pick(first, empty, [0] * self.lanes)
+def _across(vectors: Vectors, wide: Any, emit: Callable[[list[Any], Any], None]) -> None:
+    """Cover a row: `emit(columns, mask)` for all its vectors if it is full, else for each."""
+    builder, index, lanes = vectors.builder, wide.type, vectors.lanes
+    with builder.if_else(builder.icmp_signed("==", wide, index(_VECTORS * lanes))) as cases:
+        with cases[0]:
+            emit([index(v * lanes) for v in range(_VECTORS)], None)
+        with cases[1], cgutils.for_range_slice(builder, index(0), wide, index(lanes)) as (j, _):
+            emit([j], vectors.first(builder.sub(wide, j)))
 
 
 @intrinsic
@@ -99,11 +51,11 @@ def _multiply(
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         left, row_table, left_table, right, result, numbers = arguments
         tall, wide, depth, lead, adding = cgutils.unpack_tuple(builder, numbers)
-        vectors = _Vectors(context, builder, c.dtype)
+        vectors = Vectors(context, builder, c.dtype)
         index, lanes = tall.type, vectors.lanes
 
         def move(start: Any, offset: Any) -> Any:
-            return builder.gep(start, [index(offset) if isinstance(offset, int) else offset])
+            return builder.gep(start, [offset])
 
         # Rows that are lacking repeat row 0, and are not stored.
         present = [builder.icmp_signed("<", index(i), tall) for i in range(ROWS)]
@@ -135,7 +87,7 @@ def _multiply(
                     for j, total in zip(columns, row):
                         vectors.store(builder.load(total), move(end, j), mask)
 
-        vectors.across(wide, block)
+        _across(vectors, wide, block)
         return context.get_dummy_value()
 
     return types.void(a, rows, terms, b, c, types.UniTuple(types.intp, 5)), generate
@@ -158,14 +110,14 @@ multiply: Any = helper(_multiply_by_index) if CHECKED else _multiply
 
 
 def _copying(emit: Callable[..., None], lanes: int = 0) -> Any:
-    """An intrinsic of a target, a source and two integers, which `emit` takes after `_Vectors`."""
+    """An intrinsic of a target, a source and two integers, which `emit` takes after `Vectors`."""
 
     def typer(typing: Any, target: Any, source: Any, first: Any, second: Any) -> Any:
         if target != source or not isinstance(target, types.CPointer):
             return None
 
         def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-            emit(_Vectors(context, builder, target.dtype, lanes), *arguments)
+            emit(Vectors(context, builder, target.dtype, lanes), *arguments)
             return context.get_dummy_value()
 
         return types.void(target, source, types.intp, types.intp), generate
@@ -173,7 +125,7 @@ def _copying(emit: Callable[..., None], lanes: int = 0) -> Any:
     return intrinsic(typer)
 
 
-def _emit_row(vectors: _Vectors, target: Any, source: Any, wide: Any, ahead: Any) -> None:
+def _emit_row(vectors: Vectors, target: Any, source: Any, wide: Any, ahead: Any) -> None:
     move = vectors.builder.gep
 
     def copy(columns: list[Any], mask: Any) -> None:
@@ -182,7 +134,7 @@ def _emit_row(vectors: _Vectors, target: Any, source: Any, wide: Any, ahead: Any
             vectors.prefetch(move(place, [ahead]))
             vectors.store(vectors.load(place, mask), move(target, [j]), mask)
 
-    vectors.across(wide, copy)
+    _across(vectors, wide, copy)
 
 
 def _copy_row_by_index(target: Array, source: Array, wide: int, ahead: int) -> None:
@@ -196,7 +148,7 @@ copy_row: Any = helper(_copy_row_by_index) if CHECKED else _copying(_emit_row)
 
 
 def _emit_square(
-    vectors: _Vectors, target: Any, source: Any, target_lead: Any, source_lead: Any
+    vectors: Vectors, target: Any, source: Any, target_lead: Any, source_lead: Any
 ) -> None:
     builder, half = vectors.builder, _SIDE // 2
 

@@ -6,14 +6,13 @@ These use whole vectors only: the last one overlaps the one before it.
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
-from llvmlite import ir
 from numba.core import cgutils, types
 from numba.extending import intrinsic
 
 from simparallel.kernels.jit import CHECKED, Array, helper
+from simparallel.kernels.vectors import Vectors
 
 _LANES = (8, 4, 1)
 
@@ -25,8 +24,24 @@ def inside(shift: int, stride: int, size: int, count: int) -> tuple[int, int]:
     return low, max(low, min(count, (size - 1 - shift) // stride + 1))
 
 
-def _vectorised(combine: Callable[[Any, Callable[[], Any], Callable[[], Any]], Any]) -> Any:
-    """(target, source, count), where `combine(builder, old, new)` makes each vector to store."""
+def _emit(vectors: Vectors, target: Any, source: Any, count: Any, adding: bool) -> None:
+    """A run of at least one vector."""
+    builder, step = vectors.builder, count.type(vectors.lanes)
+
+    def result(index: Any) -> Any:
+        new = vectors.load(builder.gep(source, [index]))
+        return builder.fadd(vectors.load(builder.gep(target, [index])), new) if adding else new
+
+    last = builder.sub(count, step)
+    # Read first, because the loop overwrites the elements that it shares.
+    tail = result(last)
+    with cgutils.for_range_slice(builder, count.type(0), last, step) as (index, _):
+        vectors.store(result(index), builder.gep(target, [index]))
+    vectors.store(tail, builder.gep(target, [last]))
+
+
+def _vectorised(adding: bool) -> Any:
+    """An intrinsic of (target, source, count), which uses the widest vectors that fit."""
 
     def typer(typing: Any, target: Any, source: Any, count: Any) -> tuple[Any, Any] | None:
         if target != source or not isinstance(target, types.CPointer):
@@ -34,29 +49,11 @@ def _vectorised(combine: Callable[[Any, Callable[[], Any], Callable[[], Any]], A
 
         def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
             into, origin, length = arguments
-            element, size = context.get_data_type(target.dtype), target.dtype.bitwidth // 8
             done = builder.append_basic_block("done")
             for lanes in _LANES:
-                vector = ir.VectorType(element, lanes)
-
-                def place(start: Any, index: Any, vector: Any = vector) -> Any:
-                    return builder.bitcast(builder.gep(start, [index]), vector.as_pointer())
-
-                def result(index: Any) -> Any:
-                    return combine(
-                        builder,
-                        lambda: builder.load(place(into, index), align=size),
-                        lambda: builder.load(place(origin, index), align=size),
-                    )
-
-                step = length.type(lanes)
-                with builder.if_then(builder.icmp_signed(">=", length, step)):
-                    last = builder.sub(length, step)
-                    # Read first, because the loop overwrites the elements that it shares.
-                    tail = result(last)
-                    with cgutils.for_range_slice(builder, length.type(0), last, step) as (index, _):
-                        builder.store(result(index), place(into, index), align=size)
-                    builder.store(tail, place(into, last), align=size)
+                with builder.if_then(builder.icmp_signed(">=", length, length.type(lanes))):
+                    vectors = Vectors(context, builder, target.dtype, lanes)
+                    _emit(vectors, into, origin, length, adding)
                     builder.branch(done)
             builder.branch(done)
             builder.position_at_end(done)
@@ -78,5 +75,5 @@ def _add(target: Array, source: Array, count: int) -> None:
 
 
 # Both take (target, source, count), from `at`. The two runs must not overlap.
-copy: Any = helper(_copy) if CHECKED else _vectorised(lambda _, old, new: new())
-add: Any = helper(_add) if CHECKED else _vectorised(lambda b, old, new: b.fadd(old(), new()))
+copy: Any = helper(_copy) if CHECKED else _vectorised(adding=False)
+add: Any = helper(_add) if CHECKED else _vectorised(adding=True)

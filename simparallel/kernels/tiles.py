@@ -10,7 +10,6 @@ it stays in the core's cache.
 
 from __future__ import annotations
 
-import math
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -19,6 +18,7 @@ import numpy as np
 from simparallel.host.buffers import frozen
 from simparallel.kernels.im2col import Matrix, Sweep
 from simparallel.kernels.jit import Array
+from simparallel.kernels.panels import even_length
 
 Shape = tuple[int, ...]
 # Positions per tile: enough to amortise reading the filter for each product.
@@ -84,19 +84,21 @@ def _tiling(
                 some, form = (x, held, group * inputs + skipped, channels), (y[3], copied, across)
                 columns = _planes(*some) if direct else _windows(*some, (*form, *geometry))
                 filters = Matrix((group * outputs * inputs + skipped) * taps, inputs * taps)
-                offsets = None
-                if shifted:
-                    c, i, j = np.indices((channels, tall, across)).reshape(3, -1)
-                    offsets = frozen((c * across + j) * columns.lead + i * geometry[2] * line)
+                window, down = (channels, tall, across), geometry[2] * line
+                offsets = _shifts(window, columns.lead, down) if shifted else None
                 slabs.append(Slab(columns, filters, skipped * taps, channels * taps, offsets))
                 x_scratch = max(x_scratch, channels * size)
-            results, opens = (
-                _planes(y, span, group * outputs, outputs),
-                span.image == span.first == 0,
-            )
+            results = _planes(y, span, group * outputs, outputs)
+            opens = span.image == span.first == 0
             y_scratch = max(y_scratch, outputs * results.lead if results.sweep else 0)
             tiles.append(Tile(results, outputs, span.rows * line, opens, slabs))
     return Tiling(tiles, x_scratch, y_scratch, pointwise)
+
+
+def _shifts(window: Shape, lead: int, down: int) -> Array:
+    """Where each tap of each channel lies in a shifted matrix: `down` further for each row."""
+    channel, row, column = np.indices(window).reshape(3, -1)
+    return frozen((channel * window[2] + column) * lead + row * down)
 
 
 def _spans(shape: Shape, most: int) -> list[_Span]:
@@ -106,8 +108,8 @@ def _spans(shape: Shape, most: int) -> list[_Span]:
 
 
 def _parts(size: int, most: int) -> list[tuple[int, int]]:
-    """The (start, length) of nearly equal parts, as few as have at most `most` each, or 1."""
-    step = math.ceil(size / math.ceil(size / max(most, 1)))
+    """The (start, length) of each part of `even_length`."""
+    step = even_length(size, most)
     return [(start, min(step, size - start)) for start in range(0, size, step)]
 
 
