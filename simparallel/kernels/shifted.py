@@ -21,6 +21,8 @@ from simparallel.kernels.tiles import Shape
 
 # It gains from so many outputs, positions, terms and multiply-adds on.
 LEAST = 16, 64, 48, 3 << 20
+# The input gradient unfolds dy. If that has more channels than dx, it gains from so many of dx on.
+WIDENING = 64
 
 
 def forward(x: Array, w: Array, y: Array, geometry: Shape) -> bool:
@@ -33,7 +35,7 @@ def input_gradient(dy: Array, w: Array, dx: Array, geometry: Shape) -> bool:
     reach = [(taps - 1) * dilation for taps, dilation in zip(w.shape[2:], moves[2:])]
     return bool(
         moves[1] == 1
-        and dx.shape[1] == w.shape[1]
+        and dx.shape[1] == w.shape[1] >= min(len(w), WIDENING)
         and _correlate(dy, w, dx, (*moves, reach[0] - top, reach[1] - left), mirrored=True)
         # Such a weight shows in the result too, which may be smaller.
         and np.isfinite(min(w, dx, key=np.size)).all()

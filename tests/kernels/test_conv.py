@@ -79,7 +79,7 @@ def shifting():
     """Shifted products on any processor and at any size. Gives a record of them."""
     with (
         ANY_PROCESSOR,
-        mock.patch.object(shifted, "LEAST", (1, 1, 1, 1)),
+        mock.patch.multiple(shifted, LEAST=(1, 1, 1, 1), WIDENING=1),
         mock.patch.object(panels, "multiply", wraps=panels.multiply) as products,
     ):
         yield products

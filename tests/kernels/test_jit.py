@@ -68,6 +68,7 @@ x, w = rng.normal(size=(3, 3, 4, 19)), rng.normal(size=(2, 3, 3, 3))
 print(sp.check(net, x, w, devices=6, rules="any").verdict)
 
 panels.LEAST = shifted.LEAST = 1, 1, 1, 1
+shifted.WIDENING = 1
 registers.suffice = lambda: True
 print(sp.check(net, x, w, devices=6, rules="any").verdict)
 product = ops.MatMul().shard(((1, 1), (1, 2)))

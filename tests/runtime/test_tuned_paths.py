@@ -71,6 +71,7 @@ def test_generated_convolutions_match_the_reference_as_shifted_products(monkeypa
     taken, forward = [], shifted.forward
     monkeypatch.setattr(shifted, "forward", lambda *x: taken.append(forward(*x)) or taken[-1])
     monkeypatch.setattr(shifted, "LEAST", (1, 1, 1, 1))
+    monkeypatch.setattr(shifted, "WIDENING", 1)
     monkeypatch.setattr(tiles, "TILE", 40)
     monkeypatch.setattr(tiles, "SLAB", 2000)
     monkeypatch.setattr(registers, "suffice", lambda: True)
