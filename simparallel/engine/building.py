@@ -57,8 +57,9 @@ class Graph:
         if kind is None:
             graph = self._tracer.graph
             graph.results[:0] = [ir.Result("output", *pair) for pair in enumerate(self._outputs)]
-            _require_variables(graph)
+            nodes = graph.nodes
             graph.finish()
+            _require_variables(nodes, graph)
             _mark_phases(graph)
             self._state = "built"
 
@@ -88,13 +89,21 @@ def _is_update(node: ir.Node) -> bool:
     return 0 in node.op.writes and not node.op.follows
 
 
-def _require_variables(graph: ir.Graph) -> None:
-    """An update of anything else would be computed and then lost."""
+def _require_variables(nodes: list[ir.Node], graph: ir.Graph) -> None:
+    """A write to anything else would be lost. An assignment may still serve for its result."""
     held = {value for versions in graph.versions.values() for value in versions}
-    for node in filter(_is_update, graph.nodes):
-        for operand in node.op.writes:
-            if node.phase == "forward" and node.inputs[operand] not in held:
-                raise TypeError(f"{node} writes to its input {operand}, which must be a Variable.")
+    live = set(graph.nodes)
+    for node in nodes:
+        if (
+            node.phase == "forward"
+            and 0 in node.op.writes
+            and (_is_update(node) or node not in live)
+        ):
+            for operand, output in node.op.writes.items():
+                if node.outputs[output] not in held:
+                    raise TypeError(
+                        f"{node} writes to its input {operand}, which must be a Variable."
+                    )
 
 
 def _mark_phases(graph: ir.Graph) -> None:
@@ -163,10 +172,14 @@ def Assign(variable: Variable, value: Any) -> Tensor:
     _tracer("Assign")
     if not isinstance(variable, Parameter):
         raise TypeError(f"Assign writes to a Variable, not to a {type(variable).__name__}.")
-    if isinstance(value, Tensor | np.ndarray) and is_float(value.dtype) > is_float(variable.dtype):
+    if isinstance(value, Tensor | np.ndarray):
+        lossy = f"{value.dtype} values" if is_float(value.dtype) else ""
+    else:
+        lossy = str(value) if isinstance(value, float | np.floating) and value % 1 else ""
+    if lossy and not is_float(variable.dtype):
         raise TypeError(
-            f"Assign would truncate {value.dtype} values to fit {variable.name!r}, which is "
-            f"{variable.dtype}. Use ops.Cast if that is meant."
+            f"Assign would truncate {lossy} to fit {variable.name!r}, which is {variable.dtype}. "
+            "Use ops.Cast if that is meant."
         )
     written: Tensor = ops.Assign()(variable, value)
     return written

@@ -16,10 +16,11 @@ from simparallel.frontend import launch
 from simparallel.frontend.parameter import Parameter
 from simparallel.frontend.tensor import Tensor
 from simparallel.frontend.tracer import Tracer, active
-from simparallel.graph import Value
+from simparallel.graph.dtypes import FLOAT64
 from simparallel.graph.ir import show_site, user_site
 from simparallel.operators import Operator
 from simparallel.operators.pointwise import promoted
+from simparallel.operators.shape import Fill
 from simparallel.planner import given_layouts
 
 P = TypeVar("P", bound="Primitive")
@@ -136,8 +137,12 @@ class Primitive:
     def _apply(self, tracer: Tracer, op: Operator, args: tuple[Any, ...]) -> Any:
         graph = tracer.graph
         graph.site, first = user_site(), len(graph.nodes)
+        if op.writes:
+            args = self._with_targets(op, args)
         inputs: list[Any] = []
         for item in args:
+            if isinstance(item, float) and not op.promotes and any(map(_is_float64, args)):
+                item = Tensor._traced(Fill(FLOAT64, (), float(item))(), tracer)
             inputs.append(self._operand(tracer, op, len(inputs), item))
         graph.label, graph.attributes = self._label, {**self.attrs, **self._layouts}
         try:
@@ -147,11 +152,24 @@ class Primitive:
         outputs = found if isinstance(found, tuple) else (found,)
         if len(graph.nodes) > first and (node := graph.nodes[-1]).op is op:
             node.strategy, node.out_strategy = self.in_strategy, self.out_strategy
+        tensors = [Tensor._traced(value, tracer) for value in outputs[: op.visible]]
         for operand, output in op.writes.items():
             if isinstance(args[operand], Parameter):
                 graph.write(args[operand], outputs[output])
-        tensors = [Tensor._traced(value, tracer) for value in outputs[: op.visible]]
+                if output == 0:
+                    tensors[0]._written_to = args[operand]
         return tensors[0] if len(tensors) == 1 else tuple(tensors)
+
+    def _with_targets(self, op: Operator, args: tuple[Any, ...]) -> tuple[Any, ...]:
+        """Where the operator writes, the result of an earlier write stands for its parameter."""
+        items, targets = list(args), []
+        for index, item in enumerate(args):
+            if index in op.writes and isinstance(item, Tensor):
+                items[index] = item if item._written_to is None else item._written_to
+                targets.append(items[index])
+        if 0 in op.writes and any(x is items[0] and isinstance(x, Parameter) for x in targets[1:]):
+            raise ValueError(f"{self.name} would write {items[0].name!r} twice, as two inputs.")
+        return tuple(items)
 
     def _operand(self, tracer: Tracer, op: Operator, index: int, item: Any) -> Any:
         if isinstance(item, np.ndarray):
@@ -167,11 +185,15 @@ class Primitive:
             )
         if op.promotes:
             return item
-        value: Value = promoted([item])[0]
-        return value
+        return promoted([item])[0]
 
     def __repr__(self) -> str:
         return f"Prim[{self.name}]"
+
+
+def _is_float64(item: Any) -> bool:
+    """Whether it is a tensor beside which a Python float must not be rounded to float32."""
+    return isinstance(item, Tensor | np.ndarray) and item.dtype == FLOAT64
 
 
 def _field_names(op: Operator) -> list[str]:

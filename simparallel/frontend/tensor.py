@@ -73,6 +73,8 @@ class Tensor:
     _draw: Callable[[], Array] | None = None
     _value: Value | None = None
     _tracer: Tracer | None = None
+    # The parameter that an operator such as Assign wrote this result to.
+    _written_to: Tensor | None = None
     _random = False
 
     def __init__(

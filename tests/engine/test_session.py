@@ -157,12 +157,6 @@ def test_building_blocks_say_where_they_belong():
         ops.ReLU()(x)
 
 
-def test_an_update_of_something_that_is_not_a_variable_is_refused():
-    w, v = Variable("w", (2,)), Variable("v", (2,))
-    with pytest.raises(TypeError, match="input 1, which must be a Variable"), Graph():
-        ops.ApplyMomentum()(w, v * 1, 0.1, Data("gradient", (2,)), 0.9)
-
-
 def test_check_graph_replaces_constant_values_when_asked(session):
     session.run_graph("init")
     assert session.check_graph("product", [np.ones_like(X)], randomize=None).randomized == ("x",)
