@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 import simparallel as sp
+from simparallel.operators import REGISTRY
 
 pytest_plugins = ["pytester"]
 PEERS = Path(__file__).with_name("peers")
@@ -38,3 +39,11 @@ def clean_context():
     sp.parallel.reset_algo_parameters()
     sp.parallel.reset_cost_model_context()
     sp.set_seed(0)
+
+
+@pytest.fixture
+def forget_definitions():
+    before = dict(REGISTRY)
+    yield
+    REGISTRY.clear()
+    REGISTRY.update(before)

@@ -17,8 +17,13 @@ from simparallel.host.buffers import Array
 # gradient is wrong only if the first two steps agree with each other and none agrees with it.
 _STEPS = (1e-6, 1e-5, 1e-7)
 _CLOSE, _NOISE = 1e-6, 1e-14
+# A slope counts as measured if it is known to this share of its size.
+_SHARP = 1e-3
+# A tensor whose elements are typically larger than this is moved in proportion to them.
+_LARGE = 10.0
 
 Arrays = Mapping[Value, Array]
+_Verdict = tuple[str, tuple[float, float]]
 
 
 class _Function(NamedTuple):
@@ -29,8 +34,11 @@ class _Function(NamedTuple):
     gradients: Sequence[tuple[Value, Value]]
 
 
-def compare_with_differences(graph: Graph, seed: int = 0) -> bool:
-    """Raises Mismatch for a gradient that is not the derivative. False if there is no telling."""
+def compare_with_differences(graph: Graph, seed: int = 0) -> bool | None:
+    """Raises Mismatch for a gradient that is not the derivative.
+
+    False if differences cannot tell, and None if no gradient claims to be a derivative.
+    """
     nodes = [node for node in graph.nodes if node.phase != "update"]
     weights = [(x.value.like, x.value) for x in graph.leaves if x.kind == "upstream"]
     claimed = [
@@ -41,8 +49,8 @@ def compare_with_differences(graph: Graph, seed: int = 0) -> bool:
     forward = [node for node in nodes if node.phase == "forward"]
     adjoints = {node.adjoint.forward: node.adjoint for node in nodes if node.adjoint}
     # An input that by convention gets no gradient is held still. Other conventions have no judge.
-    if not weights or any(node.op.conventional and _departs(node) for node in forward):
-        return False
+    if not (weights and claimed) or any(x.op.conventional and _departs(x) for x in forward):
+        return None
     rng = np.random.default_rng([seed, 2])  # a stream that no data is drawn from
     values = {
         x.value: np.asarray(rng.standard_normal(x.value.shape))
@@ -100,15 +108,24 @@ def _parts(adjoints: Mapping[Node, Adjoint], values: Arrays) -> Iterator[tuple[N
             )
 
 
-def _judge(
-    function: _Function, values: Arrays, rng: np.random.Generator
-) -> tuple[str, tuple[float, float]]:
+def _judge(function: _Function, values: Arrays, rng: np.random.Generator) -> _Verdict:
     """The verdict on one random direction, with the claimed and the measured slope."""
     # It leads uphill, so that the slope's terms do not cancel and hide an error of scale.
     directions = {}
     for x, gradient in function.gradients:
         along, slope = rng.standard_normal(x.shape), values[gradient]
         directions[x] = np.where(slope * along < 0, -along, along)
+    typical = {x: float(np.abs(values[x]).mean()) for x in directions}
+    if large := {x: size * directions[x] for x, size in typical.items() if size > _LARGE}:
+        # Else a large input's gradient would hide behind the others, or in rounding.
+        found = _along(function, values, directions | large, max(typical.values()))
+        if found[0] != "unknown":
+            return found
+    return _along(function, values, directions, 1)
+
+
+def _along(function: _Function, values: Arrays, directions: Arrays, reach: float) -> _Verdict:
+    """`reach` is the typical size of the longest of the directions' elements."""
     terms = [values[gradient] * directions[x] for x, gradient in function.gradients]
     claimed = float(sum([term.sum() for term in terms]))
     size = float(sum([np.abs(term).sum() for term in terms]))
@@ -130,20 +147,26 @@ def _judge(
         changes = [moved.get(x, values[x]) - values[x] for x, _ in function.upstream]
         return float(sum([(change * weight).sum() for change, weight in zip(changes, weights)]))
 
-    slopes, bends = [], []
+    slopes, bends, agrees = [], [], False
     for step in _STEPS:
         right, left = rise(step) / step, -rise(-step) / step
         slopes.append((right + left) / 2)
         bends.append(right - left)
-        if abs(slopes[-1] - claimed) <= _CLOSE * size + _NOISE * height / step:
-            return "right", (claimed, slopes[-1])
+        allowed = _CLOSE * size + _NOISE * height / step
+        if abs(slopes[-1] - claimed) <= allowed:
+            if allowed <= _SHARP * size or slopes[-1] == size == 0:
+                return "right", (claimed, slopes[-1])
+            agrees = True
     # Terms that cancel inside the network leave more noise than its outputs' height suggests.
     noise = _NOISE * (100 if len(function.nodes) > 1 else 1)
     # A smooth function's bend is proportional to the step. What is left of it comes from a kink.
     kink = abs(bends[0] - bends[1] * _STEPS[0] / _STEPS[1])
     doubt = abs(slopes[0] - slopes[1]) + kink + noise * height / _STEPS[0]
-    largest = max([float(np.abs(values[x]).max()) for x in directions])
-    wrong = abs(slopes[0] - claimed) > 20 * doubt + _CLOSE * largest
+    # Large inputs can cancel too, unseen. That is ruled out where all steps give one slope.
+    floor = _CLOSE * reach * max([float(np.abs(values[x]).max()) for x in directions])
+    if np.ptp(slopes) < _SHARP * abs(slopes[0]):
+        floor = min(floor, _SHARP * abs(slopes[0]))
+    wrong = not agrees and abs(slopes[0] - claimed) > 20 * doubt + floor
     return "wrong" if wrong else "unknown", (claimed, slopes[0])
 
 

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from simparallel.checking import Report
+from simparallel.checking.derivatives import compare_with_differences
 from simparallel.errors import Mismatch, StrategyError
 from simparallel.graph import Blocks, Node, Window
 from simparallel.layout import Layout
@@ -59,6 +60,8 @@ class Tally:
     splits: Counter[str] = field(default_factory=Counter)
     communicating: int = 0
     failures: list[Failure] = field(default_factory=list)
+    # Of the cases that have gradients, whether finite differences could confirm them.
+    confirmed: Counter[bool] = field(default_factory=Counter)
 
     def __add__(self, other: Tally) -> Tally:
         return Tally(*[mine + theirs for mine, theirs in zip(*map(_values, (self, other)))])
@@ -155,7 +158,10 @@ class Campaign:
         try:
             case = self._build(index, draw)
             if not case.illegal:
-                tally.count(case.check())
+                report = case.check(derivatives=False)
+                confirmed = compare_with_differences(report.plan._partition.graph)
+                tally.count(report)
+                tally.confirmed.update([] if confirmed is None else [confirmed])
                 return None
             try:
                 case.check()

@@ -18,7 +18,8 @@ def fuzz_operator(
     """Check an operator under random shapes and strategies, and its gradient by differences.
 
     `options`, such as `devices` and `rules`, are `sp.check`'s. It returns how many cases had each
-    kind of split. A failure is shrunk, and raised as a Mismatch that holds it as a script.
+    kind of split. A failure is shrunk, and raised as a Mismatch that holds it as a script. It
+    raises Inconclusive if no case shows anything, or if none can confirm the gradient.
     """
     if not (isinstance(operator, type) and issubclass(operator, Primitive)):
         raise TypeError(
@@ -40,5 +41,10 @@ def fuzz_operator(
     if not tally.verdicts["checked"]:
         raise Inconclusive(
             f"None of {cases} cases of {name} showed anything: {dict(tally.verdicts)}."
+        )
+    if tally.confirmed and not tally.confirmed[True]:
+        raise Inconclusive(
+            f"Finite differences could judge the gradient of {name} in none of {cases} cases. "
+            "Give it domains= where it is smooth, and where its slope is not lost in rounding."
         )
     return dict(tally.splits)

@@ -130,9 +130,10 @@ def check_derivatives(report: Report) -> bool:
     """Compare the gradients of a checked network with finite differences. Raises Mismatch.
 
     The sharded and the unsharded run share their gradient rules, so `sp.check` cannot judge those.
-    It returns False if it cannot judge either: at a kink, or where a gradient is a convention.
+    It returns False if it cannot judge either: at a kink, where rounding swamps the slope, or where
+    a gradient is a convention.
     """
-    return compare_with_differences(report.plan._partition.graph)
+    return bool(compare_with_differences(report.plan._partition.graph))
 
 
 class _Applied(Primitive):

@@ -1,0 +1,43 @@
+"""Finite differences judge a gradient at any scale, or say that they cannot."""
+
+import numpy as np
+import pytest
+
+import simparallel as sp
+from simparallel.testing.custom import fuzz_operator
+
+FUNCTIONS = {
+    "reciprocal": (np.reciprocal, lambda x: -1 / x**2),
+    "log": (np.log, np.reciprocal),
+    "tiny": (lambda x: 1e-12 * x * x, lambda x: 2e-12 * x),
+}
+pytestmark = pytest.mark.usefixtures("forget_definitions")
+
+
+def fuzz(rule, function, gradient, *domains):
+    probe = sp.define_operator("Probe", rule, function, gradient=gradient, domains=domains)
+    return fuzz_operator(probe, 8)
+
+
+@pytest.mark.parametrize("low", [1, 1e3, 3e4])
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_a_slope_is_judged_however_small_it_is_beside_its_input(name, low):
+    function, slope = FUNCTIONS[name]
+    fuzz("ab->ab", function, lambda x, y, dy: dy * slope(x), (low, 2 * low))
+    with pytest.raises(sp.Mismatch, match="not the derivative"):
+        fuzz("ab->ab", function, lambda x, y, dy: dy * slope(x) * 1.01, (low, 2 * low))
+
+
+def test_the_missing_gradient_of_a_large_input_shows_beside_that_of_a_small_one():
+    with pytest.raises(sp.Mismatch, match="not the derivative"):
+        fuzz("ab,b->ab", np.divide, lambda x, s, y, dy: (dy / s, None), None, (3e4, 6e4))
+
+
+def test_a_function_that_bends_often_is_confirmed_far_from_zero():
+    assert fuzz("ab->ab", np.sin, lambda x, y, dy: dy * np.cos(x), (3e4, 6e4))
+
+
+@pytest.mark.parametrize("factor", [1, -1])
+def test_a_slope_that_is_lost_in_rounding_is_inconclusive(factor):
+    with pytest.raises(sp.Inconclusive, match="in none of 8 cases"):
+        fuzz("ab->ab", lambda x: x + 1e12, lambda x, y, dy: factor * dy)
