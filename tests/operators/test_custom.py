@@ -10,14 +10,7 @@ from simparallel.testing.custom import fuzz_operator
 
 RNG = np.random.default_rng(0)
 A, B = RNG.normal(size=(4, 8)), RNG.normal(size=(8, 6))
-
-
-@pytest.fixture(autouse=True)
-def forget_definitions():
-    before = dict(REGISTRY)
-    yield
-    REGISTRY.clear()
-    REGISTRY.update(before)
+pytestmark = pytest.mark.usefixtures("forget_definitions")
 
 
 def product(**keywords):
@@ -137,6 +130,8 @@ def test_a_function_cannot_change_its_inputs():
     ("name", "rule", "keywords", "told"),
     [
         ("MatMul", "a->a", {}, "own operators"),
+        ("Zeros", "a->a", {}, "own operators"),
+        ("GatherV2", "a->a", {}, "own operators"),
         ("two words", "a->a", {}, "identifier"),
         ("Mine", "a,b", {}, "not of the form"),
         ("Mine", "ab->a", {}, "lacks dimension 'b'"),
