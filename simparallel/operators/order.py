@@ -18,7 +18,11 @@ from simparallel.operators.shape import one_int, require_flags
 
 
 class Range(Operator):
-    """The numbers from `start` up to `limit`, `delta` apart. It lies as its user needs it."""
+    """The numbers from `start` up to `limit`, `delta` apart. It lies as its user needs it.
+
+    Like MindSpore with constant bounds, it rounds them to their dtype and then counts in float64.
+    So float32 (0, 0.3, 0.1) gives 4 elements, and the last one equals `limit`.
+    """
 
     start: float = 0
     limit: float = 1

@@ -156,6 +156,16 @@ def test_each_rank_counts_its_own_part_of_a_range(bounds):
     assert not run.trace
 
 
+@pytest.mark.parametrize(
+    ("dtype", "expected"), [(np.float32, [0, 0.1, 0.2, 0.3]), (np.float64, [0, 0.1, 0.2])]
+)
+def test_a_range_counts_its_rounded_bounds_in_float64(dtype, expected):
+    # MindSpore 1.7's Range.infer_value calls np.arange on the bounds as Python floats, and its CPU
+    # kernel only fills the output that it is given. In float32, 0.3 is more than 3 times 0.1.
+    found = ops.Range()(*[Tensor(x, dtype) for x in (0.0, 0.3, 0.1)]).asnumpy()
+    np.testing.assert_array_equal(found, np.array(expected, dtype), strict=True)
+
+
 @pytest.mark.parametrize("unique", [True, False])
 def test_candidates_are_uniform_among_the_classes_that_are_not_true(unique):
     sampler = ops.UniformCandidateSampler(2, 3, unique, 8, seed=5, remove_accidental_hits=True)

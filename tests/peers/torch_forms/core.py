@@ -18,6 +18,10 @@ def _same(x, kernel, stride, dilation=(1, 1), value=0.0):
     return F.pad(x, (*columns, *rows), value=value)
 
 
+def dtype_of(op):
+    return getattr(torch, op.type.name)
+
+
 def conv(op, x, w):
     stride, dilation = op.stride[2:], op.dilation[2:]
     if op.pad_mode == "same":
@@ -36,6 +40,17 @@ def max_pool_with_argmax(op, x):
     y, index = F.max_pool2d(*_pooled(op, x, -torch.inf), return_indices=True)
     places = torch.arange(x[0, 0].numel(), dtype=x.dtype).reshape(1, 1, *x.shape[2:])
     return y, _pooled(op, places, -1)[0].flatten()[index].long()
+
+
+def max_pool_gradient(op, x, dy, argmax):
+    """PyTorch pads only evenly, so it works on the padded image, whose places differ."""
+    places = torch.arange(x[0, 0].numel()).reshape(x.shape[2:])
+    padded, kernel, stride = _pooled(op, places[None, None], -1)
+    inside = (padded.flatten() >= 0).nonzero()[:, 0]
+    dx = torch.ops.aten.max_pool2d_with_indices_backward(
+        dy, _pooled(op, x, 0)[0], kernel, stride, 0, 1, False, inside[argmax.long()]
+    )
+    return dx.flatten(2)[..., inside].reshape(x.shape)
 
 
 def avg_pool(op, x):
@@ -77,16 +92,19 @@ FORMS = {
     "Cast": lambda op, x: x.clone(),
     "Conv2D": conv,
     "Exp": lambda op, x: x.exp(),
+    "Fill": lambda op: torch.full(op.shape, op.value, dtype=dtype_of(op)),
     "Identity": lambda op, x: x.clone(),
     "LayerNorm": layer_norm,
     "Log": lambda op, x: x.log(),
     "MatMul": lambda op, a, b: (a.T if op.transpose_a else a) @ (b.T if op.transpose_b else b),
     "MaxPool": lambda op, x: F.max_pool2d(*_pooled(op, x, -torch.inf)),
+    "MaxPoolGradWithArgmax": max_pool_gradient,
     "MaxPoolWithArgmax": max_pool_with_argmax,
     "Mul": lambda op, a, b: a * b,
     "Neg": lambda op, x: -x,
     "OneHot": one_hot,
     "PReLU": lambda op, x, slope: F.prelu(x, slope),
+    "Range": lambda op: torch.arange(op.start, op.limit, op.delta, dtype=dtype_of(op)),
     "ReLU": lambda op, x: x.relu(),
     "RealDiv": lambda op, a, b: a / b,
     "ReduceMax": reduction(torch.amax),

@@ -139,6 +139,12 @@ def conv_transpose(op, x, w):
     return torch.autograd.grad(conv(op.backprop, image, w), image, x, create_graph=True)
 
 
+def dropout(op, x, count):
+    """PyTorch's generator draws another mask, so its dropout is given ours."""
+    mask = torch.tensor(op.reference(x.detach().numpy(), count.numpy())[1])
+    return torch.ops.aten.native_dropout_backward(x, mask, 1 / op.keep_prob)
+
+
 def binary_cross_entropy(op, x, y, weight=None):
     weight = None if weight is None else weight.detach().expand_as(x)
     return F.binary_cross_entropy(x, y.detach(), weight, reduction=op.reduction)
@@ -209,8 +215,8 @@ FORMS = {name: lambda op, *inputs, f=f: f(*inputs) for name, f in _PLAIN.items()
     "SquareSumAll": lambda op, x, y: (x.square().sum(), y.square().sum()),
     "TensorDot": lambda op, a, b: torch.tensordot(a, b, [list(axes) for axes in op.axes]),
     "TruncateDiv": lambda op, a, b: torch.div(a, b, rounding_mode="trunc"),
-    # PyTorch's generators give other numbers.
-    "Dropout": None,
+    "Dropout": dropout,
+    # Nothing but random numbers, and PyTorch's generators give others.
     "DropoutGenMask": None,
     "UniformReal": None,
 }
