@@ -17,8 +17,9 @@ from simparallel.planner import Plan
 from simparallel.planner.settings import one_of
 
 Record = dict[str, Any]
-# When one test has several jobs, the earliest of these is its verdict.
-VERDICTS = ("mismatch", "unsupported", "refused", "planned", "checked", "none")
+# When one test has several jobs, the earliest of these is its verdict. "none" is a job whose
+# check was inconclusive, so it comes before those that it could otherwise hide behind.
+VERDICTS = ("mismatch", "unsupported", "refused", "none", "planned", "checked")
 PLANS = ("none", "oversized", "all")
 STEPS = 2
 

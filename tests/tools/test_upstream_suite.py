@@ -41,6 +41,21 @@ def test_swallows():
     except ValueError:
         pass
 """
+SEVERAL_JOBS = """
+import pytest
+from mindspore import Tensor, nn, ops
+from mindspore.common.api import _cell_graph_executor
+
+JOBS = {"good": (ops.Neg(), 8), "zero": (ops.ZerosLike(), 8), "huge": (ops.Neg(), 1 << 22)}
+
+@pytest.mark.parametrize("jobs", ["good-good", "good-huge", "zero-good", "good-zero", "huge-zero"])
+def test_jobs(jobs):
+    for op, size in map(JOBS.get, jobs.split("-")):
+        class Net(nn.Cell):
+            def construct(self, x):
+                return op(x)
+        _cell_graph_executor.compile(Net(), Tensor(shape=(size, size)))
+"""
 CHECKED = {"id": "test_a.py::test_x", "outcome": "passed", "verdict": "checked"}
 REFUSED = CHECKED | {"verdict": "refused", "operator": "Neg", "rule": "G5"}
 
@@ -73,6 +88,25 @@ def test_a_run_outlives_a_crash_counts_honestly_and_resumes(tool, tmp_path, monk
     assert capsys.readouterr().out == table
     tool.main([*arguments, "--rerun", "uncounted", "--no-run"])
     assert "Not run. | 5 |" in capsys.readouterr().out
+
+
+def test_one_inconclusive_job_keeps_a_test_from_counting(tool, tmp_path):
+    suite, results = tmp_path / "checkout/tests/ut/python/parallel", tmp_path / "results"
+    suite.mkdir(parents=True)
+    (suite / "test_a.py").write_text(SEVERAL_JOBS)
+    tool.main([str(tmp_path / "checkout"), "--results", str(results)])
+    judged = {
+        test.removeprefix("test_a.py::test_jobs"): tool.tally.judge(record, [])
+        for test, record in tool.recorder.load(results).items()
+    }
+    zero = (False, "Passes, but all its outputs or gradients are zero, infinite or NaN")
+    assert judged == {
+        "[good-good]": (True, "checked"),
+        "[good-huge]": (True, "planned"),
+        "[zero-good]": zero,
+        "[good-zero]": zero,
+        "[huge-zero]": zero,
+    }
 
 
 @pytest.mark.parametrize(
