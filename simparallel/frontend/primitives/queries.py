@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from simparallel.frontend.primitive import Primitive, primitive_for
@@ -35,33 +35,38 @@ class _Query(Primitive):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self._answer(*args, **kwargs)
 
+    def _read(self, x: Any, attribute: str) -> Any:
+        if not hasattr(x, attribute):
+            raise TypeError(f"{self.name} needs a tensor, not {type(x).__name__}.")
+        return getattr(x, attribute)
+
 
 class Shape(_Query):
     """A tensor's global shape."""
 
-    def _answer(self, x: Tensor) -> tuple[int, ...]:
-        return x.shape
+    def _answer(self, x: Tensor) -> Any:
+        return self._read(x, "shape")
 
 
 class DType(_Query):
     """A tensor's dtype."""
 
     def _answer(self, x: Tensor) -> Any:
-        return x.dtype
+        return self._read(x, "dtype")
 
 
 class Rank(_Query):
     """A tensor's number of dimensions."""
 
-    def _answer(self, x: Tensor) -> int:
-        return x.ndim
+    def _answer(self, x: Tensor) -> Any:
+        return self._read(x, "ndim")
 
 
 class Size(_Query):
     """A tensor's number of elements."""
 
-    def _answer(self, x: Tensor) -> int:
-        return x.size
+    def _answer(self, x: Tensor) -> Any:
+        return self._read(x, "size")
 
 
 class Depend(_Query):
@@ -110,4 +115,6 @@ class TupleToArray(_Query):
     """A tuple of Python numbers as a tensor of int32 or float32."""
 
     def _answer(self, x: tuple[float, ...]) -> Tensor:
+        if not isinstance(x, Iterable):
+            raise TypeError(f"TupleToArray needs a tuple of numbers, not {type(x).__name__}.")
         return Tensor(x, INT32 if all(isinstance(item, int) for item in x) else FLOAT32)
