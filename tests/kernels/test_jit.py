@@ -79,3 +79,22 @@ print(sp.check(product, rng.normal(size=(37, 9)), rng.normal(size=(9, 70)), devi
 @pytest.mark.parametrize("switch", ["NUMBA_BOUNDSCHECK", "NUMBA_DISABLE_JIT"])
 def test_kernels_stay_inside_their_shards_when_every_index_is_checked(switch):
     assert printed(UNEVEN, ROOT, **{switch: "1"}) == ["checked"] * 3
+
+
+# Element-wise operators differ in their scalars alone, so four of them reach all their loops.
+GENERATED = """
+from simparallel.kernels import jit
+from simparallel.operators.pointwise import _Pointwise
+from simparallel.testing.campaign import Campaign
+from simparallel.testing.cases import catalogue
+
+names = [kind.__name__ for kind in catalogue.enrolled(None) if not issubclass(kind, _Pointwise)]
+names += ["Neg", "Add", "Less", "Select"]
+tally = Campaign(0, tuple(names), ("operator",)).run(range(12 * len(names)))
+assert not tally.failures, tally.failures[0]
+print(jit.CHECKED, len(set(names) - set(tally.operators)), tally.splits["empty shards"] > 0)
+"""
+
+
+def test_generated_cases_of_every_kernel_pass_when_every_index_is_checked():
+    assert printed(GENERATED, ROOT, NUMBA_BOUNDSCHECK="1") == ["True", "0", "True"]
