@@ -19,7 +19,7 @@ _STEPS = (1e-6, 1e-5, 1e-7)
 _CLOSE, _NOISE = 1e-6, 1e-14
 # A slope counts as measured if it is known to this share of its size.
 _SHARP = 1e-3
-# A tensor whose elements are typically larger than this is moved in proportion to them.
+# A tensor whose elements are typically larger than this is a large one.
 _LARGE = 10.0
 
 Arrays = Mapping[Value, Array]
@@ -109,24 +109,29 @@ def _parts(adjoints: Mapping[Node, Adjoint], values: Arrays) -> Iterator[tuple[N
 
 
 def _judge(function: _Function, values: Arrays, rng: np.random.Generator) -> _Verdict:
-    """The verdict on one random direction, with the claimed and the measured slope."""
-    # It leads uphill, so that the slope's terms do not cancel and hide an error of scale.
-    directions = {}
+    """Large inputs are judged apart, since their gradients could hide behind the others'."""
+    small, large, stretched = {}, {}, {}
     for x, gradient in function.gradients:
-        along, slope = rng.standard_normal(x.shape), values[gradient]
-        directions[x] = np.where(slope * along < 0, -along, along)
-    typical = {x: float(np.abs(values[x]).mean()) for x in directions}
-    if large := {x: size * directions[x] for x, size in typical.items() if size > _LARGE}:
-        # Else a large input's gradient would hide behind the others, or in rounding.
-        found = _along(function, values, directions | large, max(typical.values()))
-        if found[0] != "unknown":
-            return found
-    return _along(function, values, directions, 1)
+        along, typical = rng.standard_normal(x.shape), np.abs(values[x]).mean()
+        # It leads uphill, so that the slope's terms do not cancel and hide an error of scale.
+        along = np.where(values[gradient] * along < 0, -along, along)
+        if typical > _LARGE:
+            large[x], stretched[x] = along, along * typical
+        else:
+            small[x] = along
+    found = [_along(function, values, small)] if small or not large else []
+    if large:
+        verdict = _along(function, values, large)
+        # Longer steps rise above rounding. They may also cross stairs, so they can only confirm.
+        if verdict[0] == "unknown" and (far := _along(function, values, stretched))[0] == "right":
+            verdict = far
+        found.append(verdict)
+    return min(found, key=lambda pair: ("wrong", "unknown", "right").index(pair[0]))
 
 
-def _along(function: _Function, values: Arrays, directions: Arrays, reach: float) -> _Verdict:
-    """`reach` is the typical size of the longest of the directions' elements."""
-    terms = [values[gradient] * directions[x] for x, gradient in function.gradients]
+def _along(function: _Function, values: Arrays, directions: Arrays) -> _Verdict:
+    """The verdict on one direction, with the claimed and the measured slope."""
+    terms = [values[slope] * directions[x] for x, slope in function.gradients if x in directions]
     claimed = float(sum([term.sum() for term in terms]))
     size = float(sum([np.abs(term).sum() for term in terms]))
     weights = [values[weight] for _, weight in function.upstream]
@@ -163,7 +168,7 @@ def _along(function: _Function, values: Arrays, directions: Arrays, reach: float
     kink = abs(bends[0] - bends[1] * _STEPS[0] / _STEPS[1])
     doubt = abs(slopes[0] - slopes[1]) + kink + noise * height / _STEPS[0]
     # Large inputs can cancel too, unseen. That is ruled out where all steps give one slope.
-    floor = _CLOSE * reach * max([float(np.abs(values[x]).max()) for x in directions])
+    floor = _CLOSE * max([float(np.abs(values[x]).max()) for x, _ in function.gradients])
     if np.ptp(slopes) < _SHARP * abs(slopes[0]):
         floor = min(floor, _SHARP * abs(slopes[0]))
     wrong = not agrees and abs(slopes[0] - claimed) > 20 * doubt + floor

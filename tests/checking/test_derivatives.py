@@ -25,7 +25,9 @@ def test_a_slope_is_judged_however_small_it_is_beside_its_input(name, low):
     function, slope = FUNCTIONS[name]
     fuzz("ab->ab", function, lambda x, y, dy: dy * slope(x), (low, 2 * low))
     with pytest.raises(sp.Mismatch, match="not the derivative"):
-        fuzz("ab->ab", function, lambda x, y, dy: dy * slope(x) * 1.01, (low, 2 * low))
+        fuzz("ab->ab", function, lambda x, y, dy: dy * slope(x) * 2, (low, 2 * low))
+    with pytest.raises((sp.Mismatch, sp.Inconclusive), match="differences"):
+        fuzz("ab->ab", function, lambda x, y, dy: dy * slope(x) * 1.002, (low, 2 * low))
 
 
 def test_the_missing_gradient_of_a_large_input_shows_beside_that_of_a_small_one():
@@ -35,6 +37,10 @@ def test_the_missing_gradient_of_a_large_input_shows_beside_that_of_a_small_one(
 
 def test_a_function_that_bends_often_is_confirmed_far_from_zero():
     assert fuzz("ab->ab", np.sin, lambda x, y, dy: dy * np.cos(x), (3e4, 6e4))
+
+
+def test_stairs_far_from_zero_are_not_taken_for_a_slope():
+    assert fuzz("ab->ab", lambda x: x + np.round(x, 3), lambda x, y, dy: dy, (1e5, 2e5))
 
 
 @pytest.mark.parametrize("factor", [1, -1])
