@@ -158,7 +158,8 @@ def _bound(name: str, target: Any, args: Any, kwargs: Any) -> inspect.BoundArgum
 def _function(name: str, primitive: str) -> Callable[..., Any]:
     def function(*args: Any, **kwargs: Any) -> Any:
         kind = getattr(ops, primitive)
-        return kind()(*_bound(name, kind, args, kwargs).args)
+        bound = _bound(name, kind, args, kwargs)
+        return kind()(*bound.args, **bound.kwargs)
 
     function.__name__ = function.__qualname__ = name
     function.__doc__ = f"`ops.{primitive}()`, called."
