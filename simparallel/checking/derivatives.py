@@ -14,15 +14,19 @@ from simparallel.graph.dtypes import is_float
 from simparallel.host.buffers import Array
 
 # Central differences err by about step**2 from curvature and 1e-16 / step from rounding. A
-# gradient is wrong only if the first two steps agree with each other and none agrees with it.
+# gradient is wrong only if the steps agree with each other and none agrees with it.
 _STEPS = (1e-6, 1e-5, 1e-7)
 _CLOSE, _NOISE = 1e-6, 1e-14
 # A slope counts as measured if it is known to this share of its size.
 _SHARP = 1e-3
 # A tensor whose elements are typically larger than this is a large one.
 _LARGE = 10.0
+# Of several inputs' verdicts the first of these stands. Rounding leaves one "blurred", or "faint"
+# if the claimed slope is as small as the measured one: too small to matter beside any other.
+_VERDICTS = ("wrong", "unknown", "blurred", "right", "faint")
 
 Arrays = Mapping[Value, Array]
+# A verdict, with the claimed and the measured slope.
 _Verdict = tuple[str, tuple[float, float]]
 
 
@@ -109,35 +113,43 @@ def _parts(adjoints: Mapping[Node, Adjoint], values: Arrays) -> Iterator[tuple[N
 
 
 def _judge(function: _Function, values: Arrays, rng: np.random.Generator) -> _Verdict:
-    """Large inputs are judged apart, since their gradients could hide behind the others'."""
-    small, large, stretched = {}, {}, {}
+    """Each large input is judged by itself, since its gradient could hide behind the others'."""
+    small, found = {}, []
     for x, gradient in function.gradients:
-        along, typical = rng.standard_normal(x.shape), np.abs(values[x]).mean()
+        along, typical = rng.standard_normal(x.shape), float(np.abs(values[x]).mean())
         # It leads uphill, so that the slope's terms do not cancel and hide an error of scale.
         along = np.where(values[gradient] * along < 0, -along, along)
-        if typical > _LARGE:
-            large[x], stretched[x] = along, along * typical
+        if _LARGE < typical < np.inf:
+            found.append(_sharpest(function, values, {x: along}, typical))
         else:
             small[x] = along
-    found = [_along(function, values, small)] if small or not large else []
-    if large:
-        verdict = _along(function, values, large)
-        # Longer steps rise above rounding. They may also cross stairs, so they can only confirm.
-        if verdict[0] == "unknown" and (far := _along(function, values, stretched))[0] == "right":
-            verdict = far
-        found.append(verdict)
-    return min(found, key=lambda pair: ("wrong", "unknown", "right").index(pair[0]))
+    if small or not found:
+        found.append(_sharpest(function, values, small, 1))
+    return min(found, key=lambda verdict: _VERDICTS.index(verdict[0]))
 
 
-def _along(function: _Function, values: Arrays, directions: Arrays) -> _Verdict:
-    """The verdict on one direction, with the claimed and the measured slope."""
+def _sharpest(function: _Function, values: Arrays, directions: Arrays, typical: float) -> _Verdict:
+    """Steps grow only while rounding blurs them, since long ones may cross a Round's stairs."""
+    verdict, stretch = _along(function, values, directions, typical), 1.0
+    while verdict[0] in ("blurred", "faint") and stretch <= typical:
+        stretch *= 100
+        longer = {x: along * stretch for x, along in directions.items()}
+        if (found := _along(function, values, longer, typical / stretch))[0] == "unknown":
+            break
+        verdict = found
+    return verdict
+
+
+def _along(function: _Function, values: Arrays, directions: Arrays, span: float) -> _Verdict:
+    """The verdict on one direction, whose elements are `span` times smaller than their inputs."""
     terms = [values[slope] * directions[x] for x, slope in function.gradients if x in directions]
     claimed = float(sum([term.sum() for term in terms]))
     size = float(sum([np.abs(term).sum() for term in terms]))
     weights = [values[weight] for _, weight in function.upstream]
     centre = [values[x] for x, _ in function.upstream]
     height = float(sum([np.abs(x * weight).sum() for x, weight in zip(centre, weights)]))
-    if not (terms and np.isfinite(size + height)):
+    # In a network, a branch that is not taken can rightly put NaN into a gradient.
+    if not (terms and np.isfinite(height) and (np.isfinite(size) or len(function.nodes) == 1)):
         return "unknown", (claimed, np.nan)
 
     def rise(step: float) -> float:
@@ -158,21 +170,30 @@ def _along(function: _Function, values: Arrays, directions: Arrays) -> _Verdict:
         slopes.append((right + left) / 2)
         bends.append(right - left)
         allowed = _CLOSE * size + _NOISE * height / step
-        if abs(slopes[-1] - claimed) <= allowed:
-            if allowed <= _SHARP * size or slopes[-1] == size == 0:
+        if abs(slopes[-1] - claimed) <= allowed < np.inf:
+            flat = slopes[-1] == size == 0 and _NOISE * span <= _SHARP * step
+            if flat or allowed <= _SHARP * size:
                 return "right", (claimed, slopes[-1])
             agrees = True
     # Terms that cancel inside the network leave more noise than its outputs' height suggests.
     noise = _NOISE * (100 if len(function.nodes) > 1 else 1)
     # A smooth function's bend is proportional to the step. What is left of it comes from a kink.
     kink = abs(bends[0] - bends[1] * _STEPS[0] / _STEPS[1])
-    doubt = abs(slopes[0] - slopes[1]) + kink + noise * height / _STEPS[0]
+    scatter, sharp = np.ptp(slopes), _SHARP * abs(slopes[0])
+    doubt = scatter + kink + noise * height / _STEPS[0]
     # Large inputs can cancel too, unseen. That is ruled out where all steps give one slope.
     floor = _CLOSE * max([float(np.abs(values[x]).max()) for x, _ in function.gradients])
-    if np.ptp(slopes) < _SHARP * abs(slopes[0]):
-        floor = min(floor, _SHARP * abs(slopes[0]))
-    wrong = not agrees and abs(slopes[0] - claimed) > 20 * doubt + floor
-    return "wrong" if wrong else "unknown", (claimed, slopes[0])
+    if scatter < sharp:
+        floor = min(floor, sharp)
+    if agrees:
+        verdict = "faint"
+    elif not np.isfinite(size):
+        verdict = "wrong" if doubt < sharp else "unknown"
+    elif abs(slopes[0] - claimed) > 20 * doubt + floor:
+        verdict = "wrong"
+    else:
+        verdict = "blurred" if scatter <= _NOISE * height / min(_STEPS) else "unknown"
+    return verdict, (claimed, slopes[0])
 
 
 def _mismatch(what: str, operator: str, numbers: tuple[float, float]) -> Mismatch:

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import simparallel as sp
+from simparallel.testing.cases import check_derivatives
 from simparallel.testing.custom import fuzz_operator
 
 FUNCTIONS = {
@@ -19,20 +20,38 @@ def fuzz(rule, function, gradient, *domains):
     return fuzz_operator(probe, 8)
 
 
-@pytest.mark.parametrize("low", [1, 1e3, 3e4])
+@pytest.mark.parametrize("low", [1, 1e3, 3e4, 1e6, 1e10])
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_a_slope_is_judged_however_small_it_is_beside_its_input(name, low):
     function, slope = FUNCTIONS[name]
     fuzz("ab->ab", function, lambda x, y, dy: dy * slope(x), (low, 2 * low))
     with pytest.raises(sp.Mismatch, match="not the derivative"):
-        fuzz("ab->ab", function, lambda x, y, dy: dy * slope(x) * 2, (low, 2 * low))
-    with pytest.raises((sp.Mismatch, sp.Inconclusive), match="differences"):
-        fuzz("ab->ab", function, lambda x, y, dy: dy * slope(x) * 1.002, (low, 2 * low))
+        fuzz("ab->ab", function, lambda x, y, dy: dy * slope(x) * 1.01, (low, 2 * low))
 
 
-def test_the_missing_gradient_of_a_large_input_shows_beside_that_of_a_small_one():
+@pytest.mark.parametrize("other", [None, (11, 20)])
+@pytest.mark.parametrize("low", [3e4, 1e7, 1e9])
+def test_the_missing_gradient_of_a_large_input_shows_beside_another(low, other):
     with pytest.raises(sp.Mismatch, match="not the derivative"):
-        fuzz("ab,b->ab", np.divide, lambda x, s, y, dy: (dy / s, None), None, (3e4, 6e4))
+        fuzz("ab,b->ab", np.divide, lambda x, s, y, dy: (dy / s, None), other, (low, 2 * low))
+
+
+def test_an_input_that_hardly_matters_does_not_stand_in_the_way():
+    def gradient(x, s, y, dy):
+        return dy * (1 - np.exp(-s)), (dy * x * np.exp(-s)).sum(0)
+
+    assert fuzz("ab,b->ab", lambda x, s: x * (1 - np.exp(-s)), gradient, None, (25, 30))
+
+
+@pytest.mark.parametrize("value", [np.nan, np.inf])
+def test_a_smooth_function_has_a_finite_gradient(value):
+    with pytest.raises(sp.Mismatch, match="not the derivative"):
+        fuzz("ab->ab", np.sin, lambda x, y, dy: dy * np.where(x < 1, np.cos(x), value))
+
+
+def test_a_flat_function_is_confirmed():
+    x = np.random.default_rng(0).normal(size=4) * 1e4
+    assert check_derivatives(sp.check(lambda x, y: sp.ops.Floor()(x) + y, x, x / 1e4, devices=1))
 
 
 def test_a_function_that_bends_often_is_confirmed_far_from_zero():
