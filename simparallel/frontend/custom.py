@@ -5,9 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from simparallel.frontend import ops
 from simparallel.frontend.primitive import Primitive, primitive_for
-from simparallel.operators import REGISTRY, custom
+from simparallel.operators import custom
 from simparallel.operators.base import int_tuple
 
 
@@ -35,8 +34,6 @@ def define_operator(
     `gradient(*inputs, *outputs, *upstream)` returns an array or None for each input. The rest is
     described in docs/custom-operators.md.
     """
-    if isinstance(name, str) and name not in REGISTRY and name in (*dir(ops), *ops._OLDER_NAMES):
-        raise custom.taken(name)
     marks = {"sum": sum, "max": max, "min": min, "prod": prod, "whole": whole}
     for keyword, marked in marks.items():
         if not isinstance(marked, str):

@@ -68,10 +68,6 @@ def register(defined: Definition) -> type[Operator]:
     return type(defined.name, (_Forward,), members)
 
 
-def taken(name: str) -> ValueError:
-    return ValueError(f"{name} is one of simparallel's own operators. Choose another name.")
-
-
 def _validate(defined: Definition) -> None:
     name, inputs, outputs = defined.name, defined.inputs, defined.outputs
     if not (isinstance(name, str) and re.fullmatch(r"[A-Za-z]\w*", name)):
@@ -79,7 +75,7 @@ def _validate(defined: Definition) -> None:
             f"An operator's name must be an identifier such as 'RMSNorm', not {name!r}."
         )
     if name in REGISTRY and not issubclass(REGISTRY[name], _Forward):
-        raise taken(name)
+        raise ValueError(f"{name} is one of simparallel's own operators. Choose another name.")
     for role in ("function", "kernel", "gradient"):
         given = getattr(defined, role)
         if not (callable(given) or (given is None and role != "function")):

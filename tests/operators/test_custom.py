@@ -104,6 +104,13 @@ def test_faults_are_found(define, told):
         fuzz_operator(define(), 40)
 
 
+def test_an_operator_may_share_its_name_with_a_function_of_ops():
+    assert sp.check(
+        define_operator("square", "a->a", np.negative)(), B[0], devices=2, input_grads=False
+    )
+    assert sp.ops.square(sp.Tensor([3.0])).asnumpy() == 9
+
+
 def test_a_sum_that_cancels_is_no_mismatch():
     x = RNG.normal(size=64)
     total = define_operator(
@@ -130,8 +137,6 @@ def test_a_function_cannot_change_its_inputs():
     ("name", "rule", "keywords", "told"),
     [
         ("MatMul", "a->a", {}, "own operators"),
-        ("Zeros", "a->a", {}, "own operators"),
-        ("GatherV2", "a->a", {}, "own operators"),
         ("two words", "a->a", {}, "identifier"),
         ("Mine", "a,b", {}, "not of the form"),
         ("Mine", "ab->a", {}, "lacks dimension 'b'"),
