@@ -99,6 +99,10 @@ def test_matmul_has_mindspores_dtypes(left, right, dtype, expected):
         np.testing.assert_array_equal(found, X @ X)
 
 
+def test_matmul_leaves_arrays_to_numpy():
+    assert ops.matmul(np.array([[0.1]]), np.array([[1]])).item() == 0.1
+
+
 def test_matmul_names_an_operand_that_is_no_tensor():
     with pytest.raises(TypeError, match="matmul needs a tensor as x2, not NoneType"):
         ops.matmul(T, None)

@@ -87,12 +87,11 @@ def _getitem(items: Any, index: Any, /) -> Any:
 
 
 def _matmul(x1: Any, x2: Any, dtype: Any = None) -> Any:
-    """`x1 @ x2`, cast to `dtype`. Two dtypes that differ both become float32, as in MindSpore."""
+    """`x1 @ x2`, cast to `dtype`. Tensors of two dtypes become float32, as in MindSpore."""
     for name, x in (("x1", x1), ("x2", x2)):
         if not isinstance(x, Tensor | np.ndarray | np.generic | list | tuple | int | float):
             raise TypeError(f"ops.matmul needs a tensor as {name}, not {type(x).__name__}.")
-    x1, x2 = (x if isinstance(x, Tensor | np.ndarray) else Tensor(x) for x in (x1, x2))
-    if x1.dtype != x2.dtype:
+    if isinstance(x1, Tensor) and isinstance(x2, Tensor) and x1.dtype != x2.dtype:
         x1, x2 = x1.astype(FLOAT32), x2.astype(FLOAT32)
     return x1 @ x2 if dtype is None else ops.Cast()(x1 @ x2, dtype)
 
