@@ -90,20 +90,16 @@ def _is_update(node: ir.Node) -> bool:
 
 
 def _require_variables(nodes: list[ir.Node], graph: ir.Graph) -> None:
-    """A write to anything else would be lost. An assignment may still serve for its result."""
+    """A write to anything else would be lost, unless what is wanted is just its result."""
     held = {value for versions in graph.versions.values() for value in versions}
-    live = set(graph.nodes)
+    used = {x for node in graph.nodes for x in node.inputs} | {x.value for x in graph.results}
     for node in nodes:
-        if (
-            node.phase == "forward"
-            and 0 in node.op.writes
-            and (_is_update(node) or node not in live)
-        ):
-            for operand, output in node.op.writes.items():
-                if node.outputs[output] not in held:
-                    raise TypeError(
-                        f"{node} writes to its input {operand}, which must be a Variable."
-                    )
+        if node.phase != "forward" or 0 not in node.op.writes:
+            continue
+        for operand, output in node.op.writes.items():
+            stray = _is_update(node) and node.inputs[operand] not in held
+            if stray or not (node.outputs[output] in held or node.outputs[output] in used):
+                raise TypeError(f"{node} writes to its input {operand}, which must be a Variable.")
 
 
 def _mark_phases(graph: ir.Graph) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import inspect
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from functools import cache
 from types import MappingProxyType
 from typing import Any, ClassVar, TypeVar
@@ -108,10 +108,16 @@ class Primitive:
         raise AttributeError(name) if name.startswith("_") else missing_name(self.name, name)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        tracer = active()
+        tracer, writes = active(), getattr(vars(self).get("_op"), "writes", ())
+        if writes:
+            args = self._with_targets(writes, args)
         if tracer is None:
-            return launch.run_alone(self, *args, **kwargs)
-        return self._trace(tracer, *args, **kwargs)
+            found = launch.run_alone(self, *args, **kwargs)
+        else:
+            found = self._trace(tracer, *args, **kwargs)
+        if 0 in writes and args and isinstance(args[0], Parameter):
+            found._written_to = args[0]
+        return found
 
     def _trace(self, tracer: Tracer, *args: Any, **kwargs: Any) -> Any:
         """Apply the operator. Arguments after its tensors are the fields given at the call."""
@@ -137,8 +143,6 @@ class Primitive:
     def _apply(self, tracer: Tracer, op: Operator, args: tuple[Any, ...]) -> Any:
         graph = tracer.graph
         graph.site, first = user_site(), len(graph.nodes)
-        if op.writes:
-            args = self._with_targets(op, args)
         inputs: list[Any] = []
         for item in args:
             if isinstance(item, float) and not op.promotes and any(map(_is_float64, args)):
@@ -152,23 +156,21 @@ class Primitive:
         outputs = found if isinstance(found, tuple) else (found,)
         if len(graph.nodes) > first and (node := graph.nodes[-1]).op is op:
             node.strategy, node.out_strategy = self.in_strategy, self.out_strategy
-        tensors = [Tensor._traced(value, tracer) for value in outputs[: op.visible]]
         for operand, output in op.writes.items():
             if isinstance(args[operand], Parameter):
                 graph.write(args[operand], outputs[output])
-                if output == 0:
-                    tensors[0]._written_to = args[operand]
+        tensors = [Tensor._traced(value, tracer) for value in outputs[: op.visible]]
         return tensors[0] if len(tensors) == 1 else tuple(tensors)
 
-    def _with_targets(self, op: Operator, args: tuple[Any, ...]) -> tuple[Any, ...]:
+    def _with_targets(self, writes: Collection[int], args: tuple[Any, ...]) -> tuple[Any, ...]:
         """Where the operator writes, the result of an earlier write stands for its parameter."""
-        items, targets = list(args), []
+        items = list(args)
         for index, item in enumerate(args):
-            if index in op.writes and isinstance(item, Tensor):
-                items[index] = item if item._written_to is None else item._written_to
-                targets.append(items[index])
-        if 0 in op.writes and any(x is items[0] and isinstance(x, Parameter) for x in targets[1:]):
-            raise ValueError(f"{self.name} would write {items[0].name!r} twice, as two inputs.")
+            if index in writes and isinstance(item, Tensor) and item._written_to is not None:
+                items[index] = item._written_to
+        first, *others = [x for index, x in enumerate(items) if index in writes] or [None]
+        if 0 in writes and isinstance(first, Parameter) and any(x is first for x in others):
+            raise ValueError(f"{self.name} would write {first.name!r} twice, as two inputs.")
         return tuple(items)
 
     def _operand(self, tracer: Tracer, op: Operator, index: int, item: Any) -> Any:

@@ -38,6 +38,7 @@ def momentum(weight, velocity):
         (lambda: ops.ScatterAdd()(Assign(W, W + 1), Constant([0, 0]), ONES), (4, 1)),
         (lambda: ops.AssignAdd()((Assign(W, W * 2), Assign(W, W * 10))[0], ONES), (21, 1)),
         (lambda: Assign(V, ops.AssignAdd()(W * 2, ONES)), (1, 3)),
+        (lambda: Assign(W, momentum(W.astype(W.dtype), V)), (0.25, 1.5)),
     ],
 )
 def test_the_result_of_a_write_stands_for_its_variable(body, expected):
@@ -48,6 +49,12 @@ def test_a_network_writes_through_the_result_of_a_write():
     p = sp.Parameter(np.ones(2), "p")
     run = sp.simulate(lambda x: ops.AssignAdd()(ops.Assign()(p, p + 1), x), ONES, devices=1)
     assert run.params["p"].full().tolist() == [3, 3]
+
+
+def test_a_call_outside_any_network_writes_through_too():
+    p = sp.Parameter(np.ones(2), "p")
+    ops.AssignAdd()(ops.Assign()(p, ONES * 2), ONES)
+    assert p.asnumpy().tolist() == [3, 3]
 
 
 @pytest.mark.parametrize(
