@@ -43,7 +43,7 @@ BUGS: dict[str, list[Bug]] = {
         Bug("every-turn-reads-the-first-weights", "kernels/blas.py",
             "picks[turn, 1] * k * n", "picks[0, 1] * k * n"),
         Bug("turns-read-their-own-row", "kernels/loops.py",
-            "picks[turn, operand - 1]", "min(turn, picks[:, operand - 1].max())"),
+            "picks[turn, operand - 1]", "min(turn, picks[-1, operand - 1])"),
         Bug("ranks-share-results-across-sites", "runtime/calls.py",
             "zip(sites, *operands)", "zip([0] * len(sites), *operands)"),
     ],

@@ -21,6 +21,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from bug_list import BUGS, Bug
+from numba.core import errors as numba_errors
 
 PACKAGE = Path(__file__).resolve().parents[1] / "simparallel"
 _FUZZ = """
@@ -29,6 +30,8 @@ from simparallel.testing.campaign import Campaign
 tally = Campaign(int(sys.argv[1])).run(range(int(sys.argv[2])), stop_early=True)
 print(json.dumps([tally.cases, *[failure.error for failure in tally.failures]]))
 """
+# A bug that fails in one of these ways no longer fits the code around it.
+_NEVER_RAN = {"NameError", "UnboundLocalError", "ImportError", *numba_errors.__all__}
 
 
 class Catch(NamedTuple):
@@ -65,7 +68,10 @@ def hunt(bug: Bug, clean: Path, seed: int, cases: int) -> Catch:
     with tempfile.TemporaryDirectory() as folder:
         package = Path(shutil.copytree(clean / PACKAGE.name, Path(folder, PACKAGE.name)))
         (package / bug.path).write_text(planted(bug, package))
-        return fuzz(Path(folder), seed, cases)
+        catch = fuzz(Path(folder), seed, cases)
+    if catch.error in _NEVER_RAN:
+        raise ValueError(f"{bug.name} cannot run ({catch.error}), so catching it shows nothing.")
+    return catch
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -25,6 +25,14 @@ def test_a_seeded_bug_is_caught(tool):
     assert seeded.hunt(bug, seeded.PACKAGE.parent, 0, 50).error == "Mismatch"
 
 
+@pytest.mark.parametrize("error", ["TypingError", "NameError"])
+def test_a_bug_that_cannot_run_does_not_count_as_caught(tool, monkeypatch, error):
+    seeded = tool("seeded_bugs")
+    monkeypatch.setattr(seeded, "fuzz", lambda *_: seeded.Catch(1, error))
+    with pytest.raises(ValueError, match=f"cannot run .{error}"):
+        seeded.hunt(seeded.BUGS["kernels"][0], seeded.PACKAGE.parent, 0, 1)
+
+
 def test_every_bus_fault_that_changes_a_value_is_pinned_on_its_operator(tool, capsys):
     assert tool("bus_faults").main(["--cases", "16"]) == 0
     _, injected, pinned, *_ = capsys.readouterr().out.splitlines()[-1].strip("| ").split(" | ")
