@@ -101,7 +101,7 @@ class _Data:
 
 
 def fresh() -> Iterator[Problem]:
-    """Two small products on 8 ranks, with shapes and strategies that never recur."""
+    """Two small products on 8 ranks, in combinations of shapes and strategies that never recur."""
     data, seen = _Data(), set()
     cuts = list(itertools.combinations_with_replacement(range(4), 2))
     strategies = [("abc"[:low], "abc"[low:high], "abc"[high:]) for low, high in cuts]
