@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from numpy import ndarray
 from numpy.typing import NDArray
 
 from simparallel.graph import Node, Value
-from simparallel.graph.dtypes import widened
+from simparallel.graph.dtypes import FLOAT64, widened
 
 Array = NDArray[Any]
 # Sees (node, inputs, outputs), and returns the outputs to go on with.
@@ -19,8 +20,9 @@ Adjust = Callable[[Node, Sequence[Array], Sequence[Array]], Sequence[Array]]
 def evaluate(node: Node, inputs: Sequence[Array]) -> list[Array]:
     """One node's outputs. Floats go in and come out as float64."""
     found, value = node.op.reference(*inputs), node.outputs[0]
-    if type(found) is np.ndarray and len(node.outputs) == 1 and found.shape == value.shape:
-        return [np.asarray(found, widened(value.dtype))]
+    if type(found) is ndarray and len(node.outputs) == 1 and found.shape == value.shape:
+        dtype = widened(value.dtype)
+        return [found if found.dtype is dtype else found.astype(dtype)]
     arrays, outputs = found if isinstance(found, (tuple, list)) else (found,), []
     for array, value in zip(arrays, node.outputs):
         array = np.asarray(array, widened(value.dtype))
@@ -36,6 +38,8 @@ def evaluate(node: Node, inputs: Sequence[Array]) -> list[Array]:
 
 def wide(array: Array) -> Array:
     """The array as the reference takes it."""
+    if type(array) is ndarray and array.dtype is FLOAT64:
+        return array
     return np.asarray(array, widened(array.dtype))
 
 
@@ -47,12 +51,11 @@ def rounded(node: Node, inputs: Sequence[Array], outputs: Sequence[Array]) -> li
 def run(
     nodes: Sequence[Node],
     leaves: Mapping[Value, Array],
-    wanted: Iterable[Value],
+    wanted: Sequence[Value],
     adjust: Adjust | None = None,
     small: bool = False,
 ) -> list[Array]:
     """The `wanted` values. Unless the graph is `small`, others are released after last use."""
-    wanted = list(wanted)
     needed, releases = set(wanted), []
     for node in () if small else reversed(nodes):
         releases.append(dead := {*node.inputs, *node.outputs} - needed)
@@ -64,7 +67,11 @@ def run(
             for value in node.inputs:
                 inputs.append(values[value])
             outputs = evaluate(node, inputs)
-            values.update(zip(node.outputs, adjust(node, inputs, outputs) if adjust else outputs))
-            for value in releases.pop() if releases else ():
-                del values[value]
+            if adjust:
+                outputs = list(adjust(node, inputs, outputs))
+            for value in node.outputs:
+                values[value] = outputs.pop(0)
+            if releases:
+                for value in releases.pop():
+                    del values[value]
     return [values[value] for value in wanted]

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 from simparallel.host.buffers import Array, Buffers
 from simparallel.layout import Move, Route, Shape, routes
@@ -45,12 +45,12 @@ class Event:
     operator: str
 
 
-class Cause(NamedTuple):
-    operator: str
-    phase: str
+# The path of the operator that needs a collective, and its phase.
+Cause = tuple[str, str]
 
 
-class Collective(NamedTuple):
+@dataclass(slots=True)
+class Collective:
     """A collective as data.
 
     Shards are concatenated along `joined`, and cut at `bounds` along `divided`. A broadcast
@@ -82,6 +82,11 @@ class Collective(NamedTuple):
         return Collective(
             move.kind, groups, move.source.reduction, move.joined, move.divided, bounds
         )
+
+    def event(self, size: int, cause: Cause) -> Event:
+        """Its record, given the bytes that all ranks receive."""
+        operator, phase = cause
+        return Event(self.kind, phase, self.groups, size, operator)
 
 
 # Where set, it performs collectives in place of `Bus.carry`. This is how faults are injected.
@@ -123,8 +128,7 @@ class Bus(ABC):
         else:
             result, size = self.carry(collective, shards)
         if collective.kind != "slice" and collective.groups:
-            event = Event(collective.kind, cause.phase, collective.groups, size, cause.operator)
-            self.trace.append(event)
+            self.trace.append(collective.event(size, cause))
         return result
 
     @abstractmethod

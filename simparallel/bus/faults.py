@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator as operators
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -84,7 +84,7 @@ def inject_fault(
             injection.met += 1
             if injection.met <= nth:
                 break
-            injection.event = Event(planned.kind, cause.phase, planned.groups, size, cause.operator)
+            injection.event = planned.event(size, cause)
             injection.rank, injection.changed = victim, _changed(clean, faulty)
             return faulty, size
         return clean, size
@@ -104,7 +104,7 @@ def _strike_group(
     own, reduces = shards[victim], planned.kind in _REDUCING
 
     def rerun(sent: Shards = shards, **changes: Any) -> Shards:
-        return bus.carry(planned._replace(**changes), sent)[0]
+        return bus.carry(replace(planned, **changes), sent)[0]
 
     if fault == "corrupt":
         return _with(clean, victim, _corrupted(clean[victim])) if clean[victim].size else None

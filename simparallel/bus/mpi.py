@@ -5,6 +5,7 @@ from __future__ import annotations
 import zlib
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -78,7 +79,7 @@ class MpiBus(Bus):
             size = self._exchange(collective.routes, shards, result)
         else:
             inside = tuple(group for group in collective.groups if self._hosts(group) == (self.me,))
-            local, size = self._local.carry(collective._replace(groups=inside), list(shards))
+            local, size = self._local.carry(replace(collective, groups=inside), list(shards))
             result = list(local)
             alike = len({self._seats(group) for group in collective.groups}) == 1
             for group in collective.groups:

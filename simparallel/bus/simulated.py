@@ -43,8 +43,8 @@ class SimulatedBus(Bus):
         self, collective: Collective, parts: list[Array], copies: Copies
     ) -> tuple[list[Array], int]:
         """One group's results, and the bytes that its members receive."""
-        kind, _, reduction, joined, divided, bounds, _ = collective
-        size = len(parts)
+        kind, size, bounds = collective.kind, len(parts), collective.bounds
+        joined, divided = collective.joined, collective.divided
         if kind == "slice":
             lead = (slice(None),) * divided
             views = [part[(*lead, slice(*bounds[i : i + 2]))] for i, part in enumerate(parts)]
@@ -57,7 +57,7 @@ class SimulatedBus(Bus):
             kept = sum([pieces[member].nbytes for member, pieces in enumerate(sent)])
             outputs = [copies.join(pieces, joined) for pieces in zip(*sent)]
             return outputs, sum([part.nbytes for part in parts]) - kept
-        whole = collectives.reduce(parts, reduction, self.buffers)
+        whole = collectives.reduce(parts, collective.reduction, self.buffers)
         if kind == "all_reduce":
             return [whole] * size, 2 * whole.nbytes * (size - 1)
         views = collectives.cut(whole, divided, bounds)

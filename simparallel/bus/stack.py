@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from simparallel.host.buffers import Array, frozen
+from simparallel.host.buffers import Array
 
 Rows = tuple[int, ...]
 
@@ -22,7 +22,8 @@ class Stack(Sequence[Any]):
     __slots__ = ("_arrays", "block", "rows")
 
     def __init__(self, block: Array, rows: Rows) -> None:
-        self.block, self.rows = frozen(block), rows
+        block.setflags(False)  # type: ignore[call-arg]
+        self.block, self.rows = block, rows
         self._arrays: list[Array] | None = None
 
     def _listed(self) -> list[Array]:

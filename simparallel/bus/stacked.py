@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
+from dataclasses import dataclass
 from functools import lru_cache
-from typing import NamedTuple
 
 import numpy as np
 
@@ -18,7 +18,8 @@ from simparallel.layout.layout import Groups
 MOST_ELEMENTS = 1 << 16
 
 
-class _Meeting(NamedTuple):
+@dataclass(slots=True)
+class _Meeting:
     """Which rows meet. Groups that contribute the same rows count once.
 
     `parts[member, group]` is a row of the input, and `members` has an index that picks each
@@ -35,24 +36,23 @@ class _Meeting(NamedTuple):
 
 def carry(collective: Collective, stack: Stack) -> tuple[Stack, int] | None:
     """As `Bus.carry`. None unless the stack is small, all ranks take part, and cuts are even."""
-    kind, groups, reduction, joined, divided, bounds, routes = collective
-    block = stack.block
-    if routes or kind == "broadcast" or not 0 < block.size <= MOST_ELEMENTS:
+    kind, groups, bounds, block = collective.kind, collective.groups, collective.bounds, stack.block
+    if collective.routes or kind == "broadcast" or not 0 < block.size <= MOST_ELEMENTS:
         return None
-    meeting, size = _meeting(groups, stack.rows), len(groups[0])
-    if meeting is None or size < 2 or (bounds and not _even(bounds, block.shape[divided + 1])):
+    meeting, size, divided = _meeting(groups, stack.rows), len(groups[0]), collective.divided
+    if meeting is None or (bounds and not _even(bounds, block.shape[divided + 1])):
         return None
     if kind == "slice":
         return Stack(_cut(block, divided, size), meeting.sliced), 0
     received = block.nbytes // len(block) * (size - 1) * len(groups)
     if kind == "all_gather":
-        return Stack(_join(block.take(meeting.parts, 0), joined), meeting.shared), received * size
+        wholes = _join(block.take(meeting.parts, 0), collective.joined)
+        return Stack(wholes, meeting.shared), received * size
     if kind == "all_to_all":
         pieces = _cut(block.take(meeting.parts.ravel(), 0), divided, size)
-        return Stack(
-            _join(pieces.reshape(size, -1, *pieces.shape[1:]), joined), meeting.own
-        ), received
-    totals = collectives.fold(reduction, list(map(block.__getitem__, meeting.members)))
+        wholes = _join(pieces.reshape(size, -1, *pieces.shape[1:]), collective.joined)
+        return Stack(wholes, meeting.own), received
+    totals = collectives.fold(collective.reduction, list(map(block.__getitem__, meeting.members)))
     if kind == "all_reduce":
         return Stack(totals, meeting.shared), 2 * received
     return Stack(_cut(totals, divided, size), meeting.own), received
@@ -64,7 +64,7 @@ def _meeting(groups: Groups, rows: Rows) -> _Meeting | None:
     seats = {
         rank: (g, member) for g, ranks in enumerate(groups) for member, rank in enumerate(ranks)
     }
-    if len(seats) != len(rows) or set(map(len, groups)) != {size}:
+    if size < 2 or len(seats) != len(rows) or set(map(len, groups)) != {size}:
         return None
     contributed = [tuple(map(rows.__getitem__, group)) for group in groups]
     numbers, distinct = numbered(contributed)
@@ -85,16 +85,19 @@ def _even(bounds: tuple[int, ...], length: int) -> bool:
 
 def _cut(block: Array, dim: int, count: int) -> Array:
     """Each row becomes `count` rows: its equal pieces along one dimension."""
-    shape = list(block.shape)
-    pieces = block.reshape(shape[0], math.prod(shape[1 : dim + 1]), count, -1).swapaxes(1, 2)
+    shape, pieces = list(block.shape), block
+    if dim:
+        pieces = block.reshape(shape[0], math.prod(shape[1 : dim + 1]), count, -1)
+        pieces = pieces.swapaxes(1, 2).copy()
     shape[0] *= count
     shape[dim + 1] //= count
-    return np.ascontiguousarray(pieces).reshape(shape)
+    return pieces.reshape(shape)
 
 
 def _join(parts: Array, dim: int) -> Array:
     """Row r is `parts[0, r]`, `parts[1, r]` and so on, concatenated along one dimension."""
     count, *shape = parts.shape
-    together = parts.reshape(count, math.prod(shape[: dim + 1]), -1).swapaxes(0, 1)
+    if (runs := math.prod(shape[: dim + 1])) > 1:
+        parts = parts.reshape(count, runs, -1).swapaxes(0, 1).copy()
     shape[dim + 1] *= count
-    return np.ascontiguousarray(together).reshape(shape)
+    return parts.reshape(shape)

@@ -11,9 +11,9 @@ import numpy as np
 from simparallel import reference
 from simparallel.bus import Bus, Shards
 from simparallel.checking import diagnosis, wiring
+from simparallel.checking.batch import BatchedCheck
 from simparallel.checking.compare import compare, within
 from simparallel.checking.data import Revealer, generator, is_constant, is_filler, replaceable
-from simparallel.checking.local import LocalCheck
 from simparallel.checking.shards import describe
 from simparallel.checking.tolerance import EXACT, Tolerance, magnitudes
 from simparallel.checking.verdict import Report
@@ -41,7 +41,7 @@ class Checker:
         self.stepper = Stepper(plan, bus, float64=float64, observed=True, spare=_SPARE_MEMORY)
         self.graph, self.float64 = self.stepper.graph, float64
         self.rng = generator(seed)
-        self.local = LocalCheck(bus.buffers, float64)
+        self.local = BatchedCheck(bus.buffers, float64)
         self.randomized: list[str] = []
         self.initial: dict[Value, Array] = {}
         # The reference's own leaves for the next step. It never sees a sharded value.
@@ -230,12 +230,12 @@ class Checker:
         held = [
             (x, self.stepper.holds(x)) for x in self.graph.leaves if x.kind in ("input", "state")
         ]
-        return {x[:2]: array.full() if array else self.initial[x.value] for x, array in held}
+        return {x.key: array.full() if array else self.initial[x.value] for x, array in held}
 
     def resume(self, other: Checker, known: Mapping[tuple[str, str], Array]) -> None:
         """Take over from another trace of the same network, whose last attempt is dropped."""
         for leaf in self.graph.leaves:
-            self._start(leaf.value, known.get(leaf[:2], self.initial[leaf.value]))
+            self._start(leaf.value, known.get(leaf.key, self.initial[leaf.value]))
         self.randomized, self._silent = other.randomized, other._silent
         self._unproven, self.local.too_coarse = other._unproven, other.local.too_coarse
         self.local.step = other.local.step - 1

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy import ndarray
 
 from simparallel import kernels
 from simparallel.bus import Shards
@@ -115,13 +116,14 @@ def within(
 
     `actual` was rounded to `stored`, so it is rightly infinite where that cannot hold the value.
     """
-    if sizes is not expected:
+    if sizes is not expected and not (
+        type(sizes) is ndarray and sizes.dtype is FLOAT64 and sizes.shape == expected.shape
+    ):
         sizes = np.asarray(sizes, FLOAT64)
         if sizes.shape != expected.shape:
             sizes = np.broadcast_to(sizes, expected.shape)
-    flat = expected.ravel()
     worst, peak, doubts = kernels.compare.scan(
-        actual.ravel(), flat, flat if sizes is expected else sizes.ravel(), *allowed
+        actual.ravel(), expected.ravel(), sizes.ravel(), allowed.relative, allowed.floor
     )
     if not doubts:
         return worst, peak, None

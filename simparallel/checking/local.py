@@ -28,7 +28,7 @@ from simparallel.runtime.executor import Held
 
 
 class LocalCheck(ShardCheck):
-    """The observer of a run. It also gathers what the end-to-end comparison needs."""
+    """It also gathers what the end-to-end comparison needs."""
 
     def __init__(self, buffers: Buffers, float64: bool) -> None:
         """`float64` says that the program has no narrower float."""
@@ -45,17 +45,18 @@ class LocalCheck(ShardCheck):
         self.too_coarse: tuple[Node, DType] | None = None
 
     def finished(self, mark: Finished, held: Held) -> None:
-        node, scales = mark.node, self.scales
-        op, count, where = node.op, len(node.inputs), (node, node.owner, node.phase)
+        node, slots, kept = mark.node, mark.outputs, self._kept
+        where = node, node.owner, node.phase
         inputs, pending, sizes, errors = [], False, None, None
-        for slot in mark.reads[:count]:
-            array = self._kept.get(slot)
-            if array is None:
-                array = self.whole(slot, held[slot], where)
+        for slot in mark.inputs:
+            if slot in kept:
+                inputs.append(kept[slot])
+            else:
+                inputs.append(self.whole(slot, held[slot], where))
                 pending = pending or bool(slot.layout.partial)
-            inputs.append(array if self._float64 else reference.wide(array))
-        slots = mark.reads[count:]
-        allowed = [EXACT] * len(slots) if op.exact else self._tolerances(mark, slots)
+        if not self._float64:
+            inputs = list(map(reference.wide, inputs))
+        allowed = self._tolerances(mark)
         if pending:
             allowed, sizes = self._on_terms(mark, held, allowed, where)
         elif slots[0].size >= bands.LARGE * bands.BAND and (rows := bands.rows_per_band(node)):
@@ -64,7 +65,10 @@ class LocalCheck(ShardCheck):
         errors = errors or self._at_once(node, inputs, slots, held, allowed, sizes, where)
         if not (self._float64 or self.too_coarse):
             self._note_coarseness(node, slots, held, allowed, errors, where)
-        inherited = 0.0
+        self._note(node, allowed, errors)
+
+    def _note(self, node: Node, allowed: Sequence[Tolerance], errors: Errors) -> None:
+        op, scales, inherited = node.op, self.scales, 0.0
         if op.exact or op.additive or node.phase == "update":
             for value in node.inputs:
                 if value in scales and scales[value] > inherited:
@@ -80,32 +84,32 @@ class LocalCheck(ShardCheck):
         if scale and error / scale > self.worst:
             self.worst = error / scale
 
-    def _tolerances(self, mark: Finished, outputs: list[Slot]) -> list[Tolerance]:
+    def _tolerances(self, mark: Finished) -> list[Tolerance]:
+        if mark.node.op.exact:
+            return [EXACT] * len(mark.outputs)
         terms, roundings, found = mark.node.rule.terms, mark.node.op.roundings, []
         dtypes = (FLOAT64,) if self._float64 else tuple([slot.dtype for slot in mark.reads])
-        for slot in outputs:
-            found.append(tolerance(terms, roundings, slot.dtype, dtypes, mark.placement.sharers))
-            self._note_bound(mark.node, slot, found[-1])
+        for slot in mark.outputs:
+            bound = tolerance(terms, roundings, slot.dtype, dtypes, mark.placement.sharers)
+            if could_hide_a_term(terms, bound):
+                self.too_coarse = self.too_coarse or (mark.node, slot.dtype)
+            found.append(bound)
         return found
-
-    def _note_bound(self, node: Node, slot: Slot, bound: Tolerance) -> None:
-        if not self.too_coarse and could_hide_a_term(node.rule.terms, bound):
-            self.too_coarse = node, slot.dtype
 
     def _on_terms(
         self, mark: Finished, held: Held, allowed: list[Tolerance], where: Where
     ) -> tuple[list[Tolerance], Sequence[Array]]:
         """The tolerances and magnitudes of a linear operator that rounds every rank's term."""
-        node, last = mark.node, mark.reads[-1].dtype
-        slots, outputs = mark.reads[: len(node.inputs)], mark.reads[len(node.inputs) :]
+        node, slots, last = mark.node, mark.inputs, mark.outputs[-1].dtype
         pending = max([ways(slot.layout.partial) for slot in slots])
         if not node.op.exact:
             allowed = [
                 x if x is EXACT else Tolerance(x.relative * pending, x.floor * pending)
                 for x in allowed
             ]
-            for bound, slot in zip(allowed, outputs):
-                self._note_bound(node, slot, bound)
+            for bound, slot in zip(allowed, mark.outputs):
+                if could_hide_a_term(node.rule.terms, bound):
+                    self.too_coarse = self.too_coarse or (node, slot.dtype)
         elif is_float(last):  # it is exact, but the sum may be carried out after it
             allowed = [reduction_tolerance(pending, last)] * len(allowed)
         terms = [self.terms(slot, held[slot], where) for slot in slots]

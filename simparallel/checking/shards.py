@@ -125,7 +125,7 @@ class ShardCheck:
 
     def _copied(self, mark: Moved, before: Shards, after: Shards) -> None:
         source, target = mark.reads
-        where = f"A tensor moved for '{mark.cause.operator}'", *mark.cause
+        where = f"A tensor moved for '{mark.cause[0]}'", *mark.cause
         whole = self.whole(source, before, where)
         if ranks := misplaced(whole, target.layout, after):
             raise diagnosis.of_movement(self.subject(where), whole, target.layout, after, ranks)
@@ -169,7 +169,7 @@ class ShardCheck:
     def _reduced(self, mark: Moved, terms: Shards, results: Shards) -> None:
         """A reduction in the order of its groups is exact. Any other must be within rounding."""
         source, target = mark.reads
-        where = f"A tensor reduced for '{mark.cause.operator}'", *mark.cause
+        where = f"A tensor reduced for '{mark.cause[0]}'", *mark.cause
         layout, boxes = source.layout, source.layout.boxes(source.shape)
         total, combine = self._empty(source.shape, source.dtype), _COMBINE[layout.reduction]
         groups: dict[int, tuple[int, ...]] = {}

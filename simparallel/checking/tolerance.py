@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -13,7 +14,8 @@ from simparallel.graph.dtypes import DType, computable, is_float, limits
 from simparallel.host.buffers import POOLED, Array, Buffers
 
 
-class Tolerance(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Tolerance:
     """An element may be off by `relative * magnitude + floor`. The floor covers underflow."""
 
     relative: float
@@ -62,8 +64,12 @@ def magnitudes(
     else:
         sizes = []
         for x in inputs:
-            out = buffers.empty(x.shape, x.dtype) if buffers and x.nbytes >= POOLED else None
-            sizes.append(np.abs(x, out) if x.dtype.kind == "f" else x)
+            if x.dtype.kind != "f":
+                sizes.append(x)
+            elif buffers and x.nbytes >= POOLED:
+                sizes.append(np.abs(x, buffers.empty(x.shape, x.dtype)))
+            else:
+                sizes.append(abs(x))
         found = op.reference(*sizes)
     return found if isinstance(found, (tuple, list)) else (found,)
 

@@ -138,7 +138,7 @@ def _described(kind: str, name: str, shape: Any, dtype: Any) -> Tensor:
 def Data(name: str, shape: tuple[int, ...], dtype: Any = FLOAT32) -> Tensor:
     """An input of the graph being built, with its global shape."""
     tracer, form = _tracer("Data"), _described("Data", name, shape, dtype)
-    if any(leaf[:2] == ("input", name) for leaf in tracer.graph.leaves):
+    if any(leaf.key == ("input", name) for leaf in tracer.graph.leaves):
         raise ValueError(f"This graph already has an input named {name!r}.")
     spec = ir.Spec(form.shape, form.dtype)
     return Tensor._traced(tracer.graph.leaf("input", name, spec, form._load), tracer)

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from simparallel import graph as ir
-from simparallel.bus import Cause, Collective, Shards, SimulatedBus
+from simparallel.bus import Collective, Shards, SimulatedBus
 from simparallel.checking import Report
 from simparallel.engine.building import Graph, Variable
 from simparallel.errors import Unsupported
@@ -184,7 +184,9 @@ class Session:
         require_positive(steps=steps)
         with self._lock:
             graph, sources = copy.copy(self._find(graph_id).graph), self._sources(graph_id, inputs)
-        graph.leaves = [leaf._replace(load=sources[leaf.value]) for leaf in graph.leaves]
+        graph.leaves = [
+            dataclasses.replace(leaf, load=sources[leaf.value]) for leaf in graph.leaves
+        ]
         graph.state = {leaf.name: leaf for leaf in graph.leaves if leaf.kind == "state"}
         job = _Replay(lambda: graph, (), self._settings)
         return driver.check(job, steps=steps, randomize=randomize)
@@ -241,7 +243,7 @@ class Session:
         held = self._variables[name]
         shards = held._shards
         for move in redistribute(held.shape, held.layout, layout, self._settings.policy):
-            shards = self._bus.run(Collective.of(move, held.shape), shards, Cause(name, "forward"))
+            shards = self._bus.run(Collective.of(move, held.shape), shards, (name, "forward"))
         return shards
 
 

@@ -96,7 +96,7 @@ class _Trace:
 
     def attempt(self, known: Known) -> Outcome:
         self.used = True
-        given = {leaf.value: known[leaf[:2]] for leaf in self.graph.leaves if leaf[:2] in known}
+        given = {leaf.value: known[leaf.key] for leaf in self.graph.leaves if leaf.key in known}
         return self.stepper.attempt(given)
 
     def flipped(self, outcome: Outcome, failed: list[int]) -> dict[tuple[str, str], Array]:

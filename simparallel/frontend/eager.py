@@ -33,7 +33,7 @@ class Values:
                     pending.pop()
                 elif node is None:
                     leaf = self._leaves[value]
-                    given = self.tracer.known.get(leaf[:2])
+                    given = self.tracer.known.get(leaf.key)
                     known[value] = reference.wide(leaf.load() if given is None else given)
                 elif missing := [x for x in node.inputs if x not in known]:
                     pending += missing

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,7 @@ from simparallel.frontend.parameter import Parameter
 from simparallel.frontend.tensor import Tensor
 from simparallel.frontend.tracer import Call, Tracer, active
 from simparallel.frontend.values import tracing
-from simparallel.graph import Graph, Result, Spec, Value
+from simparallel.graph import Graph, Result, Value
 from simparallel.graph.dtypes import is_float
 from simparallel.operators.shape import Cast, Identity, Reshape, filled
 from simparallel.operators.state import MeanOverCopies
@@ -172,8 +173,8 @@ def _seed(tracer: Tracer, output: Value, sens: Any) -> Value:
         seed.like = output
     if not tracer.upstream:
         return seed
-    spec = Spec(output.shape, output.dtype)
-    weights = graph.leaf("upstream", "upstream", spec, lambda: np.ones(*spec))
+    load = partial(np.ones, output.shape, output.dtype)
+    weights = graph.leaf("upstream", "upstream", output, load)
     weights.like = output
     return weights if seed is None else weights * seed
 

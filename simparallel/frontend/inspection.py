@@ -41,7 +41,8 @@ def parameter_layouts(plan: Plan | None, construct: Callable[..., Any]) -> dict[
         of_user = [axis for entry in partition.placements[node].axes.values() for axis in entry]
         axes.update(dict.fromkeys(node.inputs, of_user))
     found = {}
-    for kind, name, value, *_ in partition.graph.leaves:
+    for leaf in partition.graph.leaves:
+        kind, name, value = leaf.kind, leaf.name, leaf.value
         if kind in ("input", "state"):
             home = partition.home(value)
             owner = value.like if value.like and value.like.shape == value.shape else value
@@ -71,11 +72,9 @@ def shard_strategies(plan: Plan | None) -> dict[str, list[list[int]]]:
         for node, strategy in partition.chosen.items()
     ]
     entries.append((["_VirtualDataset"], inputs))
-    for role, _, value, like in graph.results:
-        if role == "output" and value.ndim and not graph.losses:
-            entries.append(
-                (["_VirtualOutput"], [partition.result_layout(role, value, like).splits])
-            )
+    for result in graph.results:
+        if result.role == "output" and result.value.ndim and not graph.losses:
+            entries.append((["_VirtualOutput"], [partition.result_layout(result).splits]))
     return {
         f"Default/{'/'.join(path)}-op{number}": [list(counts) for counts in strategy]
         for number, (path, strategy) in enumerate(entries)

@@ -30,7 +30,7 @@ class Traced(NamedTuple):
         )
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class _Output:
     index: int
 

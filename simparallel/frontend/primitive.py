@@ -41,6 +41,7 @@ class Primitive:
 
     _operator: ClassVar[type[Operator]]
     _label = ""
+    _attrs: Mapping[str, Any] = MappingProxyType({})
     _layouts: Mapping[str, Any] = MappingProxyType({})
     in_strategy: Any = None
     out_strategy: Any = None
@@ -100,7 +101,7 @@ class Primitive:
         return self.add_prim_attr("recompute", mode)
 
     def __getattr__(self, name: str) -> Any:
-        op, attrs = vars(self).get("_op"), vars(self).get("_attrs", {})
+        op, attrs = vars(self).get("_op"), self._attrs
         if op is not None and name in _field_names(op):
             return getattr(op, name)
         if name in attrs:
@@ -142,13 +143,15 @@ class Primitive:
 
     def _apply(self, tracer: Tracer, op: Operator, args: tuple[Any, ...]) -> Any:
         graph = tracer.graph
-        graph.site, first = user_site(), len(graph.nodes)
+        graph.site, first = user_site(2), len(graph.nodes)
         inputs: list[Any] = []
         for item in args:
             if isinstance(item, float) and not op.promotes and any(map(_is_float64, args)):
                 item = Tensor._traced(Fill(FLOAT64, (), float(item))(), tracer)
             inputs.append(self._operand(tracer, op, len(inputs), item))
-        graph.label, graph.attributes = self._label, {**self.attrs, **self._layouts}
+        graph.label, graph.attributes = self._label, {}
+        if self._attrs or self._layouts:
+            graph.attributes.update(self._attrs, **self._layouts)
         try:
             found = op(*inputs)
         finally:

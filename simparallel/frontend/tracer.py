@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from simparallel import reference
-from simparallel.graph import Graph, Result, Spec, Value, Variable
+from simparallel.graph import Graph, Result, Value, Variable
 from simparallel.graph.dtypes import DType
 from simparallel.host.buffers import Array, frozen
 from simparallel.planner import Settings
@@ -98,8 +98,8 @@ class Tracer:
 
     def constant(self, source: Any, load: Callable[[], Array]) -> Value:
         if id(source) not in self._constants:
-            name, spec = f"constant {len(self._constants)}", Spec(source.shape, source.dtype)
-            self._constants[id(source)] = source, self.graph.leaf("constant", name, spec, load)
+            name = f"constant {len(self._constants)}"
+            self._constants[id(source)] = source, self.graph.leaf("constant", name, source, load)
         return self._constants[id(source)][1]
 
     def decide(self, value: Value, kind: type) -> Any:
@@ -150,7 +150,7 @@ class Tracer:
         graph = self.graph
         for index, variable in self._early.items():
             if self.uses(variable):
-                graph.results[index] = graph.results[index]._replace(value=graph.state_of(variable))
+                graph.results[index].value = graph.state_of(variable)
 
     def finish(self, outputs: list[Value]) -> None:
         graph = self.graph
@@ -166,7 +166,7 @@ class Tracer:
                 nodes.append(node)
                 needed.update(node.inputs)
         leaves = {
-            leaf.value: self.known[leaf[:2]] if leaf[:2] in self.known else leaf.load()
+            leaf.value: self.known[leaf.key] if leaf.key in self.known else leaf.load()
             for leaf in self.graph.leaves
             if leaf.value in needed
         }

@@ -53,15 +53,15 @@ def write(parameter: Parameter, value: Value) -> None:
     tracing().graph.write(parameter, Cast(parameter.dtype)(value))
 
 
-@contextmanager
-def updating() -> Iterator[None]:
+class updating:
     """The nodes added inside belong to the update, so they follow their operands' layouts."""
-    graph = tracing().graph
-    phase, graph.phase, graph.site = graph.phase, "update", None
-    try:
-        yield
-    finally:
-        graph.phase = phase
+
+    def __enter__(self) -> None:
+        self._graph = graph = tracing().graph
+        self._phase, graph.phase, graph.site = graph.phase, "update", None
+
+    def __exit__(self, *_: object) -> None:
+        self._graph.phase = self._phase
 
 
 @contextmanager

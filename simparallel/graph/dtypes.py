@@ -22,7 +22,7 @@ def is_float(dtype: DType) -> bool:
 
 def checked(dtype: Any) -> DType:
     """A supported dtype, in native byte order."""
-    return _supported(np.dtype(dtype))
+    return dtype if dtype is FLOAT32 or dtype is FLOAT64 else _supported(np.dtype(dtype))
 
 
 @lru_cache(maxsize=64)

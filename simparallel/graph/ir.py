@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import sys
-import weakref
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar, Token
 from dataclasses import dataclass
@@ -38,17 +37,14 @@ class Value:
     `like` asks for the layout of another value, as a gradient does of what it differentiates.
     """
 
-    __slots__ = ("dtype", "like", "node", "shape")
+    __slots__ = ("dtype", "like", "ndim", "node", "shape")
     # Filled by the element-wise operators, so that gradients read as formulas.
     arithmetic: ClassVar[dict[str, Callable[..., Value]]] = {}
 
     def __init__(self, shape: Shape, dtype: DType, node: Node | None = None) -> None:
         self.shape, self.dtype, self.node = shape, dtype, node
+        self.ndim = len(shape)
         self.like: Value | None = None
-
-    @property
-    def ndim(self) -> int:
-        return len(self.shape)
 
     def __repr__(self) -> str:
         return f"Value({self.shape}, {self.dtype})"
@@ -94,7 +90,8 @@ class Variable(Protocol):
     def load(self) -> Array: ...
 
 
-class Leaf(NamedTuple):
+@dataclass(eq=False, slots=True)
+class Leaf:
     """A value that comes from outside. `load` fetches it, and only a run calls that.
 
     `kind` is "input", "state", "constant" or "upstream" (a random gradient, in checks).
@@ -106,8 +103,14 @@ class Leaf(NamedTuple):
     load: Callable[[], Array]
     variable: Variable | None = None
 
+    @property
+    def key(self) -> tuple[str, str]:
+        """What it is known by in every trace of one network."""
+        return self.kind, self.name
 
-class Result(NamedTuple):
+
+@dataclass(eq=False, slots=True)
+class Result:
     """A value that a step hands back: an "output", "grad", "input_grad", "state" or "guard"."""
 
     role: str
@@ -187,6 +190,7 @@ class Graph:
 
     def __init__(self) -> None:
         self.nodes: list[Node] = []
+        self._traced = self.nodes  # with those that `finish` drops
         self.leaves: list[Leaf] = []
         self.results: list[Result] = []
         self.state: dict[str, Leaf] = {}
@@ -227,10 +231,11 @@ class Graph:
             )
         try:
             rule = op.rule(*inputs)
-            shapes = rule.bind([value.shape for value in inputs])
+            shapes = rule.bind(inputs)
             dtypes = op.dtypes(*inputs)
-            for shape in shapes:
-                check_shape(shape)
+            if rule.form.invents:
+                for shape in shapes:
+                    check_shape(shape)
         except (ValueError, TypeError) as error:
             given = ", ".join(f"{value.dtype}{list(value.shape)}" for value in inputs)
             kind = ValueError if isinstance(error, ValueError) else TypeError
@@ -240,7 +245,7 @@ class Graph:
         node = Node(op, rule, inputs, self)
         outputs: list[Value] = []
         for shape in shapes:
-            dtype = dtypes[len(outputs)] if isinstance(dtypes, tuple) else dtypes
+            dtype = dtypes[len(outputs)] if type(dtypes) is tuple else dtypes
             outputs.append(Value(shape, dtype, node))
         node.outputs = tuple(outputs)
         self.nodes.append(node)
@@ -254,24 +259,24 @@ class Graph:
         self,
         kind: str,
         name: str,
-        spec: Spec,
+        spec: Spec | Value | Variable,
         load: Callable[[], Array],
         variable: Variable | None = None,
     ) -> Value:
+        value = Value(spec.shape, spec.dtype)
         try:
-            check_shape(spec.shape)
+            check_shape(value.shape)
         except ValueError as error:
-            raise ValueError(f"{name} has shape {spec.shape}: {error}.") from None
-        self.leaves.append(Leaf(kind, name, Value(*spec), load, variable))
-        return self.leaves[-1].value
+            raise ValueError(f"{name} has shape {value.shape}: {error}.") from None
+        self.leaves.append(Leaf(kind, name, value, load, variable))
+        return value
 
     def read(self, variable: Variable) -> Value:
         """A variable's latest version."""
         name = variable.name
         if name not in self.state:
             like = self.state_of(variable.follows) if variable.follows is not None else None
-            spec = Spec(variable.shape, variable.dtype)
-            value = self.leaf("state", name, spec, variable.load, variable)
+            value = self.leaf("state", name, variable, variable.load, variable)
             value.like = like
             self.state[name], self.versions[name] = self.leaves[-1], [value]
         elif self.state[name].variable is not variable:
@@ -287,9 +292,9 @@ class Graph:
         return self.state[variable.name].value
 
     def write(self, variable: Variable, value: Value) -> None:
-        if value is self.read(variable):
+        if value is (last := self.read(variable)):
             return
-        if (value.shape, value.dtype) != (variable.shape, variable.dtype):
+        if value.shape != last.shape or value.dtype != last.dtype:
             raise ValueError(
                 f"Cannot write {value} to {variable.name!r}{show_site(self.site)}, which has shape "
                 f"{variable.shape} and dtype {variable.dtype}."
@@ -316,7 +321,7 @@ class Graph:
                         live.add(value.like.node)
                 if node.adjoint:
                     live.add(node.adjoint.forward)
-        self.nodes = list(filter(live.__contains__, self.nodes))
+        self._traced, self.nodes = self.nodes, list(filter(live.__contains__, self.nodes))
         if self.differentiated:
             # As in MindSpore, code around the differentiated network is not partitioned.
             for node in set(self.nodes) - self.differentiated:
@@ -327,29 +332,38 @@ class Graph:
 
         Nodes and their outputs refer to each other, so they would wait for the cycle collector.
         """
-        weakref.finalize(self, _unlink, self.nodes).atexit = False
+        self._unlinker = _Unlinker(self._traced)
 
 
-def _unlink(nodes: list[Node]) -> None:
-    while nodes:  # even an iterator would set off a collection, of all that is about to be freed
-        node = nodes.pop()
-        node.outputs, node.adjoint = (), None
+@dataclass(eq=False, slots=True)
+class _Unlinker:
+    nodes: list[Node]
+
+    def __del__(self) -> None:
+        # Even an iterator would set off a collection, of all that is about to be freed.
+        while self.nodes:
+            node = self.nodes.pop()
+            node.outputs, node.adjoint = (), None
 
 
 def check_shape(shape: Shape) -> None:
     if len(shape) > MAX_NDIM:
         raise ValueError(f"a tensor has at most {MAX_NDIM} dimensions")
-    if shape and min(shape) < 1:
-        raise ValueError(f"a tensor of shape {shape} would be empty")
+    for size in shape:
+        if size < 1:
+            raise ValueError(f"a tensor of shape {shape} would be empty")
 
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _MODELS = _PACKAGE + "models"
 
 
-def user_site() -> tuple[str, int] | None:
-    """The file and line of the innermost caller that describes a network."""
-    frame: Any = sys._getframe(1)
+def user_site(ours: int = 1) -> tuple[str, int] | None:
+    """The file and line of the innermost caller that describes a network.
+
+    The innermost `ours` callers are known not to, and need no frame objects.
+    """
+    frame: Any = sys._getframe(ours + 1)
     while frame is not None:
         path = frame.f_code.co_filename
         if not path.startswith(_PACKAGE) or path.startswith(_MODELS):

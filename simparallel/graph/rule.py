@@ -5,9 +5,10 @@ from __future__ import annotations
 import itertools
 import math
 import string
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import lru_cache
-from typing import NamedTuple
+from operator import itemgetter
+from typing import Any, NamedTuple
 
 Shape = tuple[int, ...]
 MAX_NDIM = 16
@@ -101,7 +102,7 @@ class Form:
 class _Parsed(Form):
     """A Form with what its Rules copy."""
 
-    __slots__ = ("arguments", "fields", "summed")
+    __slots__ = ("arguments", "fields", "invents", "shapers", "summed")
 
     def __init__(
         self,
@@ -130,7 +131,17 @@ class _Parsed(Form):
         appearing = device_order + "".join(filter(str.isalpha, text))
         self.factors = "".join(dict.fromkeys(map(self.factor, appearing)))
         self.summed = {*(self.reduced if self.reduction in ("sum", "prod") else ""), *coupled}
+        # Whether an output may be empty or have too many dimensions, though no input does.
+        self.invents = not set(right) <= set(left + ",1") or max(map(len, self.outputs)) > MAX_NDIM
+        self.shapers = tuple(map(_shaper, self.outputs))
         self.fields = tuple([getattr(self, name) for name in Form.__slots__])
+
+
+def _shaper(dims: str) -> Callable[[Mapping[str, int]], Shape]:
+    """A function from the letters' sizes to the shape that has these dimensions."""
+    if len(dims) > 1:
+        return itemgetter(*dims)
+    return (lambda sizes: (sizes[dims],)) if dims else lambda sizes: ()
 
 
 _parsed = lru_cache(maxsize=4096)(_Parsed)
@@ -194,13 +205,13 @@ class Rule(Form):
         """Put these dimensions' factors first in the device matrix."""
         self._take(_parsed(*self.form.arguments, letters + self.factors))
 
-    def bind(self, shapes: Sequence[Shape]) -> list[Shape]:
-        """Learn the letters' sizes from the inputs, and return the outputs' shapes."""
+    def bind(self, inputs: Sequence[Any]) -> list[Shape]:
+        """Learn the letters' sizes from the inputs' shapes, and return those of the outputs."""
         sizes, found = self.sizes, []
-        if len(shapes) != len(self.inputs):
+        if len(inputs) != len(self.inputs):
             raise ValueError(f"it takes {len(self.inputs)} tensors")
         for index, dims in enumerate(self.inputs):
-            shape = shapes[index]
+            shape = inputs[index].shape
             if len(dims) != len(shape):
                 raise ValueError(f"input {index} must have {len(dims)} dimensions")
             for letter, size in zip(dims, shape):
@@ -209,8 +220,8 @@ class Rule(Form):
                         f"dimension {dims.index(letter)} of input {index} is {size} where "
                         f"{sizes[letter]} is needed"
                     )
-        for dims in self.outputs:
-            found.append(tuple(map(sizes.__getitem__, dims)))
+        for shaper in self.form.shapers:
+            found.append(shaper(sizes))
         self.terms = 1
         for letter in self.form.summed:
             self.terms *= sizes[letter]

@@ -88,7 +88,10 @@ def _walk(full: Shape, *shapes: Shape) -> Array:
 @lru_cache(maxsize=1024)
 def _one_run(size: int, *counts: int) -> Array:
     """The walk of operands that have all elements, or just one."""
-    return np.array([(size, size), *[(count == size, count) for count in counts]], np.int64)
+    table = [size, size]
+    for count in counts:
+        table += int(count == size), count
+    return np.array(table, np.int64).reshape(-1, 2)
 
 
 @helper

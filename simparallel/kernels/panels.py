@@ -47,7 +47,7 @@ class Right(NamedTuple):
 def matmul_in_turn(picks: Array, a: Array, b: Array, out: Array, ta: bool, tb: bool) -> None:
     """As its namesake in `blas`, which it calls for the products that would not gain."""
     (_, m, n), k = out.shape, a.shape[1 if ta else 2]
-    if not _gains(m, n, k):
+    if m * n * k < LEAST[-1] or not _gains(m, n, k):
         blas.matmul_in_turn(picks, a, b, out, ta, tb)
         return
     form = int(ta), int(tb), m, n, k, 0, a.shape[2], 0, b.shape[2], 0, 0, n

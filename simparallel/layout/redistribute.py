@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Literal, NamedTuple
 
@@ -18,7 +19,8 @@ EXCHANGES = ("send_recv", "neighbor_exchange")
 REDUCTIONS = ("all_reduce", "reduce_scatter")
 
 
-class Move(NamedTuple):
+@dataclass(slots=True, unsafe_hash=True)  # freezing it would slow every plan
+class Move:
     """One collective, or a local "slice", over `axes`.
 
     Shards are concatenated along dimension `joined` and divided along dimension `divided`.
@@ -77,7 +79,7 @@ def redistribute(
     shape: Shape, source: Layout, target: Layout, policy: Policy = "least"
 ) -> tuple[Move, ...]:
     """The moves from `source` to `target`, which must have no pending reduction."""
-    if source.dims == target.dims and source == target:
+    if not source.partial and source.dims == target.dims and source == target:
         return ()
     if source.ranks == target.ranks and not (source.ranges or target.ranges):
         moves = _standard(source, target, policy)
@@ -111,7 +113,7 @@ def _whole_dims(moves: tuple[Move, ...], uneven: list[int]) -> bool:
 def _as_broadcast(move: Move, shape: Shape) -> Move:
     """An all_gather to which only the first rank contributes is a broadcast."""
     if move.kind == "all_gather" and shape[move.joined] == 1:
-        return move._replace(kind="broadcast")
+        return replace(move, kind="broadcast")
     return move
 
 

@@ -15,26 +15,27 @@ from simparallel.layout.layout import Shape
 class Tiling:
     """A tensor of `shape` as blocks of shape `local`, `stacked` in the order of `Layout.boxes`."""
 
-    __slots__ = ("_apart", "_cut", "_grid", "_together", "in_place", "local", "shape", "stacked")
+    __slots__ = ("_cut", "_grid", "_orders", "in_place", "local", "shape", "size", "stacked")
 
     def __init__(self, shape: Shape, splits: Shape) -> None:
-        count, self.shape = math.prod(splits), shape
+        self.shape, self.size = shape, math.prod(shape)
         self.local: Shape = tuple(map(floordiv, shape, splits))
-        self.stacked, self._grid = (count, *self.local), splits + self.local
+        count = math.prod(splits)
+        self.stacked = (count,) + self.local
         # Blocks along dimension 0 follow one another in the tensor's memory as it is.
         self.in_place = count == 1 or count == splits[0]
         if not self.in_place:
+            self._grid, self._orders = splits + self.local, _orders(len(shape))
             self._cut = sum(zip(splits, self.local), ())
-            self._apart, self._together = _orders(len(shape))
 
     def split(self, whole: NDArray[Any]) -> NDArray[Any]:
         """The tensor with its elements, in row-major order, one block after another."""
-        return whole if self.in_place else whole.reshape(self._cut).transpose(self._apart)
+        return whole if self.in_place else whole.reshape(self._cut).transpose(self._orders[0])
 
     def join(self, blocks: NDArray[Any]) -> NDArray[Any]:
         """The tensor that `stacked` blocks make. It may be a view of them."""
         if not self.in_place:
-            blocks = blocks.reshape(self._grid).transpose(self._together).copy()
+            blocks = blocks.reshape(self._grid).transpose(self._orders[1]).copy()
         return blocks.reshape(self.shape)
 
 

@@ -255,7 +255,7 @@ class _Forward(_Custom):
 
     def domains(self, *inputs: Value) -> Sequence[Domain | None]:
         rule = self.rule(*inputs)
-        rule.bind([x.shape for x in inputs])
+        rule.bind(inputs)
         given = [range(rule.sizes[x]) if isinstance(x, str) else x for x in self.defined.domains]
         return [
             Domain(x.start, x.stop) if isinstance(x, range) else x and Domain(*x) for x in given

@@ -37,7 +37,7 @@ class MatMul(Operator):
         return product_dtype(a, b)
 
     def reference(self, a: Array, b: Array) -> Array:
-        return (a.T if self.transpose_a else a) @ (b.T if self.transpose_b else b)
+        return (a.T if self.transpose_a else a).dot(b.T if self.transpose_b else b)
 
     def _in_turn(self, picks: Array, a: Array, b: Array, out: Array) -> None:
         kernels.panels.matmul_in_turn(picks, a, b, out, self.transpose_a, self.transpose_b)

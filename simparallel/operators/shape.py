@@ -28,7 +28,7 @@ def one_int(value: Any, what: str) -> int:
 def require_flags(op: Operator, *names: str) -> None:
     """Refuse other things than booleans, such as an axis in the place of `keep_dims`."""
     for name in names:
-        if not isinstance(value := getattr(op, name), bool | np.bool_):
+        if not isinstance(value := getattr(op, name), (bool, np.bool_)):
             raise TypeError(f"{type(op).__name__}'s {name} must be True or False, not {value!r}.")
 
 

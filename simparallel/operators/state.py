@@ -114,15 +114,14 @@ class ApplyMomentum(Operator):
         step = gradient if self.gradient_scale == 1 else gradient * self.gradient_scale
         if self.weight_decay:
             step = step + self.weight_decay * weight
-        keep = momentum.item()
-        velocity = keep * velocity
-        velocity += step
-        change = -rate.item() * (step + keep * velocity if self.use_nesterov else velocity)
-        change += weight
-        return change, velocity
+        if rate.ndim or momentum.ndim:
+            rate, momentum = rate.reshape(()), momentum.reshape(())
+        velocity = momentum * velocity + step
+        change = rate * (step + momentum * velocity if self.use_nesterov else velocity)
+        return weight - change, velocity
 
     def magnitude(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> tuple[Array, Array]:
-        weight, velocity, rate, gradient, momentum = map(np.abs, inputs)
+        weight, velocity, rate, gradient, momentum = map(abs, inputs)
         return self.reference(weight, velocity, -rate, gradient, momentum)
 
     def _in_turn(self, picks: Array, *stacks: Array) -> None:

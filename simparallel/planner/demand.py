@@ -55,7 +55,7 @@ class Recorder(_Lowering):
         self._moves: list[tuple[Slot, Layout]] = []
         self._outputs: list[Slot] = []
         self._placed = placement.outputs
-        self.node(node, placement, [_HOME] * len(node.outputs), Cause(node.owner, node.phase))
+        self.node(node, placement, [_HOME] * len(node.outputs), (node.owner, node.phase))
         calls = [x for x in self.instructions if isinstance(x, Compute)]
         made = {slot for call in calls for slot in call.writes}.union(self.copies.values())
         inner = made.difference(self._outer, self._outputs)

@@ -50,8 +50,9 @@ class Ledger:
         recorder = Recorder(partition)
         for time, node in enumerate(graph.nodes):
             self._add_node(time, node, recorder)
-        for role, _, value, like in graph.results:
-            read = Read(value, None, partition.result_layout(role, value, like))
+        for result in graph.results:
+            value = result.value
+            read = Read(value, None, partition.result_layout(result))
             self._add_read(lifetimes.end, value.node, "result", read, value)
 
         state = {leaf.value for leaf in graph.state.values()}

@@ -42,26 +42,20 @@ class _Lowering:
         partition, graph, held = self.partition, self.partition.graph, self.homes
         for leaf in graph.leaves:
             held[leaf.value] = self.slot(leaf.value, partition.home(leaf.value))
-        leaves = dict(held)
+        leaves, slot_of, home_of = dict(held), held.__getitem__, partition.homes.__getitem__
         for node in graph.nodes:
-            placement, homes = partition.placements[node], []
-            for value in node.outputs:
-                homes.append(partition.homes[value])
-            if type(node.op) is Accumulate:
-                self.sum_in_groups(node, placement, homes, Cause(node.owner, node.phase))
-            else:
-                self.node(node, placement, homes, Cause(node.owner, node.phase))
+            placement = partition.placements[node]
+            lowering = self.sum_in_groups if type(node.op) is Accumulate else self.node
+            lowering(node, placement, list(map(home_of, node.outputs)), (node.owner, node.phase))
             if self.observed:
-                slots = []
-                for value in node.inputs + node.outputs:
-                    slots.append(held[value])
-                self.instructions.append(Finished(node, placement, slots))
+                inputs, outputs = list(map(slot_of, node.inputs)), list(map(slot_of, node.outputs))
+                self.instructions.append(Finished(node, placement, inputs, outputs))
         results = []
-        for role, key, value, like in graph.results:
-            slot, layout = held[value], partition.result_layout(role, value, like)
+        for result in graph.results:
+            slot, layout = held[result.value], partition.result_layout(result)
             if slot.layout is not layout:
-                maker = value.node
-                cause = Cause(maker.owner, maker.phase) if maker else Cause(str(key), "forward")
+                maker = result.value.node
+                cause = (maker.owner, maker.phase) if maker else (str(result.key), "forward")
                 slot = self.fetch(slot, layout, cause)
             results.append(slot)
         return Program(self.instructions, leaves, results)
@@ -114,9 +108,7 @@ class _Lowering:
         for terms in groups.values():
             sums.append(add(terms, self.homes[terms[0]].layout))
             if len(terms) == 1 and (maker := terms[0].node):  # it answers for its own move
-                self.fetch(
-                    self.homes[terms[0]], placement.outputs[0], Cause(maker.owner, cause.phase)
-                )
+                self.fetch(self.homes[terms[0]], placement.outputs[0], (maker.owner, node.phase))
         # Even a single group's sum goes through the placement, as the cost model expects.
         result = self.fetch(
             self.homes[add(sums, placement.outputs[0])], placement.outputs[0], cause
@@ -140,12 +132,15 @@ class _Lowering:
 
     def fetch(self, slot: Slot, layout: Layout, cause: Cause) -> Slot:
         """The same value in another layout, moved there once however many nodes need it."""
-        if slot.layout is layout or (slot.layout.dims == layout.dims and slot.layout == layout):
+        now = slot.layout
+        if now is layout or (
+            now.partial == layout.partial and now.dims == layout.dims and now == layout
+        ):
             return slot
         result = self.copies.get((slot, layout))
         if result is None:
             result = seen = slot
-            for move in redistribute(slot.shape, slot.layout, layout, self.policy):
+            for move in redistribute(slot.shape, now, layout, self.policy):
                 source, result = result, Slot(slot.shape, slot.dtype, move.target)
                 collective = Collective.of(move, slot.shape)
                 self.instructions.append(Transfer(move, collective, cause, [source], [result]))

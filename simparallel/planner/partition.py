@@ -9,7 +9,7 @@ from operator import attrgetter
 from typing import Any
 
 from simparallel.errors import StrategyError
-from simparallel.graph import Adjoint, Graph, Node, Value
+from simparallel.graph import Adjoint, Graph, Node, Result, Value
 from simparallel.layout import Layout
 from simparallel.operators.accumulate import Accumulate, MicroBatch
 from simparallel.operators.state import MeanOverCopies
@@ -170,18 +170,20 @@ class Partition:
             return parts
         return layout
 
-    def result_layout(self, role: str, value: Value, like: Value | None) -> Layout:
+    def result_layout(self, result: Result) -> Layout:
         """As in MindSpore, a graph that does not train returns its outputs as its inputs came."""
-        settings = self.settings
+        settings, value = self.settings, result.value
+        if result.role != "output" or not settings.mindspore:
+            return self.home(result.like or value)
         ranks = self.ranks_of(value.node or value)
-        if role == "output" and settings.mindspore and not self.graph.losses:
+        if not self.graph.losses:
             if settings.dataset_strategy == "full_batch":
                 return dataset.whole(value, ranks, settings.split)
             if settings.dataset_strategy == "data_parallel":
                 return dataset.batch_split(value, ranks, settings.split)
-        if role == "output" and settings.mindspore and value.node and value.node.kind == "Reshape":
+        if value.node and value.node.kind == "Reshape":
             return dataset.whole(value, ranks, settings.split)
-        return self.home(like or value)
+        return self.home(result.like or value)
 
     def _place_chosen(self, node: Node) -> None:
         ranks = self.ranks_of(node)

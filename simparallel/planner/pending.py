@@ -59,8 +59,10 @@ def passes_sums(node: Node) -> bool:
 
 def expands(node: Node, placement: Placement) -> bool:
     """Whether a node runs as simpler operators."""
-    op = node.op
-    return not ((op.kernel or op.view) and placement.axes.keys().isdisjoint(node.rule.coupled))
+    op, coupled = node.op, node.rule.coupled
+    if coupled and not placement.axes.keys().isdisjoint(coupled):
+        return True
+    return not (op.kernel or op.view)
 
 
 def in_place(node: Node, layout: Layout) -> Placement:

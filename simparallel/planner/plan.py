@@ -34,7 +34,8 @@ class Plan:
         if settings.strategies:
             strategy_file.impose(settings.strategies, graph)
         chosen = fixed_strategies(graph, settings)
-        _require_applied(settings, chosen)
+        if settings.strategies:
+            _require_applied(settings, chosen)
         self._given = {node for node in chosen if node.strategy is not None}
         self._gap: float | None = None
         if settings.mode == "auto_parallel":

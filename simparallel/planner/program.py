@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain
 from operator import attrgetter
+from typing import ClassVar
 
 from simparallel.bus import Cause, Collective, Event
 from simparallel.graph import Node, Value
@@ -22,6 +23,11 @@ SMALL = 1 << 24
 _SIZE, _WRITES = attrgetter("size"), attrgetter("writes")
 
 
+def is_small(sizes: list[int], devices: int) -> bool:
+    """Whether the memory of a program with slots of these sizes is not worth accounting for."""
+    return devices * (8 * sum(sizes) + _PER_RANK * len(sizes)) < SMALL
+
+
 class Slot:
     """A value in one layout: one array per rank. It has a `tiling` if its blocks are all equal."""
 
@@ -29,8 +35,8 @@ class Slot:
 
     def __init__(self, shape: Shape, dtype: DType, layout: Layout) -> None:
         self.shape, self.dtype, self.layout = shape, dtype, layout
-        self.size = math.prod(shape)
-        self.tiling = None if layout.ranges else tiling(shape, layout.splits)
+        self.tiling = tiles = None if layout.ranges else tiling(shape, layout.splits)
+        self.size = tiles.size if tiles else math.prod(shape)
 
     @property
     def distinct_bytes(self) -> int:
@@ -65,9 +71,7 @@ class Transfer:
         if self.move.kind == "slice" or not self.collective.groups:
             return None
         size = self.move.elements(self.reads[0].shape) * self.reads[0].dtype.itemsize
-        return Event(
-            self.move.kind, self.cause.phase, self.collective.groups, size, self.cause.operator
-        )
+        return self.collective.event(size, self.cause)
 
 
 @dataclass(eq=False, slots=True)
@@ -76,20 +80,26 @@ class Moved:
 
     cause: Cause
     reads: list[Slot]
-    writes: tuple[()] = ()
+    writes: ClassVar[tuple[()]] = ()
 
 
 @dataclass(eq=False, slots=True)
 class Finished:
-    """For observers: a node of the graph is done. `reads` are its inputs, then its outputs."""
+    """For observers: a node of the graph is done."""
 
     node: Node
     placement: Placement
-    reads: list[Slot]
-    writes: tuple[()] = ()
+    inputs: list[Slot]
+    outputs: list[Slot]
+    writes: ClassVar[tuple[()]] = ()
+
+    @property
+    def reads(self) -> list[Slot]:
+        return self.inputs + self.outputs
 
 
-Instruction = Compute | Transfer | Moved | Finished
+Mark = Moved | Finished
+Instruction = Compute | Transfer | Mark
 
 
 @dataclass(eq=False)
@@ -100,10 +110,9 @@ class Program:
     leaves: dict[Value, Slot]
     results: list[Slot]
 
-    def is_small(self, devices: int) -> bool:
-        """Whether its memory is not worth accounting for."""
-        sizes = list(map(_SIZE, chain(self.leaves.values(), *map(_WRITES, self.instructions))))
-        return devices * (8 * sum(sizes) + _PER_RANK * len(sizes)) < SMALL
+    def sizes(self) -> list[int]:
+        """The elements of each slot."""
+        return list(map(_SIZE, chain(self.leaves.values(), *map(_WRITES, self.instructions))))
 
     @cached_property
     def releases(self) -> list[list[Slot]]:

@@ -1,9 +1,8 @@
-"""Runs one kernel on every hosted rank."""
+"""Calls one kernel for each hosted rank."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -15,11 +14,7 @@ from simparallel.host import threads
 from simparallel.host.buffers import Array, frozen
 from simparallel.layout import Shape, extent
 from simparallel.planner.program import Compute, Slot
-
-# Multiply-adds in a matrix product cost about this many times less than visiting an element.
-_DENSE_SPEEDUP = 16
-# A task of several ranks has this many times the work that is worth a thread.
-_TASK = 2
+from simparallel.runtime.turns import DENSE_SPEEDUP, shared_rows
 
 
 class Call:
@@ -44,11 +39,9 @@ class Call:
             self.work += slot.size
             uniform = uniform and slot.dtype == dtype
         if op.linear:
-            self.work += self.writes[0].size * node.rule.terms // _DENSE_SPEEDUP
-        self.kernel, self.in_turn = op.kernel, None
-        if uniform and dtype in (FLOAT64, FLOAT32):
-            self.in_turn = getattr(op.kernel, "in_turn", None)
-        elif op.kernel:
+            self.work += self.writes[0].size * node.rule.terms // DENSE_SPEEDUP
+        self.kernel = op.kernel
+        if op.kernel and not (uniform and dtype in (FLOAT64, FLOAT32)):
             self.kernel = _converting(op.kernel, instruction)
 
     def run(self, held: dict[Slot, Shards]) -> None:
@@ -59,28 +52,13 @@ class Call:
             if type(shards) is Stack:
                 blocks.append(shards.block)
                 holdings.append(shards.rows)
-        if not (self.everywhere and len(blocks) == len(self.reads)):
+        if self.everywhere and len(blocks) == len(self.reads):
+            rows, workers, picks = shared_rows(self.sites, *holdings)
+            self._one_by_one(list(map(views, blocks, picks.T.tolist())), rows, workers, held)
+        else:
             inputs = [held[slot][self.ranks.start : self.ranks.stop] for slot in self.reads]
             rows, workers = numbered(list(zip(self.sites, *[map(id, x) for x in inputs])))
-            return self._one_by_one(
-                [map(x.__getitem__, workers) for x in inputs], rows, workers, held
-            )
-        rows, workers, picks = _shared_rows(self.sites, *holdings)
-        if self.in_turn is None or not self.writes[0].tiling:
-            return self._one_by_one(list(map(views, blocks, picks.T.tolist())), rows, workers, held)
-        outputs = []
-        for slot in self.writes:
-            assert slot.tiling
-            outputs.append(self.bus.buffers.empty((len(workers), *slot.tiling.local), slot.dtype))
-        if self.work < threads.WORTH_A_THREAD:
-            self.in_turn(self.op, picks, *blocks, *outputs)
-        else:
-            step = max(1, len(workers) * _TASK * threads.WORTH_A_THREAD // self.work)
-            turns = [slice(start, start + step) for start in range(0, len(workers), step)]
-            tasks = [(self.op, picks[x], *blocks, *[out[x] for out in outputs]) for x in turns]
-            threads.run_all(self.in_turn, tasks, self.work)
-        for slot in self.writes:
-            held[slot] = Stack(outputs.pop(0), rows)
+            self._one_by_one([map(x.__getitem__, workers) for x in inputs], rows, workers, held)
 
     def _one_by_one(
         self, columns: list[Iterable[Any]], rows: Rows, workers: Rows, held: dict[Slot, Shards]
@@ -123,14 +101,6 @@ class Call:
         shards: list[Array | None] = [None] * self.bus.devices
         shards[self.ranks.start : self.ranks.stop] = arrays
         return shards
-
-
-@lru_cache(maxsize=1024)
-def _shared_rows(sites: Rows, *operands: Rows) -> tuple[Rows, Rows, Array]:
-    """Each rank's row of a result, a rank that computes each row, and the rows that those read."""
-    keys = list(zip(sites, *operands))
-    rows, workers = numbered(keys)
-    return rows, workers, np.array([keys[worker][1:] for worker in workers], np.int64)
 
 
 class _Site:

@@ -2,34 +2,36 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from itertools import repeat
+from collections.abc import Mapping, Sequence
 from typing import Protocol
 
 import numpy as np
 
 from simparallel.bus import Bus, Shards
+from simparallel.bus.stack import Stack
 from simparallel.host import memory
 from simparallel.host.threads import single_threaded_blas
-from simparallel.planner.program import Compute, Finished, Moved, Program, Slot, Transfer
+from simparallel.planner.program import Compute, Mark, Moved, Program, Slot, Transfer, is_small
+from simparallel.runtime import turns
 from simparallel.runtime.calls import Call
 
 Held = Mapping[Slot, Shards]
+# In a small program of slots up to this many elements, so many marks are shown at a time.
+BATCHED, BATCH = 1 << 14, 64
 
 
 class Observer(Protocol):
-    """Sees the marks of an observed program, and the shards that slots hold at that point."""
-
-    def moved(self, mark: Moved, held: Held) -> None: ...
-
-    def finished(self, mark: Finished, held: Held) -> None: ...
+    def see(self, marks: Sequence[Mark], held: Held) -> None:
+        """Look at the next marks of an observed program, and the shards that their slots hold."""
 
 
 class Executor:
     def __init__(self, program: Program, bus: Bus) -> None:
         self.program, self.bus = program, bus
-        self._calls = {x: Call(x, bus) for x in program.instructions if type(x) is Compute}
-        self.small = program.is_small(bus.devices)
+        self._calls: dict[Compute, Call] = {}
+        sizes = program.sizes()
+        self.small = is_small(sizes, bus.devices)
+        self._batch = BATCH if self.small and not bus.spread and max([0, *sizes]) <= BATCHED else 1
 
     def require_memory(self, what: str, times: float = 1) -> None:
         """Raise TooLarge unless a step's memory is available so many times."""
@@ -39,18 +41,40 @@ class Executor:
     def run(self, leaves: Held, observer: Observer | None = None) -> list[Shards]:
         """One step's results. It changes nothing but the bus's trace."""
         held, program, bus = dict(leaves), self.program, self.bus
-        releases = repeat(()) if self.small else program.releases
+        releases = [] if self.small else program.releases[::-1]
+        marks: list[Mark] = []
         bus.begin_step()
         with single_threaded_blas, np.errstate(all="ignore"):
-            for step, released in zip(program.instructions, releases):
-                if type(step) is Compute:
-                    self._calls[step].run(held)
-                elif type(step) is Transfer:
-                    held[step.writes[0]] = bus.run(step.collective, held[step.reads[0]], step.cause)
-                elif observer and type(step) is Moved:
-                    observer.moved(step, held)
-                elif observer and type(step) is Finished:
-                    observer.finished(step, held)
-                for slot in released:
-                    del held[slot]
-        return [held[slot] for slot in program.results]
+            try:
+                for step in program.instructions:
+                    if type(step) is Compute:
+                        if not turns.run(step, held, bus.buffers):
+                            self._call(step).run(held)
+                    elif type(step) is Transfer:
+                        (source,), (target,) = step.reads, step.writes
+                        held[target] = bus.run(step.collective, held[source], step.cause)
+                    elif observer:
+                        marks.append(step)  # type: ignore[arg-type]
+                        if len(marks) == self._batch or (type(step) is Moved and _odd(step, held)):
+                            due, marks = marks, []
+                            observer.see(due, held)
+                    if releases:
+                        for slot in releases.pop():
+                            del held[slot]
+            finally:  # after an error too, which may follow from a fault that they show
+                if observer and marks:
+                    observer.see(marks, held)
+        return list(map(held.__getitem__, program.results))
+
+    def _call(self, step: Compute) -> Call:
+        call = self._calls.get(step)
+        if call is None:
+            call = self._calls[step] = Call(step, self.bus)
+        return call
+
+
+def _odd(mark: Moved, held: Held) -> bool:
+    """Whether a move may have left shards of a form that no kernel must be given unseen."""
+    slot = mark.reads[1]
+    shards, tiling = held[slot], slot.tiling
+    return not (tiling and type(shards) is Stack and shards.block.shape[1:] == tiling.local)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -10,7 +11,7 @@ from simparallel.bus import Bus, Shards
 from simparallel.graph.dtypes import DType
 from simparallel.host.buffers import Array
 from simparallel.layout import Layout, Shape
-from simparallel.planner.program import Compute, Finished, Moved, Program
+from simparallel.planner.program import Compute, Mark, Program
 from simparallel.runtime.executor import Held, Observer
 from simparallel.runtime.sharded import ShardedArray
 
@@ -51,11 +52,7 @@ class GatheringObserver:
     def __init__(self, observer: Observer, bus: Bus) -> None:
         self.observer, self.bus = observer, bus
 
-    def moved(self, mark: Moved, held: Held) -> None:
-        self.observer.moved(mark, self._gathered(mark, held))
-
-    def finished(self, mark: Finished, held: Held) -> None:
-        self.observer.finished(mark, self._gathered(mark, held))
-
-    def _gathered(self, mark: Moved | Finished, held: Held) -> Held:
-        return {slot: self.bus.everywhere(held[slot]) for slot in mark.reads}
+    def see(self, marks: Sequence[Mark], held: Held) -> None:
+        for mark in marks:
+            shards = {slot: self.bus.everywhere(held[slot]) for slot in mark.reads}
+            self.observer.see([mark], shards)

@@ -107,7 +107,7 @@ def scatter(array: Array, slot: Slot, bus: Bus) -> Shards:
     """Copy each hosted rank's box out of a global array. Ranks with one box share one copy."""
     layout, tiling = slot.layout, slot.tiling
     if tiling and len(layout.ranks) == len(bus.hosted) == bus.devices:
-        block = np.array(tiling.split(array), slot.dtype, order="C")
+        block = tiling.split(np.asarray(array)).astype(slot.dtype, "C")
         return Stack(block.reshape(tiling.stacked), layout.blocks)
     boxes, copies = layout.boxes(array.shape), dict[int, Array]()
     shards: list[Array | None] = [None] * bus.devices

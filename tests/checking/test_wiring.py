@@ -23,8 +23,8 @@ def of_sub(program, kind):
 
 
 def swap_operands(program):
-    for step in of_sub(program, Compute), of_sub(program, Finished):
-        step.reads[:2] = step.reads[1::-1]
+    of_sub(program, Compute).reads.reverse()
+    of_sub(program, Finished).inputs.reverse()
 
 
 def swap_unseen(program):
@@ -40,7 +40,8 @@ def alias_inputs(program):
     a, b = list(program.leaves)[:2]
     lost, program.leaves[b] = program.leaves[b], program.leaves[a]
     for step in program.instructions:
-        step.reads[:] = [program.leaves[a] if slot is lost else slot for slot in step.reads]
+        slots = step.inputs if type(step) is Finished else step.reads
+        slots[:] = [program.leaves[a] if slot is lost else slot for slot in slots]
 
 
 def drop_a_result(program):

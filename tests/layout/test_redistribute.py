@@ -6,7 +6,7 @@ import random
 import numpy as np
 import pytest
 
-from simparallel.bus import Cause, Collective, SimulatedBus
+from simparallel.bus import Collective, SimulatedBus
 from simparallel.layout import Axis, Layout, redistribute, ways
 from simparallel.layout.redistribute import lower_bound
 
@@ -45,7 +45,7 @@ def carry(shape, source, target, policy):
     shards = [terms[term_of[rank]][source.box(shape, rank)].copy() for rank in source.ranks]
     bus, moves = SimulatedBus(len(source.ranks)), redistribute(shape, source, target, policy)
     for move in moves:
-        shards = bus.run(Collective.of(move, shape), shards, Cause("", "forward"))
+        shards = bus.run(Collective.of(move, shape), shards, ("", "forward"))
     for rank, shard in enumerate(shards):
         np.testing.assert_array_equal(shard, terms.sum(0)[target.box(shape, rank)])
     crossed = sum(event.bytes for event in bus.trace) // terms.itemsize

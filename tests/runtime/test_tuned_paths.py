@@ -14,7 +14,7 @@ from simparallel.kernels import panels, registers, shifted, tiles
 from simparallel.models import ConvNet
 from simparallel.operators import conv as convolutions
 from simparallel.planner import program, propagate, strategy
-from simparallel.runtime import calls
+from simparallel.runtime import turns
 from simparallel.testing.campaign import Campaign
 from tests.operators.test_every_operator import checks
 
@@ -120,17 +120,13 @@ def legal_cases(count, **options):
 
 def test_ranks_that_run_in_turn_give_the_bits_of_ranks_that_run_one_by_one(monkeypatch):
     cases = legal_cases(100)
-    in_turn, prepare, changed = list(map(results, cases)), calls.Call.__init__, []
-
-    def one_by_one(call, *arguments):
-        prepare(call, *arguments)
-        changed.append(call.in_turn)
-        call.in_turn = None
-
-    monkeypatch.setattr(calls.Call, "__init__", one_by_one)
+    taken, run = [], turns.run
+    monkeypatch.setattr(turns, "run", lambda *x: taken.append(run(*x)) or taken[-1])
+    in_turn = list(map(results, cases))
+    monkeypatch.setattr(turns, "run", lambda *_: False)
     monkeypatch.setattr(stacked, "MOST_ELEMENTS", 0)
     assert list(map(results, cases)) == in_turn
-    assert sum(map(bool, changed)) > 100
+    assert sum(taken) > 100
 
 
 def test_a_plan_does_not_depend_on_the_plans_made_before_it(monkeypatch):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import numbers
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import repeat
 from typing import Any, ClassVar, NamedTuple
 
 from simparallel.errors import StrategyError, Unsupported
@@ -22,6 +23,7 @@ from simparallel.operators.shape import Cast
 from simparallel.operators.state import ApplyMomentum, Choose
 
 _GROUP_KEYS = ("params", "lr", "weight_decay", "grad_centralization")
+_NO_STEPS = Tensor([0], INT32)
 
 
 class Group(NamedTuple):
@@ -58,6 +60,16 @@ class Optimizer(Cell):
     # Whether MindSpore shards it in data_parallel mode.
     _support_parallel_optimizer: ClassVar[bool] = False
 
+    loss_scale: float
+    learning_rate: Any
+    weight_decay: float | Cell
+    is_group: bool
+    is_group_lr: bool
+    dynamic_lr: bool
+    parameters: ParameterTuple
+    global_step: Parameter
+    _groups: Sequence[Group]
+
     def __init__(
         self,
         learning_rate: Any,
@@ -67,22 +79,23 @@ class Optimizer(Cell):
     ) -> None:
         super().__init__(auto_prefix=False)
         listed = _listed(parameters, type(self).__name__)
-        self.loss_scale = number("loss_scale", loss_scale, positive=True)
-        self.learning_rate = _rate(learning_rate, "learning_rate")
-        self.weight_decay = _decay(weight_decay)
-        self.is_group = bool(listed) and all(isinstance(item, dict) for item in listed)
-        self.is_group_lr = self.is_group and any("lr" in item for item in listed)
-        pairs = self._grouped(listed) if self.is_group else [(p, self._default(p)) for p in listed]
+        grouped = bool(listed) and all(map(isinstance, listed, repeat(dict)))
+        own = vars(self)  # none of this needs __setattr__, which is slow
+        own["loss_scale"] = number("loss_scale", loss_scale, positive=True)
+        own["learning_rate"] = _rate(learning_rate, "learning_rate")
+        own["weight_decay"] = _decay(weight_decay)
+        own["is_group"], own["is_group_lr"] = grouped, grouped and any("lr" in x for x in listed)
+        pairs = self._grouped(listed) if grouped else [(p, self._default(p)) for p in listed]
         if not pairs:
             raise ValueError(f"{type(self).__name__} was given no parameters to optimize.")
-        self.parameters = ParameterTuple([parameter for parameter, _ in pairs])
-        self._groups = [group for _, group in pairs]
+        members, own["_groups"] = zip(*pairs)
+        own["parameters"] = ParameterTuple(members)
         if len(set(map(id, self.parameters))) < len(pairs):
             ids = list(map(id, self.parameters))
             twice = next(p for p in self.parameters if ids.count(id(p)) > 1)
             raise ValueError(f"{type(self).__name__} was given {twice.name!r} more than once.")
-        self.dynamic_lr = any(isinstance(group.rate, Cell) for group in self._groups)
-        self.global_step = Parameter(Tensor([0], INT32), "global_step", False)
+        own["dynamic_lr"] = any(isinstance(group.rate, Cell) for group in self._groups)
+        own["global_step"] = Parameter(_NO_STEPS, "global_step", False)
         self._require_shardable()
 
     def __setattr__(self, name: str, value: Any) -> None:

@@ -62,8 +62,8 @@ class Problem:
         recorder = Recorder(replay)
         for time, node in enumerate(graph.nodes):
             self._add_node(time, node, recorder)
-        for role, _, value, like in graph.results:
-            layouts = replay.evaluate(replay.result_layout, role, value, like)
+        for result in graph.results:
+            value, layouts = result.value, replay.evaluate(replay.result_layout, result)
             self._add_read(len(graph.nodes), value, layouts.map(lambda x: (None, x)), value)
         for value, numbers, requests in self._copies.values():
             weights = []

@@ -19,7 +19,7 @@ from typing import Any
 import numpy as np
 from greenlet import GreenletExit, getcurrent, greenlet
 
-from simparallel.bus import Bus, Cause, Collective, Shards
+from simparallel.bus import Bus, Collective, Shards
 from simparallel.bus.mpi import MpiBus
 from simparallel.errors import CollectiveError
 from simparallel.graph.ir import show_site
@@ -159,7 +159,7 @@ class Scheduler:
         for batch in batches.values():
             first, shards = batch[0][0], self._collect(batch)
             if first.call.kind != "barrier":
-                cause = Cause(first.call.kind + show_site(first.site), first.phase)
+                cause = first.call.kind + show_site(first.site), first.phase
                 shards = self.bus.run(_collective(batch), shards, cause)
             for match in batch:
                 for post in match:
