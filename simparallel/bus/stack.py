@@ -6,8 +6,6 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import count, repeat
 from typing import Any
 
-import numpy as np
-
 from simparallel.host.buffers import Array
 
 Rows = tuple[int, ...]
@@ -22,7 +20,7 @@ class Stack(Sequence[Any]):
     __slots__ = ("_arrays", "block", "rows")
 
     def __init__(self, block: Array, rows: Rows) -> None:
-        block.setflags(False)  # type: ignore[call-arg]
+        block.setflags(False)  # type: ignore[call-arg]  # `frozen`, without the call
         self.block, self.rows = block, rows
         self._arrays: list[Array] | None = None
 
@@ -45,16 +43,6 @@ class Stack(Sequence[Any]):
 def views(block: Array, rows: Iterable[int]) -> Iterator[Array]:
     """These rows, as arrays even where they have no dimensions."""
     return map(block.__getitem__, rows if block.ndim > 1 else zip(rows, repeat(...)))
-
-
-def selection(table: Sequence[Rows]) -> list[slice | Array]:
-    """For each list of rows, an index that picks them: without a copy if they are evenly spaced."""
-    found: list[slice | Array] = []
-    for rows in table:
-        step = rows[1] - rows[0] if len(rows) > 1 else 1
-        even = step > 0 and rows == tuple(range(rows[0], rows[-1] + 1, step))
-        found.append(slice(rows[0], rows[-1] + 1, step) if even else np.array(rows, np.intp))
-    return found
 
 
 def numbered(keys: Sequence[Any]) -> tuple[Rows, Rows]:

@@ -8,9 +8,10 @@ from functools import lru_cache
 
 import numpy as np
 
+from simparallel import kernels
 from simparallel.bus import collectives
 from simparallel.bus.bus import Collective
-from simparallel.bus.stack import Rows, Stack, numbered, selection
+from simparallel.bus.stack import Rows, Stack, numbered
 from simparallel.host.buffers import Array
 from simparallel.layout.layout import Groups
 
@@ -22,13 +23,11 @@ MOST_ELEMENTS = 1 << 16
 class _Meeting:
     """Which rows meet. Groups that contribute the same rows count once.
 
-    `parts[member, group]` is a row of the input, and `members` has an index that picks each
-    member's rows. Ranks find their result in the row given by `shared` if it is their group's, by
-    `own` if it is a member's, and by `sliced` after a slice.
+    `parts[member, group]` is a row of the input. Ranks find their result in the row given by
+    `shared` if it is their group's, by `own` if it is a member's, and by `sliced` after a slice.
     """
 
     parts: Array
-    members: list[slice | Array]
     shared: Rows
     own: Rows
     sliced: Rows
@@ -52,7 +51,7 @@ def carry(collective: Collective, stack: Stack) -> tuple[Stack, int] | None:
         pieces = _cut(block.take(meeting.parts.ravel(), 0), divided, size)
         wholes = _join(pieces.reshape(size, -1, *pieces.shape[1:]), collective.joined)
         return Stack(wholes, meeting.own), received
-    totals = collectives.fold(collective.reduction, list(map(block.__getitem__, meeting.members)))
+    totals = _reduce(collective.reduction, block, meeting.parts)
     if kind == "all_reduce":
         return Stack(totals, meeting.shared), 2 * received
     return Stack(_cut(totals, divided, size), meeting.own), received
@@ -72,11 +71,18 @@ def _meeting(groups: Groups, rows: Rows) -> _Meeting | None:
     parts = list(zip(*map(contributed.__getitem__, distinct)))
     return _Meeting(
         np.array(parts, np.intp),
-        selection(parts),
         tuple([numbers[group] for group, _ in places]),
         tuple([numbers[group] * size + member for group, member in places]),
         tuple([row * size + member for row, (_, member) in zip(rows, places)]),
     )
+
+
+def _reduce(reduction: str, block: Array, parts: Array) -> Array:
+    if reduction != "sum" or block.dtype.char not in "fd":
+        return collectives.fold(reduction, list(block.take(parts, 0)))
+    totals = np.empty(parts.shape[1:] + block.shape[1:], block.dtype)
+    kernels.rows.add(parts, block.ravel(), totals.ravel())
+    return totals
 
 
 def _even(bounds: tuple[int, ...], length: int) -> bool:

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from functools import lru_cache
+from functools import lru_cache, reduce
 
 import numpy as np
 
+from simparallel import kernels
 from simparallel.bus import Shards
-from simparallel.bus.stack import Rows, Stack, selection
+from simparallel.bus.stack import Rows, Stack
+from simparallel.graph.dtypes import FLOAT64
 from simparallel.host.buffers import Array
 from simparallel.layout import Layout, ways
 from simparallel.layout.layout import coordinates
@@ -35,6 +37,9 @@ def holds(slot: Slot, shards: Shards, array: Array) -> bool:
     blocks = _blocks(slot, tiling, shards)
     if blocks is None or array.shape != slot.shape or array.dtype != slot.dtype:
         return False
+    if tiling.run and slot.dtype is FLOAT64 and not tiling.in_place:
+        form = len(blocks), tiling.across, tiling.run
+        return bool(kernels.blocks.same(blocks.ravel(), *form, array.ravel()))
     return blocks.tobytes() == tiling.split(array).tobytes()
 
 
@@ -43,12 +48,13 @@ def total(slot: Slot, shards: Shards, combine: np.ufunc) -> Array | None:
     tiling = slot.tiling
     if tiling is None or type(shards) is not Stack or not _fits(slot, tiling, shards):
         return None
-    if (terms := _order(slot.layout, shards.rows)) is None:
+    if (order := _order(slot.layout, shards.rows)) is None:
         return None
-    blocks = combine(shards.block[terms[0]], shards.block[terms[1]])
-    for term in terms[2:]:
-        combine(blocks, shards.block[term], out=blocks)
-    return tiling.join(blocks)
+    if combine is np.add and tiling.run and slot.dtype is FLOAT64:
+        out = np.empty(slot.shape)
+        kernels.blocks.total(shards.block.ravel(), order, tiling.across, tiling.run, out.ravel())
+        return out
+    return tiling.join(reduce(combine, shards.block.take(order, 0)))
 
 
 def _blocks(slot: Slot, tiling: Tiling, shards: Shards) -> Array | None:
@@ -59,7 +65,7 @@ def _blocks(slot: Slot, tiling: Tiling, shards: Shards) -> Array | None:
     if shards.rows == slot.layout.blocks and block.shape == tiling.stacked:
         return block if block.dtype == slot.dtype else None
     order = _order(slot.layout, shards.rows) if _fits(slot, tiling, shards) else None
-    return None if order is None else block[order[0]]
+    return None if order is None else block.take(order[0], 0)
 
 
 def _fits(slot: Slot, tiling: Tiling, stack: Stack) -> bool:
@@ -70,11 +76,11 @@ def _fits(slot: Slot, tiling: Tiling, stack: Stack) -> bool:
 
 
 @lru_cache(maxsize=1024)
-def _order(layout: Layout, rows: Rows) -> list[slice | Array] | None:
-    """For each term, an index that picks its blocks. None if replicas lie in different rows."""
+def _order(layout: Layout, rows: Rows) -> Array | None:
+    """The row of each term of each block. None if replicas lie in different rows."""
     places = list(zip(coordinates(len(rows), layout.partial), layout.blocks))
     found = dict(zip(places, rows))
     if tuple(map(found.get, places)) != rows:
         return None
-    order, count = tuple(map(found.__getitem__, sorted(found))), len(found) // ways(layout.partial)
-    return selection([order[start : start + count] for start in range(0, len(order), count)])
+    order = list(map(found.__getitem__, sorted(found)))
+    return np.array(order, np.intp).reshape(ways(layout.partial), -1)

@@ -7,7 +7,7 @@ from typing import Any
 import numba
 import numpy as np
 
-from simparallel.kernels.jit import Array, helper, kernel
+from simparallel.kernels.jit import READ, Array, compile_once, helper, kernel
 
 _NORMAL = float(np.finfo(np.float64).smallest_normal)
 
@@ -42,8 +42,4 @@ def scan(
     return _number(worst), _number(peak), doubts
 
 
-if not numba.config.DISABLE_JIT:
-    # Writable arrays convert to read-only ones, so one signature serves for every mixture.
-    _FLAT = numba.types.Array(numba.float64, 1, "C", readonly=True)
-    scan.compile((_FLAT, _FLAT, _FLAT, numba.float64, numba.float64))
-    scan.disable_compile()
+compile_once(scan, READ, READ, READ, numba.float64, numba.float64)

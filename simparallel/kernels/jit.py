@@ -30,6 +30,8 @@ _OPTIONS: dict[str, Any] = {
 }
 # The `picks` of a kernel that is called for one rank.
 ALONE = np.zeros((1, 8), np.int64)
+# The type of a flat float64 array that a kernel only reads.
+READ = numba.types.Array(numba.float64, 1, "C", readonly=True)
 _log = logging.getLogger("simparallel.kernels")
 _names: dict[int, str] = {}
 
@@ -56,6 +58,16 @@ def kernel(function: Callable[..., Any]) -> Any:
     dispatcher.compile = _uncollected(dispatcher.compile)
     _names[id(dispatcher)] = name
     return dispatcher
+
+
+def compile_once(dispatcher: Any, *signature: Any) -> None:
+    """Compile a kernel for these types and no others.
+
+    Writable arrays convert to read-only ones, so `READ` serves for every mixture.
+    """
+    if not numba.config.DISABLE_JIT:
+        dispatcher.compile(signature)
+        dispatcher.disable_compile()
 
 
 def specialise(

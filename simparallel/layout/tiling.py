@@ -13,30 +13,43 @@ from simparallel.layout.layout import Shape
 
 
 class Tiling:
-    """A tensor of `shape` as blocks of shape `local`, `stacked` in the order of `Layout.boxes`."""
+    """A tensor of `shape` as blocks of shape `local`, `stacked` in the order of `Layout.boxes`.
 
-    __slots__ = ("_cut", "_grid", "_orders", "in_place", "local", "shape", "size", "stacked")
+    Unless several dimensions after the first are split, `across` blocks lie side by side, and take
+    turns in the tensor's memory with `run` elements each. Otherwise `run` is 0.
+    """
+
+    __slots__ = ("across", "in_place", "local", "run", "shape", "size", "splits", "stacked")
 
     def __init__(self, shape: Shape, splits: Shape) -> None:
-        self.shape, self.size = shape, math.prod(shape)
+        count, self.across, inner = _grid(splits)
+        self.shape, self.splits, self.size = shape, splits, math.prod(shape)
         self.local: Shape = tuple(map(floordiv, shape, splits))
-        count = math.prod(splits)
-        self.stacked = (count,) + self.local
+        self.stacked = (count, *self.local)
         # Blocks along dimension 0 follow one another in the tensor's memory as it is.
-        self.in_place = count == 1 or count == splits[0]
-        if not self.in_place:
-            self._grid, self._orders = splits + self.local, _orders(len(shape))
-            self._cut = sum(zip(splits, self.local), ())
+        self.in_place = self.across == 1
+        self.run = 0 if inner is None else math.prod(self.local[inner:])
 
     def split(self, whole: NDArray[Any]) -> NDArray[Any]:
         """The tensor with its elements, in row-major order, one block after another."""
-        return whole if self.in_place else whole.reshape(self._cut).transpose(self._orders[0])
+        if self.in_place:
+            return whole
+        cut = whole.reshape(sum(zip(self.splits, self.local), ()))
+        return cut.transpose(_orders(len(self.shape))[0])
 
     def join(self, blocks: NDArray[Any]) -> NDArray[Any]:
         """The tensor that `stacked` blocks make. It may be a view of them."""
         if not self.in_place:
-            blocks = blocks.reshape(self._grid).transpose(self._orders[1]).copy()
+            grid = blocks.reshape(self.splits + self.local)
+            blocks = grid.transpose(_orders(len(self.shape))[1]).copy()
         return blocks.reshape(self.shape)
+
+
+@lru_cache(maxsize=1024)
+def _grid(splits: Shape) -> tuple[int, int, int | None]:
+    """The blocks in all and side by side, and the only dimension in which they are, if one is."""
+    inner = [dim for dim, count in enumerate(splits) if dim and count > 1] or [0]
+    return math.prod(splits), math.prod(splits[1:]), inner[0] if len(inner) == 1 else None
 
 
 @lru_cache(maxsize=4096)

@@ -16,7 +16,7 @@ from simparallel.testing import strategies
 
 quick = settings(derandomize=True, deadline=None, max_examples=300, database=None)
 pairs = strategies.layout_pairs(split="even", partial=True, max_dims=4)
-dtypes = st.sampled_from([np.float64, np.float16, np.int32])
+dtypes = st.sampled_from([np.float64, np.float32, np.float16, np.int32])
 
 
 def plain(layout):
