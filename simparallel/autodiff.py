@@ -41,7 +41,9 @@ def gradients(
         for node in reversed(nodes):
             if active.isdisjoint(node.inputs) and not node.op.remote:
                 continue
-            upstream = [_sum(graph, x, terms[x]) if x in terms else None for x in node.outputs]
+            upstream = []
+            for value in node.outputs:
+                upstream.append(_sum(graph, value, terms[value]) if value in terms else None)
             if any(upstream) or node.op.remote:
                 for value, gradient in zip(node.inputs, _differentiate(graph, node, upstream)):
                     if gradient is not None and value in active:

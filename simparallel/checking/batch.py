@@ -12,75 +12,70 @@ from simparallel.checking.bands import Errors
 from simparallel.checking.compare import identical, within
 from simparallel.checking.local import LocalCheck
 from simparallel.checking.tolerance import EXACT, magnitudes
-from simparallel.host.buffers import Array
+from simparallel.errors import Mismatch
 from simparallel.planner.program import Finished, Mark, Moved
 from simparallel.runtime.executor import Held
-
-# A node's outputs by the reference, and their magnitudes.
-_Expected = tuple[Sequence[Array], Sequence[Array]]
 
 
 class BatchedCheck(LocalCheck):
     """The observer of a run."""
 
     def see(self, marks: Sequence[Mark], held: Held) -> None:
-        expected = self._expect(marks, held) if self._float64 and len(marks) > 1 else None
-        if expected is None:
+        nodes = self._after_moves(marks, held) if self._float64 and len(marks) > 1 else None
+        if nodes is None:
             for mark in marks:
                 if isinstance(mark, Moved):
                     self.moved(mark, held)
                 else:
                     self.finished(mark, held)
-            return
-        for mark, due in expected.items():
-            if due is None or not self._accepts(mark, *due):
+        for mark in nodes or ():
+            if not self._accepts(mark):
                 self.finished(mark, held)
 
-    def _expect(self, marks: Sequence[Mark], held: Held) -> dict[Finished, _Expected | None] | None:
-        """Check the moves, and then evaluate the nodes. None if anything goes wrong."""
-        kept = self._kept
-        found: dict[Finished, _Expected | None] = {}
+    def _after_moves(self, marks: Sequence[Mark], held: Held) -> list[Finished] | None:
+        """Check the moves, and assemble what plainly can be of the other marks' operands.
+
+        None if a move looks wrong, since that may follow from a fault at an earlier mark.
+        """
+        kept, nodes = self._kept, []
         try:
             for mark in marks:
                 if isinstance(mark, Moved):
                     self.moved(mark, held)
                 else:
-                    found[mark] = None
-            for mark in found:
-                for slot in mark.inputs + mark.outputs:
-                    if slot not in kept:
-                        self._quickly(slot, held[slot])
-            for mark in found:
-                found[mark] = self._evaluate(mark)
-        except Exception:  # which may follow from a fault at an earlier mark
+                    nodes.append(mark)
+        except Mismatch:
             return None
-        return found
+        for mark in nodes:
+            for slot in mark.inputs + mark.outputs:
+                if slot not in kept:
+                    self._quickly(slot, held[slot])
+        return nodes
 
-    def _evaluate(self, mark: Finished) -> _Expected | None:
-        """None unless the inputs are assembled."""
-        node, inputs = mark.node, []
+    def _accepts(self, mark: Finished) -> bool:
+        """Whether a node's operands are all assembled, and its outputs are right."""
+        node, kept, inputs = mark.node, self._kept, []
         for slot in mark.inputs:
-            if slot not in self._kept:
-                return None
-            inputs.append(self._kept[slot])
-        outputs = reference.evaluate(node, inputs)
-        return outputs, outputs if node.op.exact else magnitudes(node, inputs, outputs)
-
-    def _accepts(self, mark: Finished, expected: Sequence[Array], sizes: Sequence[Array]) -> bool:
-        allowed = self._tolerances(mark)
+            if slot not in kept:
+                return False
+            inputs.append(kept[slot])
+        for slot in mark.outputs:
+            if slot not in kept:
+                return False
+        expected, allowed = reference.evaluate(node, inputs), self._tolerances(mark)
+        sizes = expected if node.op.exact else magnitudes(node, inputs, expected)
         errors: Errors = []
         for slot in mark.outputs:
-            index, actual = len(errors), self._kept.get(slot)
-            if actual is None:
-                return False
+            index = len(errors)
             if allowed[index] is EXACT:
-                if not identical(actual, expected[index]):
-                    return False
-                errors.append((0.0, 0.0))
+                error, scale, wrong = 0.0, 0.0, not identical(kept[slot], expected[index])
             else:
-                error, scale, wrong = within(actual, expected[index], sizes[index], allowed[index])
-                if wrong:
-                    return False
-                errors.append((error, scale))
-        self._note(mark.node, allowed, errors)
+                error, scale, difference = within(
+                    kept[slot], expected[index], sizes[index], allowed[index]
+                )
+                wrong = difference is not None
+            if wrong:
+                return False
+            errors.append((error, scale))
+        self._note(node, allowed, errors)
         return True

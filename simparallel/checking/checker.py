@@ -20,7 +20,6 @@ from simparallel.checking.verdict import Report
 from simparallel.errors import Inconclusive
 from simparallel.graph import Node, Value
 from simparallel.host.buffers import Array
-from simparallel.host.threads import single_threaded_blas
 from simparallel.planner import Plan
 from simparallel.runtime import Outcome, Stepper
 
@@ -35,7 +34,7 @@ _ANY = Tolerance(0.0, np.inf)
 
 
 class Checker:
-    """Checks consecutive steps of one plan."""
+    """Checks consecutive steps of one plan. Its caller holds BLAS at one thread."""
 
     def __init__(self, plan: Plan, bus: Bus, *, float64: bool, seed: int) -> None:
         self.stepper = Stepper(plan, bus, float64=float64, observed=True, spare=_SPARE_MEMORY)
@@ -89,7 +88,7 @@ class Checker:
         """Compare the step's results end to end, and make them the state of the next."""
         self.stepper.bus.buffers.release()
         self._steps += 1
-        with np.errstate(all="ignore"), single_threaded_blas:
+        with np.errstate(all="ignore"):
             expected = self._advance(self.leaves, None if self.float64 else reference.rounded)
             self._compare(outcome, expected)
         self.local.forget()

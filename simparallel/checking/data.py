@@ -57,10 +57,10 @@ def spaced(rng: np.random.Generator, shape: tuple[int, ...], low: float, high: f
 
 def is_constant(array: Array) -> bool:
     """Whether several elements, or a lone zero, all have one finite value."""
-    first = array.flat[0]
+    first = array.item(0)
     if array.size == 1:
         return bool(first == 0)
-    return bool(array.flat[-1] == first and np.isfinite(first) and (array == first).all())
+    return bool(array.item(-1) == first and math.isfinite(first) and (array == first).all())
 
 
 def replaceable(leaf: Leaf) -> bool:

@@ -28,7 +28,7 @@ from simparallel.runtime.executor import Held
 
 
 class LocalCheck(ShardCheck):
-    """It also gathers what the end-to-end comparison needs."""
+    """Judges nodes, and gathers what the end-to-end comparison needs."""
 
     def __init__(self, buffers: Buffers, float64: bool) -> None:
         """`float64` says that the program has no narrower float."""
@@ -73,7 +73,8 @@ class LocalCheck(ShardCheck):
             for value in node.inputs:
                 if value in scales and scales[value] > inherited:
                     inherited = scales[value]
-        for value, bound, (error, scale) in zip(node.outputs, allowed, errors):
+        for index, value in enumerate(node.outputs):
+            bound, (error, scale) = allowed[index], errors[index]
             self.tolerances[value], scales[value] = bound, inherited if inherited > scale else scale
             self.budget += bound.relative
             self.floor += bound.floor

@@ -6,8 +6,6 @@ the end-to-end comparison, whose bound one huge element can widen.
 
 from __future__ import annotations
 
-from itertools import zip_longest
-
 from simparallel.checking import diagnosis
 from simparallel.checking.diagnosis import Subject
 from simparallel.checking.shards import describe
@@ -28,20 +26,18 @@ def require_faithful(program: Program, graph: Graph, step: int) -> None:
     if len(program.results) != len(graph.results):
         raise _miswired("The program", step, "it has another number of results than its graph")
     sources: dict[Slot, Slot] = {}
-    slot_of = slots.__getitem__
     for mark in program.instructions:
         if type(mark) is Finished:
             node = waiting.pop() if waiting else mark.node
             if node is not mark.node:
                 raise _miswired(node, step, _UNSEEN)
-            if (due := list(map(slot_of, node.inputs))) != mark.inputs:
-                index = [a is b for a, b in zip_longest(due, mark.inputs)].index(False)
-                raise _miswired(node, step, f"it takes another tensor as input {index}")
-            for value, slot in zip(node.outputs, mark.outputs):
-                slots[value] = slot
+            for index, value in enumerate(node.inputs):
+                if slots[value] is not mark.inputs[index]:
+                    raise _miswired(node, step, f"it takes another tensor as input {index}")
+            for index, value in enumerate(node.outputs):
+                slots[value] = mark.outputs[index]
         elif type(mark) is Moved:
-            source, target = mark.reads
-            sources[target] = source
+            sources[mark.reads[1]] = mark.reads[0]
     if waiting:
         raise _miswired(waiting[-1], step, _UNSEEN)
     for result, slot in zip(graph.results, program.results):

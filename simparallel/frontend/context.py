@@ -153,7 +153,8 @@ def reset_auto_parallel_context() -> None:
 def _settings(**overrides: Any) -> Settings:
     """The context as Settings."""
     found = {"devices": _parallel["device_num"], "mode": _parallel["parallel_mode"]}
-    found.update(zip(_SETTINGS, map(_parallel.get, _SETTINGS)))
+    if _given:  # the defaults are those of Settings
+        found.update(zip(_SETTINGS, map(_parallel.get, _SETTINGS)))
     found = {**found, **_algorithm, **overrides, **_imposed}
     plain = _IMMUTABLE.issuperset(map(type, found.values())) and "strategies" not in found
     return (_known_settings if plain else Settings)(**found)

@@ -162,8 +162,9 @@ class Primitive:
         for operand, output in op.writes.items():
             if isinstance(args[operand], Parameter):
                 graph.write(args[operand], outputs[output])
-        tensors = [Tensor._traced(value, tracer) for value in outputs[: op.visible]]
-        return tensors[0] if len(tensors) == 1 else tuple(tensors)
+        if len(visible := outputs[: op.visible]) == 1:
+            return Tensor._traced(visible[0], tracer)
+        return tuple([Tensor._traced(value, tracer) for value in visible])
 
     def _with_targets(self, writes: Collection[int], args: tuple[Any, ...]) -> tuple[Any, ...]:
         """Where the operator writes, the result of an earlier write stands for its parameter."""

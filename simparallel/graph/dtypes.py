@@ -34,10 +34,9 @@ def _supported(result: DType) -> DType:
     raise TypeError(f"A tensor holds floats, integers or booleans, not {result}.")
 
 
-@cache
 def widened(dtype: DType) -> DType:
     """The dtype in a float64 check."""
-    return FLOAT64 if is_float(dtype) else dtype
+    return FLOAT64 if dtype is FLOAT32 or is_float(dtype) else dtype
 
 
 def computable(dtype: DType) -> DType:

@@ -214,10 +214,10 @@ class Rule(Form):
             shape = inputs[index].shape
             if len(dims) != len(shape):
                 raise ValueError(f"input {index} must have {len(dims)} dimensions")
-            for letter, size in zip(dims, shape):
-                if sizes.setdefault(letter, size) != size:
+            for dim, letter in enumerate(dims):
+                if sizes.setdefault(letter, shape[dim]) != shape[dim]:
                     raise ValueError(
-                        f"dimension {dims.index(letter)} of input {index} is {size} where "
+                        f"dimension {dim} of input {index} is {shape[dim]} where "
                         f"{sizes[letter]} is needed"
                     )
         for shaper in self.form.shapers:
@@ -229,7 +229,10 @@ class Rule(Form):
 
     def signature(self, devices: int) -> Hashable:
         """Equal for two bound rules of one form if each divisor of `devices` divides both alike."""
-        return self.form, *map(math.gcd, self.sizes.values(), itertools.repeat(devices))
+        parts: list[Hashable] = [self.form]
+        for size in self.sizes.values():
+            parts.append(math.gcd(size, devices))
+        return tuple(parts)
 
     def divides(self, factor: str, count: int) -> bool:
         """Whether `count` divides a factor and every dimension that follows it."""

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from typing import Literal, NamedTuple
+from typing import Literal
 
 from simparallel.layout.layout import Axes, Axis, Layout, Shape, ways
 from simparallel.layout.routes import lacking, most_lacking
@@ -16,6 +16,8 @@ from simparallel.layout.routes import lacking, most_lacking
 # where they move nothing needless, else a direct exchange, which meets the lower bound.
 Policy = Literal["gather", "alltoall", "least"]
 EXCHANGES = ("send_recv", "neighbor_exchange")
+# Routes whose traffic differs by less than this many shards move equally much.
+_TIE = 1e-9
 REDUCTIONS = ("all_reduce", "reduce_scatter")
 
 
@@ -120,10 +122,9 @@ def _as_broadcast(move: Move, shape: Shape) -> Move:
 @lru_cache(maxsize=1 << 15)
 def _standard(source: Layout, target: Layout, policy: Policy) -> tuple[Move, ...] | None:
     """Standard collectives, for sizes that divide; None if an exchange is to be used."""
-    axes = [*source.partial, *itertools.chain(*source.dims, *target.dims)]
-    marks = sorted({axis.stride for axis in axes} | {axis.stride * axis.size for axis in axes})
-    if not any(high % low for low, high in itertools.pairwise(marks)):
-        return _Walk(source, target, tuple(marks), policy).run()
+    marks = _marks(source.dims + (source.partial,)) | _marks(target.dims)
+    if (ladder := _ladder(marks)) is not None:
+        return _Walk(source, target, ladder, policy).run()
     if policy == "least":
         return None
     # 2x3 and 3x2 have no common refinement, so only the axes that both have can stay.
@@ -131,6 +132,19 @@ def _standard(source: Layout, target: Layout, policy: Policy) -> tuple[Move, ...
     there = _Walk(source, shared, None, policy).run()
     back = _Walk(shared, target, None, policy).run()
     return (*there, *back) if there is not None and back is not None else None
+
+
+@lru_cache(maxsize=1 << 12)
+def _marks(dims: tuple[Axes, ...]) -> frozenset[int]:
+    """The strides at which these axes begin and end."""
+    return frozenset(x for axes in dims for size, stride in axes for x in (stride, stride * size))
+
+
+@lru_cache(maxsize=256)
+def _ladder(marks: frozenset[int]) -> tuple[int, ...] | None:
+    """The marks in order, if each divides the next."""
+    ladder = tuple(sorted(marks))
+    return None if any(high % low for low, high in itertools.pairwise(ladder)) else ladder
 
 
 def _common(first: Axes, second: Axes) -> Axes:
@@ -141,13 +155,8 @@ def _common(first: Axes, second: Axes) -> Axes:
     return first[:count]
 
 
-class _Step(NamedTuple):
-    kind: str
-    axes: Axes
-    joined: int = -1
-    divided: int = -1
-
-
+# A move's kind and axes, and the dimensions that it joins and divides.
+_Step = tuple[str, Axes, int, int]
 # For each dimension, the axes that it has yet to give up, and those that it has yet to take.
 _Todo = tuple[tuple[Axes, Axes], ...]
 # The elements that a rank receives, as a multiple of its shard; the number of collectives; these.
@@ -155,41 +164,49 @@ _Route = tuple[float, int, tuple[_Step, ...]]
 
 
 def _after(todo: _Todo, step: _Step) -> _Todo:
-    changed, count = list(todo), len(step.axes)
-    if step.joined >= 0:
-        changed[step.joined] = todo[step.joined][0][:-count], todo[step.joined][1]
-    if step.divided >= 0:
-        changed[step.divided] = (), todo[step.divided][1][count:]
+    changed, (_, axes, joined, divided) = list(todo), step
+    if joined >= 0:
+        changed[joined] = todo[joined][0][: -len(axes)], todo[joined][1]
+    if divided >= 0:
+        changed[divided] = (), todo[divided][1][len(axes) :]
     return tuple(changed)
 
 
 def _shrinking(todo: _Todo, partial: Axes) -> _Step | None:
     """A slice, or else a reduction. Nothing is gained by putting one off."""
-    busy = {axis for surplus, _ in todo for axis in surplus}.union(partial)
+    busy, takers = set(partial), []
     for dim, (surplus, wanted) in enumerate(todo):
-        if wanted and not surplus and wanted[0] not in busy:
-            free = itertools.takewhile(lambda axis: axis not in busy, wanted)
-            return _Step("slice", tuple(free), divided=dim)
-    for dim, (surplus, wanted) in enumerate(todo):
-        if wanted and not surplus and wanted[0] in partial:
+        if surplus:
+            busy.update(surplus)
+        elif wanted:
+            takers.append((dim, wanted))
+    for dim, wanted in takers:
+        if wanted[0] not in busy:
+            return "slice", tuple(itertools.takewhile(lambda x: x not in busy, wanted)), -1, dim
+    for dim, wanted in takers:
+        if wanted[0] in partial:
             scattered = itertools.takewhile(partial.__contains__, wanted)
-            return _Step("reduce_scatter", tuple(scattered), divided=dim)
-    return _Step("all_reduce", partial) if partial else None
+            return "reduce_scatter", tuple(scattered), -1, dim
+    return ("all_reduce", partial, -1, -1) if partial else None
 
 
-def _choices(todo: _Todo, all_to_all: bool) -> Iterator[_Step]:
+def _choices(todo: _Todo, all_to_all: bool) -> list[_Step]:
     """The ways to give up some minor axes of one dimension."""
-    needed = {axis for _, wanted in todo for axis in wanted}
+    needed: Axes = ()
+    for _, wanted in todo:
+        needed += wanted
+    steps = []
     for giver, (surplus, _) in enumerate(todo):
         for count in range(len(surplus), 0, -1):
             axes = surplus[-count:]
             if all_to_all:
                 for taker, (blocked, wanted) in enumerate(todo):
                     if not blocked and wanted[:count] == axes:
-                        yield _Step("all_to_all", axes, giver, taker)
+                        steps.append(("all_to_all", axes, giver, taker))
             # A gather stops early only to free an axis, or to leave one for an all_to_all.
             if count == len(surplus) or axes[0] in needed or surplus[-count - 1] in needed:
-                yield _Step("all_gather", axes, joined=giver)
+                steps.append(("all_gather", axes, giver, -1))
+    return steps
 
 
 @lru_cache(maxsize=1 << 15)
@@ -197,19 +214,26 @@ def _cheapest(todo: _Todo, all_to_all: bool) -> _Route:
     """The steps that move the fewest elements, and of those the ones with fewest collectives."""
     if step := _shrinking(todo, ()):
         received, calls, rest = _cheapest(_after(todo, step), all_to_all)
-        return received / ways(step.axes), calls, (step, *rest)
-    routes: list[_Route] = []
+        return received / ways(step[1]), calls, (step, *rest)
+    best: _Route | None = None
     for step in _choices(todo, all_to_all):
         received, calls, rest = _cheapest(_after(todo, step), all_to_all)
-        size = ways(step.axes)
-        received = received * size + size - 1 if step.divided < 0 else received + 1 - 1 / size
-        routes.append((received, calls + 1, (step, *rest)))
-    return min(routes, key=lambda route: (round(route[0], 9), route[1]), default=(0.0, 0, ()))
+        size = ways(step[1])
+        received = (
+            received * size + size - 1 if step[0] == "all_gather" else received + 1 - 1 / size
+        )
+        if (
+            best is None
+            or received < best[0] - _TIE
+            or (received < best[0] + _TIE and calls + 1 < best[1])
+        ):
+            best = received, calls + 1, (step, *rest)
+    return best or (0.0, 0, ())
 
 
 def _frugal(steps: Sequence[_Step]) -> bool:
     """Whether no rank receives an element that it drops or passes on."""
-    rest = list(itertools.dropwhile("slice".__eq__, [step.kind for step in steps]))
+    rest = list(itertools.dropwhile("slice".__eq__, [kind for kind, *_ in steps]))
     return rest == ["all_to_all"] or all(kind == "all_gather" for kind in rest)
 
 
@@ -233,8 +257,8 @@ class _Walk:
         self, source: Layout, target: Layout, marks: tuple[int, ...] | None, policy: Policy
     ) -> None:
         self.source, self.target, self.marks, self.policy = source, target, marks, policy
-        self.start = [self.refine(axes) for axes in source.dims]
-        self.goal = [self.refine(axes) for axes in target.dims]
+        self.start = list(map(self.refine, source.dims))
+        self.goal = list(map(self.refine, target.dims))
         self.dims = list(self.start)
         self.partial = self.refine(source.partial)
         self.moves: list[Move] = []
@@ -248,7 +272,7 @@ class _Walk:
         steps, partial = [], self.partial
         while partial and (step := _shrinking(todo, partial)):
             steps.append(step)
-            todo, partial = _after(todo, step), tuple([a for a in partial if a not in step.axes])
+            todo, partial = _after(todo, step), tuple([a for a in partial if a not in step[1]])
         rest = _cheapest(todo, self.policy != "gather")[2]
         if self.policy == "least" and not _frugal(rest):
             # Reduce as far as possible with collectives, and exchange what is left.

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from functools import cache
+
 from simparallel import kernels
 from simparallel.graph import Rule, Value
 from simparallel.graph.dtypes import DType
@@ -52,9 +54,9 @@ class MatMul(Operator):
             )
 
     def gradient(self, a: Value, b: Value, out: Value, dout: Value) -> tuple[Value, Value]:
-        product, ta, tb = type(self), self.transpose_a, self.transpose_b
-        da = product(tb, True)(b, dout) if ta else product(False, not tb)(dout, b)
-        db = product(True, ta)(dout, a) if tb else product(not ta, False)(a, dout)
+        of_a, of_b = _adjoints(type(self), self.transpose_a, self.transpose_b)
+        da = of_a(b, dout) if self.transpose_a else of_a(dout, b)
+        db = of_b(dout, a) if self.transpose_b else of_b(a, dout)
         return da, db
 
     @classmethod
@@ -62,3 +64,10 @@ class MatMul(Operator):
         ta, tb = draw.choice([False, True]), draw.choice([False, True])
         k, n = shape[0 if ta else 1], draw.size()
         return cls(ta, tb), [shape, (n, k) if tb else (k, n)]
+
+
+@cache
+def _adjoints(product: type[MatMul], ta: bool, tb: bool) -> tuple[MatMul, MatMul]:
+    """The products that give the gradients of the two factors."""
+    of_a = product(tb, True) if ta else product(False, not tb)
+    return of_a, product(True, ta) if tb else product(not ta, False)

@@ -38,10 +38,10 @@ class _Pointwise(Operator):
     def rule(self, *inputs: Value) -> Rule:
         if len(inputs) != self.arity:
             raise ValueError(f"it takes {self.arity} tensors")
-        shapes = [value.shape for value in inputs]
-        if shapes.count(shapes[0]) == len(shapes):
-            return same_shape(inputs[0], len(inputs))
-        return Rule(broadcasting(*shapes))
+        for value in inputs:
+            if value.shape != inputs[0].shape:
+                return Rule(broadcasting(*[value.shape for value in inputs]))
+        return same_shape(inputs[0], len(inputs))
 
     def dtypes(self, *inputs: Value) -> DType:
         if self.result == "float":
@@ -171,10 +171,12 @@ def broadcastable(draw: Draw, shape: Shape) -> Shape:
 
 def promoted(inputs: Sequence[Any]) -> Sequence[Value]:
     """Values of one dtype. A Python number takes the tensors' dtype if it is of their kind."""
-    dtypes = [x.dtype for x in inputs if type(x) is Value]
-    if len(dtypes) == len(inputs) and dtypes and dtypes.count(dtypes[0]) == len(dtypes):
+    for x in inputs:
+        if type(x) is not Value or x.dtype != inputs[0].dtype:
+            break
+    else:
         return inputs
-    dtype = promote(BOOL, *dtypes)
+    dtype = promote(BOOL, *[x.dtype for x in inputs if type(x) is Value])
     for x in inputs:
         if isinstance(x, float) and not is_float(dtype):
             dtype = FLOAT32

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -41,8 +42,13 @@ def dimensions(axes: Shape, ndim: int) -> Shape:
 
 
 def same_shape(x: Value, inputs: int = 1, outputs: int = 1) -> Rule:
-    dims = letters(x.ndim)
-    return Rule(f"{','.join([dims] * inputs)}->{','.join([dims] * outputs)}")
+    return Rule(_alike(x.ndim, inputs, outputs))
+
+
+@lru_cache(maxsize=256)
+def _alike(ndim: int, inputs: int, outputs: int) -> str:
+    dims = letters(ndim)
+    return f"{','.join([dims] * inputs)}->{','.join([dims] * outputs)}"
 
 
 class Fill(Operator):

@@ -111,18 +111,25 @@ class ApplyMomentum(Operator):
     def reference(
         self, weight: Array, velocity: Array, rate: Array, gradient: Array, momentum: Array
     ) -> tuple[Array, Array]:
+        return self._updated(weight, velocity, rate.item(), gradient, momentum.item())
+
+    def magnitude(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> tuple[Array, Array]:
+        weight, velocity, rate, gradient, momentum = inputs
+        return self._updated(
+            abs(weight), abs(velocity), -abs(rate.item()), abs(gradient), abs(momentum.item())
+        )
+
+    def _updated(
+        self, weight: Array, velocity: Array, rate: float, gradient: Array, keep: float
+    ) -> tuple[Array, Array]:
         step = gradient if self.gradient_scale == 1 else gradient * self.gradient_scale
         if self.weight_decay:
             step = step + self.weight_decay * weight
-        if rate.ndim or momentum.ndim:
-            rate, momentum = rate.reshape(()), momentum.reshape(())
-        velocity = momentum * velocity + step
-        change = rate * (step + momentum * velocity if self.use_nesterov else velocity)
-        return weight - change, velocity
-
-    def magnitude(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> tuple[Array, Array]:
-        weight, velocity, rate, gradient, momentum = map(abs, inputs)
-        return self.reference(weight, velocity, -rate, gradient, momentum)
+        velocity = keep * velocity
+        velocity += step
+        change = -rate * (step + keep * velocity if self.use_nesterov else velocity)
+        change += weight
+        return change, velocity
 
     def _in_turn(self, picks: Array, *stacks: Array) -> None:
         numbers = float(self.gradient_scale), float(self.weight_decay), bool(self.use_nesterov)

@@ -42,13 +42,18 @@ class _Lowering:
         partition, graph, held = self.partition, self.partition.graph, self.homes
         for leaf in graph.leaves:
             held[leaf.value] = self.slot(leaf.value, partition.home(leaf.value))
-        leaves, slot_of, home_of = dict(held), held.__getitem__, partition.homes.__getitem__
+        leaves = dict(held)
         for node in graph.nodes:
-            placement = partition.placements[node]
             lowering = self.sum_in_groups if type(node.op) is Accumulate else self.node
-            lowering(node, placement, list(map(home_of, node.outputs)), (node.owner, node.phase))
+            placement, homes, inputs, outputs = partition.placements[node], [], [], []
+            for value in node.outputs:
+                homes.append(partition.homes[value])
+            lowering(node, placement, homes, (node.owner, node.phase))
             if self.observed:
-                inputs, outputs = list(map(slot_of, node.inputs)), list(map(slot_of, node.outputs))
+                for value in node.inputs:
+                    inputs.append(held[value])
+                for value in node.outputs:
+                    outputs.append(held[value])
                 self.instructions.append(Finished(node, placement, inputs, outputs))
         results = []
         for result in graph.results:
@@ -80,8 +85,9 @@ class _Lowering:
             for value in node.outputs:
                 outputs.append(self.slot(value, placement.outputs[len(outputs)]))
             self.instructions.append(Compute(node, placement, inputs, outputs))
-        for value, slot, home in zip(node.outputs, outputs, homes):
-            held[value] = self.fetch(slot, home, cause)
+        for index, value in enumerate(node.outputs):
+            slot, home = outputs[index], homes[index]
+            held[value] = slot if slot.layout is home else self.fetch(slot, home, cause)
 
     def sum_in_groups(
         self, node: Node, placement: Placement, homes: Sequence[Layout], cause: Cause

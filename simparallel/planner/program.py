@@ -5,8 +5,6 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import chain
-from operator import attrgetter
 from typing import ClassVar
 
 from simparallel.bus import Cause, Collective, Event
@@ -20,7 +18,6 @@ from simparallel.planner.placement import Placement
 _PER_RANK = 128
 # A program that needs fewer bytes than this, even if nothing is shared or released, is small.
 SMALL = 1 << 24
-_SIZE, _WRITES = attrgetter("size"), attrgetter("writes")
 
 
 def is_small(sizes: list[int], devices: int) -> bool:
@@ -112,7 +109,11 @@ class Program:
 
     def sizes(self) -> list[int]:
         """The elements of each slot."""
-        return list(map(_SIZE, chain(self.leaves.values(), *map(_WRITES, self.instructions))))
+        sizes = [slot.size for slot in self.leaves.values()]
+        for instruction in self.instructions:
+            for slot in instruction.writes:
+                sizes.append(slot.size)
+        return sizes
 
     @cached_property
     def releases(self) -> list[list[Slot]]:

@@ -184,3 +184,12 @@ def test_an_error_on_another_thread_reaches_the_caller(monkeypatch):
 
     with pytest.raises(ValueError, match="from the pool"):
         threads.run_all(task, [(), ()], 1 << 30)
+
+
+def test_an_untouched_context_gives_the_settings_of_one_that_is_set_to_its_defaults():
+    untouched = sp.context._settings()
+    try:
+        sp.context.set_auto_parallel_context(device_num=1)
+        assert sp.context._settings() == untouched
+    finally:
+        sp.context.reset_auto_parallel_context()
