@@ -85,6 +85,8 @@ class Operator:
     promotes: ClassVar[bool] = False
     # It stands for a hand-written collective: other ranks wait for its gradient, used or not.
     remote: ClassVar[bool] = False
+    # Its kernel is a user's, which may never return from values that it was not meant for.
+    custom: ClassVar[bool] = False
     # Its kernel takes a Site as a last argument.
     positional: ClassVar[bool] = False
     # Rounding. `exact`: none at all. `linear`: a sum of products of its inputs. `additive`: its

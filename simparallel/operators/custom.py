@@ -117,6 +117,7 @@ def _show(letter: str) -> str:
 class _Custom(Operator):
     """Each rank applies the user's function to its own shards. A wrong rule is then a Mismatch."""
 
+    custom = True
     defined: ClassVar[Definition]
     # compute(arrays, offsets, local) gives the outputs, of one rank if `local`.
     compute: ClassVar[Any]

@@ -39,7 +39,9 @@ class MatMul(Operator):
         return product_dtype(a, b)
 
     def reference(self, a: Array, b: Array) -> Array:
-        return (a.T if self.transpose_a else a).dot(b.T if self.transpose_b else b)
+        a, b = a.T if self.transpose_a else a, b.T if self.transpose_b else b
+        # `dot` starts faster, but takes a lone element for a number, and NaN times 0 for 0.
+        return a @ b if 1 in a.shape or 1 in b.shape else a.dot(b)  # type: ignore[no-any-return]
 
     def _in_turn(self, picks: Array, a: Array, b: Array, out: Array) -> None:
         kernels.panels.matmul_in_turn(picks, a, b, out, self.transpose_a, self.transpose_b)

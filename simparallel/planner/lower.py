@@ -86,8 +86,7 @@ class _Lowering:
                 outputs.append(self.slot(value, placement.outputs[len(outputs)]))
             self.instructions.append(Compute(node, placement, inputs, outputs))
         for index, value in enumerate(node.outputs):
-            slot, home = outputs[index], homes[index]
-            held[value] = slot if slot.layout is home else self.fetch(slot, home, cause)
+            held[value] = self.fetch(outputs[index], homes[index], cause)
 
     def sum_in_groups(
         self, node: Node, placement: Placement, homes: Sequence[Layout], cause: Cause

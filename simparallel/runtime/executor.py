@@ -49,6 +49,9 @@ class Executor:
                 for step in program.instructions:
                     if type(step) is Compute:
                         if not turns.run(step, held, bus.buffers):
+                            if observer and marks and step.node.op.custom:
+                                due, marks = marks, []
+                                observer.see(due, held)
                             self._call(step).run(held)
                     elif type(step) is Transfer:
                         (source,), (target,) = step.reads, step.writes
@@ -77,4 +80,4 @@ def _odd(mark: Moved, held: Held) -> bool:
     """Whether a move may have left shards of a form that no kernel must be given unseen."""
     slot = mark.reads[1]
     shards, tiling = held[slot], slot.tiling
-    return not (tiling and type(shards) is Stack and shards.block.shape[1:] == tiling.local)
+    return not (tiling and type(shards) is Stack and shards.has_shape(tiling.local))

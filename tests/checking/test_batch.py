@@ -82,15 +82,33 @@ def test_a_fault_is_reported_before_an_error_that_follows_it(monkeypatch, faulty
         sp.check(chain, normal(8, 8), devices=8)
 
 
-def test_no_kernel_is_given_shards_that_a_move_has_cut_short(monkeypatch):
+@pytest.mark.parametrize(
+    ("kept", "error"), [(np.s_[:, :1], sp.Mismatch), (np.s_[:1], IndexError)], ids=["shape", "rows"]
+)
+def test_no_kernel_is_given_shards_that_a_move_has_cut_short(monkeypatch, kept, error):
     carry, ran = stacked.carry, []
 
     def short(collective, stack):
         result, size = carry(collective, stack)
-        return Stack(result.block[:, :1].copy(), result.rows), size
+        return Stack(result.block[kept].copy(), result.rows), size
 
     monkeypatch.setattr(stacked, "carry", short)
     strike(monkeypatch, "Tanh", lambda stack: ran.append(stack) or stack)
-    with pytest.raises(sp.Mismatch, match="A tensor moved"):
-        sp.check(ops.Tanh().shard(((1, 8),)), normal(8, 8), devices=8)
+    with pytest.raises(error):
+        sp.check(
+            ops.Tanh().shard(((4, 1),)), normal(8, 8), devices=4, dataset_strategy="full_batch"
+        )
     assert not ran
+
+
+@pytest.mark.usefixtures("forget_definitions")
+def test_a_users_kernel_is_not_given_a_wrong_value(monkeypatch):
+    given = []
+    after = sp.define_operator("After", "ab->ab", np.copy, kernel=lambda x: given.append(x) or x)
+    assert sp.check(lambda x: after()(-x), normal(8, 8), devices=2, input_grads=False)
+    assert given
+    given.clear()
+    strike(monkeypatch, "Neg", scaled)
+    with pytest.raises(sp.Mismatch, match="The result of Neg"):
+        sp.check(lambda x: after()(-x), normal(8, 8), devices=2, input_grads=False)
+    assert not given

@@ -154,3 +154,18 @@ def test_a_kernel_that_is_off_in_the_twelfth_digit(monkeypatch):
 def test_a_result_of_nothing_but_zeros_is_no_pass():
     with pytest.raises(sp.Inconclusive):
         sp.check(lambda x: ops.ReLU()(-(x * x)), normal(8, 8), devices=8)
+
+
+@pytest.mark.parametrize(("m", "k", "n"), [(8, 1, 1), (8, 1, 4), (8, 4, 1), (8, 4, 4)])
+def test_a_product_that_takes_nan_times_zero_for_zero(monkeypatch, m, k, n):
+    x = normal(m, k)
+    x[3] = np.nan
+
+    def check():
+        inputs, options = (x, np.zeros((k, n), x.dtype)), {"randomize": False, "input_grads": False}
+        return sp.check(lambda x, w: (ops.MatMul()(x, w), w + 1), *inputs, devices=2, **options)
+
+    assert check()
+    monkeypatch.setattr(REGISTRY["MatMul"], "kernel", lambda op, a, b, out: out.fill(0))
+    with pytest.raises(sp.Mismatch, match="MatMul"):
+        check()

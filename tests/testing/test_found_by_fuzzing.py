@@ -59,3 +59,12 @@ def test_a_product_that_overflows_on_one_rank_is_a_mismatch_and_is_never_generat
     for case in map(campaign.case, range(25)):
         outputs = flatten(case.simulate().output)
         assert not any(np.isnan(output.full()).any() for output in outputs), case
+
+
+def test_the_search_places_an_expansion_that_hands_an_input_back():
+    def net(x, gamma, beta, mean, variance):
+        return ops.BatchNorm()(x, gamma, beta, mean, variance * variance)[0]
+
+    inputs = np.random.default_rng(0).normal(size=(6, 4))
+    options = {"mode": "auto_parallel", "dataset_strategy": "as_used"}
+    assert sp.check(net, inputs[:2], *inputs[2:], devices=2, **options)

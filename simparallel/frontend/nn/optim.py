@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import numbers
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import repeat
 from typing import Any, ClassVar, NamedTuple
 
 from simparallel.errors import StrategyError, Unsupported
@@ -60,16 +59,6 @@ class Optimizer(Cell):
     # Whether MindSpore shards it in data_parallel mode.
     _support_parallel_optimizer: ClassVar[bool] = False
 
-    loss_scale: float
-    learning_rate: Any
-    weight_decay: float | Cell
-    is_group: bool
-    is_group_lr: bool
-    dynamic_lr: bool
-    parameters: ParameterTuple
-    global_step: Parameter
-    _groups: Sequence[Group]
-
     def __init__(
         self,
         learning_rate: Any,
@@ -79,23 +68,22 @@ class Optimizer(Cell):
     ) -> None:
         super().__init__(auto_prefix=False)
         listed = _listed(parameters, type(self).__name__)
-        grouped = bool(listed) and all(map(isinstance, listed, repeat(dict)))
-        own = vars(self)  # none of this needs __setattr__, which is slow
-        own["loss_scale"] = number("loss_scale", loss_scale, positive=True)
-        own["learning_rate"] = _rate(learning_rate, "learning_rate")
-        own["weight_decay"] = _decay(weight_decay)
-        own["is_group"], own["is_group_lr"] = grouped, grouped and any("lr" in x for x in listed)
-        pairs = self._grouped(listed) if grouped else [(p, self._default(p)) for p in listed]
+        self.loss_scale = number("loss_scale", loss_scale, positive=True)
+        self.learning_rate = _rate(learning_rate, "learning_rate")
+        self.weight_decay = _decay(weight_decay)
+        self.is_group = bool(listed) and all(isinstance(item, dict) for item in listed)
+        self.is_group_lr = self.is_group and any("lr" in item for item in listed)
+        pairs = self._grouped(listed) if self.is_group else [(p, self._default(p)) for p in listed]
         if not pairs:
             raise ValueError(f"{type(self).__name__} was given no parameters to optimize.")
-        members, own["_groups"] = zip(*pairs)
-        own["parameters"] = ParameterTuple(members)
+        self.parameters = ParameterTuple([parameter for parameter, _ in pairs])
+        self._groups = [group for _, group in pairs]
         if len(set(map(id, self.parameters))) < len(pairs):
             ids = list(map(id, self.parameters))
             twice = next(p for p in self.parameters if ids.count(id(p)) > 1)
             raise ValueError(f"{type(self).__name__} was given {twice.name!r} more than once.")
-        own["dynamic_lr"] = any(isinstance(group.rate, Cell) for group in self._groups)
-        own["global_step"] = Parameter(_NO_STEPS, "global_step", False)
+        self.dynamic_lr = any(isinstance(group.rate, Cell) for group in self._groups)
+        self.global_step = Parameter(_NO_STEPS, "global_step", False)
         self._require_shardable()
 
     def __setattr__(self, name: str, value: Any) -> None:
