@@ -45,7 +45,8 @@ def gradients(
             for value in node.outputs:
                 upstream.append(_sum(graph, value, terms[value]) if value in terms else None)
             if any(upstream) or node.op.remote:
-                for value, gradient in zip(node.inputs, _differentiate(graph, node, upstream)):
+                found = _differentiate(graph, Adjoint(node, upstream, active))
+                for value, gradient in zip(node.inputs, found):
                     if gradient is not None and value in active:
                         terms.setdefault(value, []).append((gradient, node))
         results = []
@@ -59,13 +60,11 @@ def gradients(
         graph.adjoint = None
 
 
-def _differentiate(
-    graph: Graph, node: Node, upstream: Sequence[Value | None]
-) -> Sequence[Value | None]:
-    first = len(graph.nodes)
+def _differentiate(graph: Graph, adjoint: Adjoint) -> Sequence[Value | None]:
+    node, first = adjoint.forward, len(graph.nodes)
     graph.scope, graph.site, graph.attributes = f"{node.name}/grad/", node.site, node.attributes
-    graph.adjoint = adjoint = Adjoint(node, upstream)
-    found = node.op.gradient(*node.inputs, *node.outputs, *upstream)
+    graph.adjoint = adjoint
+    found = node.op.gradient(*node.inputs, *node.outputs, *adjoint.upstream)
     adjoint.gradients = gradients = []
     for value, gradient in zip(node.inputs, found if isinstance(found, (tuple, list)) else [found]):
         if gradient is None or not is_float(value.dtype):

@@ -76,7 +76,7 @@ BUGS: dict[str, list[Bug]] = {
     ],
     "gradients": [
         Bug("matmul-gradient-halved", "operators/matmul.py",
-            "return da, db", "return da, db * 0.5"),
+            "return da, db", "return da, db and db * 0.5"),
         Bug("subtrahend-gradient-positive", "operators/arithmetic.py",
             "(dout, -dout)", "(dout, dout)"),
         Bug("mean-gradient-not-divided", "operators/reduce.py",

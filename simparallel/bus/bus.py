@@ -62,7 +62,7 @@ class Collective:
     reduction: str = "sum"
     joined: int = -1
     divided: int = -1
-    bounds: tuple[int, ...] = ()
+    bounds: Sequence[int] = ()
     routes: tuple[Route, ...] = ()
 
     @staticmethod

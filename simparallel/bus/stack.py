@@ -24,11 +24,6 @@ class Stack(Sequence[Any]):
         self.block, self.rows = block, rows
         self._arrays: list[Array] | None = None
 
-    def has_shape(self, shape: tuple[int, ...]) -> bool:
-        """Whether every rank has a shard of this shape, which compiled code takes on trust."""
-        found = self.block.shape
-        return found[1:] == shape and max(self.rows) < found[0]
-
     def _listed(self) -> list[Array]:
         if self._arrays is None:
             distinct = list(views(self.block, range(len(self.block))))

@@ -39,7 +39,9 @@ def carry(collective: Collective, stack: Stack) -> tuple[Stack, int] | None:
     if collective.routes or kind == "broadcast" or not 0 < block.size <= MOST_ELEMENTS:
         return None
     meeting, size, divided = _meeting(groups, stack.rows), len(groups[0]), collective.divided
-    if meeting is None or (bounds and not _even(bounds, block.shape[divided + 1])):
+    if meeting is None:
+        return None
+    if bounds and (type(bounds) is not range or bounds[-1] != block.shape[divided + 1]):
         return None
     if kind == "slice":
         return Stack(_cut(block, divided, size), meeting.sliced), 0
@@ -83,10 +85,6 @@ def _reduce(reduction: str, block: Array, parts: Array) -> Array:
     totals = np.empty(parts.shape[1:] + block.shape[1:], block.dtype)
     kernels.rows.add(parts, block.ravel(), totals.ravel())
     return totals
-
-
-def _even(bounds: tuple[int, ...], length: int) -> bool:
-    return bounds[1] > 0 and bounds == tuple(range(0, length + 1, bounds[1]))
 
 
 def _cut(block: Array, dim: int, count: int) -> Array:

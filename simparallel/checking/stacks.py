@@ -72,7 +72,7 @@ def _fits(slot: Slot, tiling: Tiling, stack: Stack) -> bool:
     block = stack.block
     if block.size > MOST_ELEMENTS or len(stack.rows) != len(slot.layout.ranks):
         return False
-    return block.dtype == slot.dtype and stack.has_shape(tiling.local)
+    return bool(block.dtype == slot.dtype and block.shape[1:] == tiling.local)
 
 
 @lru_cache(maxsize=1024)

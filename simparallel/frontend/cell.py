@@ -155,8 +155,8 @@ class Cell:
             if id(cell) not in seen:
                 seen.add(id(cell))
                 yield path, cell
-                children = reversed(cell.name_cells().items())
-                pending += [(f"{path}.{name}" if path else name, child) for name, child in children]
+                for name, child in reversed(cell.name_cells().items()):
+                    pending.append((f"{path}.{name}" if path else name, child))
 
     def parameters_and_names(
         self, name_prefix: str = "", expand: bool = True
@@ -355,11 +355,8 @@ def _carried_over(held: Tensor, value: Any) -> bool:
 
 
 def _is_parameter_list(value: Any) -> bool:
-    return (
-        type(value) in (list, tuple)
-        and bool(value)
-        and all(isinstance(x, Parameter) for x in value)
-    )
+    listed = type(value) in (list, tuple) and bool(value) and isinstance(value[0], Parameter)
+    return listed and all(isinstance(x, Parameter) for x in value)
 
 
 def _cast(tracer: Tracer, item: Any) -> Any:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from contextvars import ContextVar, Token
 from dataclasses import dataclass
 from operator import attrgetter
@@ -167,6 +167,8 @@ class Adjoint:
 
     forward: Node
     upstream: Sequence[Value | None]
+    # The values whose gradients are taken. A rule may leave out those of other inputs.
+    wanted: Container[Value]
     nodes: Sequence[Node] = ()
     gradients: Sequence[Value | None] = ()
 

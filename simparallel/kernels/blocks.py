@@ -25,6 +25,8 @@ def total(rows: Array, order: Array, across: int, run: int, out: Array) -> None:
     size = out.size // blocks
     for index in range(terms):
         for block in range(blocks):
+            if (order[index, block] + 1) * size > rows.size:
+                raise IndexError("a row is out of bounds")
             for offset in range(0, size, run):
                 term = at(rows, order[index, block] * size + offset)
                 place = at(out, _start(block, offset, size, across, run))

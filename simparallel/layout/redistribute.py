@@ -35,11 +35,11 @@ class Move:
     joined: int = -1
     divided: int = -1
 
-    def bounds(self, shape: Shape) -> tuple[int, ...]:
-        """Where a shard is cut along `divided`. They are the same in every group."""
+    def bounds(self, shape: Shape) -> Sequence[int]:
+        """Where a shard is cut along `divided`. They are alike in every group; a range if even."""
         size, blocks, count = shape[self.divided], self.target.splits[self.divided], ways(self.axes)
         if size % blocks == 0:
-            return tuple(range(0, size // blocks * count + 1, size // blocks))
+            return range(0, size // blocks * count + 1, size // blocks)
         spans = self.target.spans(self.divided, size)[:count]
         return (0, *[span.stop for span in spans])
 

@@ -234,6 +234,12 @@ def fold(array: Array, *cuts: int) -> Array:
     return array.reshape([math.prod(shape[low:high]) for low, high in zip(edges, edges[1:])])  # noqa: RUF007
 
 
+def wanted(value: Value) -> bool:
+    """In `gradient`: whether anything takes this input's. One that nothing takes is dropped."""
+    adjoint = current().adjoint
+    return adjoint is None or value in adjoint.wanted
+
+
 def only_first(operator: Operator, upstream: Sequence[Value | None]) -> None:
     """Refuse a gradient through an operator's auxiliary outputs."""
     if any(gradient is not None for gradient in upstream):

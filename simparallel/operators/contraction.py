@@ -98,7 +98,7 @@ class BatchMatMul(MatMul):
         if out.size:
             kernels.contract.contract(self.text(a.shape, b.shape), a, b, out)
 
-    def gradient(self, a: Value, b: Value, out: Value, dout: Value) -> tuple[Value, Value]:
+    def gradient(self, a: Value, b: Value, out: Value, dout: Value) -> tuple[Value | None, ...]:
         if a.shape[:-2] == b.shape[:-2]:
             return super().gradient(a, b, out, dout)
         return Contract(self.text(a.shape, b.shape)).gradient(a, b, out, dout)

@@ -7,7 +7,7 @@ from functools import cache
 from simparallel import kernels
 from simparallel.graph import Rule, Value
 from simparallel.graph.dtypes import DType
-from simparallel.operators.base import Array, Draw, Operator, Sample, Shape, floats, in_turn
+from simparallel.operators.base import Array, Draw, Operator, Sample, Shape, floats, in_turn, wanted
 
 
 def product_dtype(a: Value, b: Value) -> DType:
@@ -55,10 +55,13 @@ class MatMul(Operator):
                 a[None], b[None], out[None], self.transpose_a, self.transpose_b
             )
 
-    def gradient(self, a: Value, b: Value, out: Value, dout: Value) -> tuple[Value, Value]:
+    def gradient(self, a: Value, b: Value, out: Value, dout: Value) -> tuple[Value | None, ...]:
         of_a, of_b = _adjoints(type(self), self.transpose_a, self.transpose_b)
-        da = of_a(b, dout) if self.transpose_a else of_a(dout, b)
-        db = of_b(dout, a) if self.transpose_b else of_b(a, dout)
+        da = db = None
+        if wanted(a):
+            da = of_a(b, dout) if self.transpose_a else of_a(dout, b)
+        if wanted(b):
+            db = of_b(dout, a) if self.transpose_b else of_b(a, dout)
         return da, db
 
     @classmethod

@@ -80,4 +80,9 @@ def _odd(mark: Moved, held: Held) -> bool:
     """Whether a move may have left shards of a form that no kernel must be given unseen."""
     slot = mark.reads[1]
     shards, tiling = held[slot], slot.tiling
-    return not (tiling and type(shards) is Stack and shards.has_shape(tiling.local))
+    if tiling is None or type(shards) is not Stack:
+        return True
+    shape = shards.block.shape
+    if shape == tiling.stacked and shards.rows == slot.layout.blocks:
+        return False
+    return shape[1:] != tiling.local or max(shards.rows) >= shape[0]

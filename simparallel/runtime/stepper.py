@@ -107,7 +107,8 @@ class Stepper:
 
     def _scatter(self, leaf: Leaf, array: Array) -> Shards:
         slot, bus = self.program.leaves[leaf.value], self.bus
-        bus.require_same(leaf.name, array)
+        if bus.spread:
+            bus.require_same(leaf.name, array)
         return scatter(array, slot, bus)
 
     def commit(self, outcome: Outcome) -> None:

@@ -5,8 +5,8 @@ import pytest
 
 import simparallel as sp
 from simparallel import nn, ops
-from simparallel.bus import collectives
 from simparallel.engine import Assign, Constant, Data, Graph, Session, Variable
+from simparallel.kernels import rows
 
 RNG = np.random.default_rng(0)
 W, X = (RNG.normal(size=(8, 8)).astype(np.float32) for _ in range(2))
@@ -178,8 +178,8 @@ def test_check_graph_finds_a_faulty_reduction(session, monkeypatch):
     session.add_graph("summed", product(((1, 4), (4, 1))))
     session.run_graph("init")
     assert session.check_graph("summed", [X])
-    fold = collectives.fold
-    monkeypatch.setattr(collectives, "fold", lambda how, terms, *out: fold(how, terms[1:], *out))
+    add = rows.add
+    monkeypatch.setattr(rows, "add", lambda parts, *arrays: add(parts[1:], *arrays))
     with pytest.raises(sp.Mismatch, match="MatMul"):
         session.check_graph("summed", [X])
 

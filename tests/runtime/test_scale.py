@@ -75,7 +75,7 @@ def test_a_dropped_report_frees_its_input_at_once_and_a_kept_plan_stays_whole():
 def test_a_dropped_report_leaves_the_collector_not_even_an_unused_gradient():
     def check():
         w = sp.Parameter(np.arange(16.0).reshape(4, 4), "w")
-        assert sp.check(lambda x: x @ w, np.eye(4), devices=2, input_grads=False)
+        assert sp.check(lambda x: x * w, np.eye(4), devices=2, input_grads=False)
 
     check()
     gc.collect()
