@@ -39,11 +39,16 @@ def tolerance(
     """
     if not is_float(dtype):
         return EXACT
-    computed = max([limits(computable(x))[0] for x in operands if is_float(x)])
-    stored, smallest, _ = limits(dtype)
+    computed, (stored, smallest, _) = _coarsest(operands), limits(dtype)
     stores = roundings + 2 * min(workers, terms)
     relative = 2 * (terms + roundings) * computed + stores * stored
     return Tolerance(relative, (terms + stores) * smallest)
+
+
+@lru_cache(maxsize=256)
+def _coarsest(dtypes: tuple[DType, ...]) -> float:
+    """The largest unit roundoff in which any of these is computed."""
+    return max([limits(computable(x))[0] for x in dtypes if is_float(x)])
 
 
 def reduction_tolerance(terms: int, dtype: DType) -> Tolerance:

@@ -147,6 +147,13 @@ def _ladder(marks: frozenset[int]) -> tuple[int, ...] | None:
     return None if any(high % low for low, high in itertools.pairwise(ladder)) else ladder
 
 
+@lru_cache(maxsize=1 << 12)
+def _differing(first: Axes, second: Axes) -> tuple[Axes, Axes]:
+    """What is left of two dimensions without the major axes on which they agree."""
+    count = len(_common(first, second))
+    return first[count:], second[count:]
+
+
 def _common(first: Axes, second: Axes) -> Axes:
     """The major axes on which two dimensions agree."""
     count = 0
@@ -267,8 +274,7 @@ class _Walk:
         return _refined(axes, self.marks) if axes and self.marks else axes
 
     def run(self) -> tuple[Move, ...] | None:
-        kept = map(len, map(_common, self.start, self.goal))
-        todo = tuple([(a[n:], b[n:]) for a, b, n in zip(self.start, self.goal, kept)])
+        todo = tuple(map(_differing, self.start, self.goal))
         steps, partial = [], self.partial
         while partial and (step := _shrinking(todo, partial)):
             steps.append(step)
@@ -281,8 +287,12 @@ class _Walk:
             for step in steps:
                 self.emit(*step)
             return (*self.moves, Move("send_recv", self.moves[-1].target, self.target))
-        for step in (*steps, *rest):
+        steps += rest
+        for step in steps[:-1]:
             self.emit(*step)
+        for step in steps[-1:]:
+            before = self.moves[-1].target if self.moves else self.source
+            self.moves.append(Move(step[0], before, before.with_dims(self.target.dims), *step[1:]))
         return tuple(self.moves)
 
     def emit(self, kind: str, axes: Axes, joined: int, divided: int) -> None:
