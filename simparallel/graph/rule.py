@@ -6,7 +6,7 @@ import itertools
 import math
 import string
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from operator import itemgetter
 from typing import Any, NamedTuple
 
@@ -139,9 +139,12 @@ class _Parsed(Form):
 
 def _shaper(dims: str) -> Callable[[Mapping[str, int]], Shape]:
     """A function from the letters' sizes to the shape that has these dimensions."""
-    if len(dims) > 1:
-        return itemgetter(*dims)
-    return (lambda sizes: (sizes[dims],)) if dims else lambda sizes: ()
+    return itemgetter(*dims) if len(dims) > 1 else partial(_short_shape, dims)
+
+
+def _short_shape(dims: str, sizes: Mapping[str, int]) -> Shape:
+    """Not a closure, which would keep a graph, and the results that hold it, from being pickled."""
+    return (sizes[dims],) if dims else ()
 
 
 _parsed = lru_cache(maxsize=4096)(_Parsed)

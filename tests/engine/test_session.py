@@ -1,5 +1,7 @@
 """Explicit graphs share variables by name, and a call that fails changes none."""
 
+import pickle
+
 import numpy as np
 import pytest
 
@@ -241,3 +243,14 @@ def test_a_copy_of_a_parameter_cannot_go_stale(copy, order):
         reads.set_outputs(p * 2)
     session.add_graph(last, reads)
     np.testing.assert_array_equal(session.run_graph(last).output.full(), 2 * W)
+
+
+def test_a_worker_process_can_return_a_run_and_a_report():
+    with Graph() as graph:
+        x = Data("x", (8, 8))
+        graph.set_outputs((x @ x).sum(0).sum())
+    session, ones = Session(devices=4), {"x": np.ones((8, 8), np.float32)}
+    session.add_graph("sum", graph)
+    assert pickle.loads(pickle.dumps(session.run_graph("sum", ones))).output.full() == 8**3
+    report = session.check_graph("sum", ones)
+    assert str(pickle.loads(pickle.dumps(report))) == str(report)
