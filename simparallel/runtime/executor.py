@@ -9,6 +9,7 @@ import numpy as np
 
 from simparallel.bus import Bus, Shards
 from simparallel.bus.stack import Stack
+from simparallel.errors import Mismatch
 from simparallel.host import memory
 from simparallel.host.threads import single_threaded_blas
 from simparallel.planner.program import Compute, Mark, Moved, Program, Slot, Transfer, is_small
@@ -65,8 +66,11 @@ class Executor:
                         for slot in releases.pop():
                             del held[slot]
             finally:  # after an error too, which may follow from a fault that they show
-                if observer and marks:
-                    observer.see(marks, held)
+                try:
+                    if observer and marks:
+                        observer.see(marks, held)
+                except Mismatch as fault:
+                    raise fault from fault.__cause__  # which hides the error that followed
         return list(map(held.__getitem__, program.results))
 
     def _call(self, step: Compute) -> Call:

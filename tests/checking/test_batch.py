@@ -1,5 +1,7 @@
 """Marks that are judged together give what they would have given one by one."""
 
+import traceback
+
 import numpy as np
 import pytest
 
@@ -78,8 +80,9 @@ def test_a_fault_is_reported_before_an_error_that_follows_it(monkeypatch, faulty
     monkeypatch.setattr(REGISTRY["Tanh"], "kernel", lambda *_: 1 / 0)
     if faulty:
         strike(monkeypatch, "Square", scaled)
-    with pytest.raises(error):
+    with pytest.raises(error) as caught:
         sp.check(chain, normal(8, 8), devices=8)
+    assert ("division by zero" in "".join(traceback.format_exception(caught.value))) != faulty
 
 
 @pytest.mark.parametrize(
