@@ -1,4 +1,7 @@
-"""SciPy's BLAS, without the rest of `scipy.linalg`, whose import takes longer than Numba's."""
+"""SciPy's BLAS, without the rest of `scipy.linalg`, whose import takes longer than Numba's.
+
+It relies on where SciPy keeps the extension, which is why setup.cfg has an upper bound on SciPy.
+"""
 
 from __future__ import annotations
 

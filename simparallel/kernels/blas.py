@@ -14,6 +14,8 @@ from simparallel.host import scipy_blas
 from simparallel.kernels.jit import CHECKED, Array, at, helper, kernel
 
 _PLAIN, _TRANSPOSED = b"NT"
+# BLAS takes its sizes as 32-bit integers.
+MOST = 2**31 - 1
 
 # Cached kernels refer to gemm by name, because its address changes with every process.
 for _name in ("sgemm", "dgemm"):
@@ -96,11 +98,15 @@ def gemm(
     """c = op(a) @ op(b) + beta * c, row-major, on flat arrays. beta is 0 or 1."""
     if m == 0 or n == 0:
         return
-    if k == 0:
-        if beta == 0:
-            for row in range(m):
-                for column in range(n):
-                    c[row * ldc + column] = 0
+    if k == 0 or max(m, n, k, lda, ldb, ldc) > MOST:
+        a_row, a_term = (1, lda) if ta else (lda, 1)
+        b_term, b_column = (1, ldb) if tb else (ldb, 1)
+        for row in range(m):
+            for column in range(n):
+                total = np.float64(c[row * ldc + column]) if beta else 0.0
+                for term in range(k):
+                    total += a[row * a_row + term * a_term] * b[term * b_term + column * b_column]
+                c[row * ldc + column] = total
         return
     if CHECKED:
         _require_room(a, k if ta else m, m if ta else k, lda)

@@ -49,12 +49,8 @@ def kernel(function: Callable[..., Any]) -> Any:
     # Numba's cache key leaves out both this setting and the helpers from other files.
     sources = stored.imported(function.__code__.co_filename)
     function.__qualname__ += f"_{stored.digest(CHECKED, sources)}"
-    try:
-        dispatcher = numba.njit(cache=True, nogil=True, **_OPTIONS)(function)
-    except RuntimeError:
-        dispatcher = numba.njit(nogil=True, **_OPTIONS)(function)
-    else:
-        stored.attach(dispatcher)
+    dispatcher = numba.njit(nogil=True, **_OPTIONS)(function)
+    stored.attach(dispatcher)
     dispatcher.compile = _uncollected(dispatcher.compile)
     _names[id(dispatcher)] = name
     return dispatcher

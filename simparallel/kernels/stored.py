@@ -1,12 +1,17 @@
-"""Compiled kernels on disk: the names that keep them from going stale, and loading them."""
+"""Compiled kernels on disk: the names that keep them from going stale, and loading them.
+
+It builds on private parts of Numba's cache, which is why setup.cfg has an upper bound on Numba.
+"""
 
 from __future__ import annotations
 
 import hashlib
 import os
+import pickle
 import re
 import sys
 import types
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
@@ -14,36 +19,69 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numba.core.caching import FunctionCache, IndexDataCacheFile
+from numba.core.compiler_lock import global_compiler_lock
 from numba.core.runtime import rtsys
 
 _IMPORT = re.compile(rb"^from simparallel\.kernels(?:\.(\w+) import| import ([\w, ]+))", re.M)
 
 
 def attach(dispatcher: Any) -> None:
-    """Make a dispatcher's cache safe between processes, and quick to load from."""
-    # Two processes that add signatures to one cache index can swap each other's code.
+    """Give a dispatcher a cache that mends itself, is safe between processes, and loads quickly."""
+    try:
+        dispatcher._cache = _Cache(dispatcher.py_func)
+    except RuntimeError:  # no cache folder is writable
+        return
+    # Two processes that add signatures to one cache index would lose each other's entries.
     lock = os.path.join(dispatcher.stats.cache_path, f"{dispatcher.py_func.__qualname__}.lock")
-    dispatcher.compile = _locked(lock)(dispatcher.compile)
-    with suppress(AttributeError):  # another Numba may keep its cache elsewhere
-        load = dispatcher._cache.load_overload
-        dispatcher._cache.load_overload = lambda types, context: load(types, _Loading(context))
+    # Inside Numba's own lock, a wait for another process counts as compilation.
+    dispatcher.compile = global_compiler_lock(_locked(lock)(dispatcher.compile))
 
 
-class _Loading:
-    """Numba's target context, for code that is compiled already.
+class _Files(IndexDataCacheFile):
+    """A damaged file counts as missing, so its kernel is compiled and written again.
 
-    Its `refresh` imports every implementation that Numba has, and `scipy.linalg`. That takes longer
-    than all the rest of a start, and the compiler does it again when it is needed.
+    Numba writes the index first, so after a failed write it can name another signature's code.
+    Each entry therefore says what it is for.
     """
 
-    def __init__(self, context: Any) -> None:
-        self._context = context
+    def save(self, key: Any, data: Any) -> None:
+        entry = self._dump((self._version, self._source_stamp, key, data))
+        super().save(key, (zlib.crc32(entry), entry))
 
-    def refresh(self) -> None:
-        rtsys.initialize(self._context)
+    def load(self, key: Any) -> Any:
+        with suppress(Exception):  # unpickling garbage can raise anything
+            checksum, entry = super().load(key)
+            if checksum == zlib.crc32(entry):
+                *purpose, data = pickle.loads(entry)
+                if purpose == [self._version, self._source_stamp, key]:
+                    return data
+        return None
 
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._context, name)
+    def _load_index(self) -> dict[Any, str]:
+        try:
+            return dict(super()._load_index())
+        except Exception:
+            return {}
+
+
+class _Cache(FunctionCache):
+    def __init__(self, function: Any) -> None:
+        super().__init__(function)
+        stamp = self._impl.locator.get_source_stamp()
+        self._cache_file = _Files(self.cache_path, self._impl.filename_base, stamp)
+
+    def load_overload(self, signature: Any, context: Any) -> Any:
+        """Numba would first import every implementation that it has, and `scipy.linalg`.
+
+        That takes longer than all the rest of a start, and the compiler does it when it is needed.
+        """
+        rtsys.initialize(context)
+        return self._load_overload(signature, context)
+
+    def save_overload(self, signature: Any, compiled: Any) -> None:
+        with suppress(OSError):  # a full or read-only disk costs only the next run's time
+            super().save_overload(signature, compiled)
 
 
 def digest(*parts: Any) -> str:
