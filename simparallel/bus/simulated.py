@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import numpy as np
+
 from simparallel.bus import collectives, stacked
 from simparallel.bus.bus import Bus, Collective, Shards
 from simparallel.bus.collectives import Copies
@@ -9,6 +11,9 @@ from simparallel.bus.stack import Stack
 from simparallel.host.buffers import Array, frozen
 from simparallel.host.threads import run_all
 from simparallel.layout import Route
+
+# Copying this many elements takes about as long as making a view of them.
+_SMALL_PIECE = 512
 
 
 class SimulatedBus(Bus):
@@ -53,10 +58,7 @@ class SimulatedBus(Bus):
             whole = parts[0] if kind == "broadcast" else copies.join(parts, joined)
             return [whole] * size, whole.nbytes * (size - 1)
         if kind == "all_to_all":
-            sent = [collectives.cut(part, divided, bounds) for part in parts]
-            kept = sum([pieces[member].nbytes for member, pieces in enumerate(sent)])
-            outputs = [copies.join(pieces, joined) for pieces in zip(*sent)]
-            return outputs, sum([part.nbytes for part in parts]) - kept
+            return _all_to_all(collective, parts, copies)
         whole = collectives.reduce(parts, collective.reduction, self.buffers)
         if kind == "all_reduce":
             return [whole] * size, 2 * whole.nbytes * (size - 1)
@@ -79,6 +81,24 @@ class SimulatedBus(Bus):
             result[receiver] = done[key]
         run_all(_paste, tasks, sum([out.size for out in done.values()]))
         return result, total
+
+
+def _all_to_all(
+    collective: Collective, parts: list[Array], copies: Copies
+) -> tuple[list[Array], int]:
+    joined, divided, bounds = collective.joined, collective.divided, collective.bounds
+    if joined != divided and sum(part.size for part in parts) < _SMALL_PIECE * len(parts) ** 2:
+        # One more copy of everything costs less than a view for each pair of ranks.
+        shares = collectives.cut(np.concatenate(parts, joined), divided, bounds)
+        outputs = [copies.packed(frozen(share)) for share in shares]
+    else:
+        sent = [collectives.cut(part, divided, bounds) for part in parts]
+        outputs = [copies.join(pieces, joined) for pieces in zip(*sent)]
+    received = 0
+    for member, part in enumerate(parts):
+        (kept,) = collectives.cut(part, divided, bounds[member : member + 2])
+        received += part.nbytes - kept.nbytes
+    return outputs, received
 
 
 def _paste(out: Array, boxes: list[tuple[slice, ...]], views: list[Array]) -> None:

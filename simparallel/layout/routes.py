@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import itertools
 import math
 from collections.abc import Iterator
@@ -110,10 +111,9 @@ def _overlaps(held: Spans, wanted: Spans, steps: list[int]) -> list[list[tuple[i
     result = []
     for want in wanted:
         parts = []
-        first = max(0, int(np.searchsorted(starts, want.start, "right")) - 1)
-        for have, step in zip(held[first:], steps[first:]):
-            if have.start >= want.stop:
-                break
+        first = max(0, bisect.bisect_right(starts, want.start) - 1)
+        last = bisect.bisect_left(starts, want.stop)
+        for have, step in zip(held[first:last], steps[first:last]):
             low, high = max(have.start, want.start), min(have.stop, want.stop)
             if low < high:
                 take = slice(low - have.start, high - have.start)
