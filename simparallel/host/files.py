@@ -18,7 +18,8 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
         raise FileNotFoundError(f"Cannot write {path}: there is no folder {target.parent}.")
     if target.exists() and not target.is_file():
         raise OSError(f"Cannot write {path}: it is not a regular file.")
-    temporary = target.with_name(f".{target.name[:100]}.{secrets.token_hex(4)}.tmp")
+    # Nothing of the target's name, which may already be as long as the file system allows.
+    temporary = target.with_name(f".simparallel-{secrets.token_hex(8)}.tmp")
     try:
         yield temporary
         with temporary.open("rb+") as written:
