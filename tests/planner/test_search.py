@@ -2,6 +2,7 @@
 
 import random
 import warnings
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ from simparallel.models.resnet import ResNet50
 from simparallel.planner.ledger import Ledger
 from simparallel.planner.partition import Partition
 from simparallel.planner.search import solve
+from simparallel.planner.search.integer import IntegerProgram, Linear
 from simparallel.planner.search.problem import Problem
 from simparallel.planner.search.varying import Clock
 from tests.networks import Mlp, normal
@@ -60,6 +62,18 @@ def test_every_kind_of_search_equals_brute_force(seed):
 def test_the_integer_program_alone_equals_brute_force(seed, monkeypatch):
     monkeypatch.setattr(solve, "eliminate", lambda *arguments: None)
     assert brute_force.compare_with_brute_force(seed, most=30) > 0
+
+
+@pytest.mark.parametrize(
+    ("coefficient", "outcome"),
+    [(1.0, nullcontext()), (1e30, pytest.raises(sp.Unsupported, match="Model error"))],
+)
+def test_a_model_that_highs_rejects_is_no_proof_that_nothing_fits(coefficient, outcome):
+    program = IntegerProgram([])
+    form = Linear(program.variables(1), np.array([coefficient]))
+    program.require(form, -1, 1)
+    with outcome:
+        assert program.minimise(form, coefficient, Clock(10)) == (None, np.inf, True)
 
 
 def staged():

@@ -13,10 +13,16 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from simparallel.errors import Unsupported
 from simparallel.planner.search.sums import Shared, Sum
 from simparallel.planner.search.varying import Clock, Scope
 
 Indices = NDArray[np.intp]
+_OPTIMAL, _OUT_OF_TIME, _INFEASIBLE = 0, 1, 2
+
+
+class SolverFailed(Unsupported):
+    """HiGHS gave up for another reason than time, which says nothing about the problem."""
 
 
 class Linear(NamedTuple):
@@ -130,9 +136,12 @@ class IntegerProgram:
             constraints=limits,
             options={"mip_rel_gap": 0, "time_limit": max(clock.left, 1e-3)},
         )
-        if result.status == _INFEASIBLE:
+        # SciPy gives a model that HiGHS rejects the same status as one without a solution.
+        if result.status == _INFEASIBLE and result.message.startswith("The problem is infeasible"):
             return Solution(None, math.inf, True)
-        proven = result.status == 0
+        if result.status not in (_OPTIMAL, _OUT_OF_TIME):
+            raise SolverFailed(f"HiGHS cannot solve this search for strategies. {result.message}")
+        proven = result.status == _OPTIMAL
         bound = result.fun if proven else result.get("mip_dual_bound")
         bound = form.constant + max(bound or 0.0, 0.0) * unit
         if result.x is None:
@@ -141,6 +150,3 @@ class IntegerProgram:
         for number, cells in singles.items():
             choice[number] = int(result.x[cells].argmax())
         return Solution(choice, bound, proven)
-
-
-_INFEASIBLE = 2

@@ -9,7 +9,7 @@ import numpy as np
 from simparallel.planner.ledger import Ledger, Peak
 from simparallel.planner.partition import Partition
 from simparallel.planner.search.elimination import eliminate
-from simparallel.planner.search.integer import IntegerProgram, Linear, Solution
+from simparallel.planner.search.integer import IntegerProgram, Linear, Solution, SolverFailed
 from simparallel.planner.search.problem import Problem
 from simparallel.planner.search.sums import Choice, Sum
 from simparallel.planner.search.varying import Clock
@@ -82,7 +82,12 @@ def unconstrained(problem: Problem, clock: Clock) -> Solution:
         return best
     program = IntegerProgram(problem.sizes)
     form = program.linear(objective)
-    solved = program.minimise(form, _unit(max(best.bound, form.constant)), clock)
+    try:
+        solved = program.minimise(form, _unit(max(best.bound, form.constant)), clock)
+    except SolverFailed:
+        if best.choice is None:
+            raise
+        return best  # with its gap
     choices = [x.choice for x in (best, solved) if x.choice is not None]
     better = min(choices, key=objective.at) if choices else None
     return Solution(better, max(best.bound, solved.bound), solved.proven)
