@@ -62,6 +62,8 @@ class Processes:
         # The error that every process has heard of already.
         self._known: BaseException | None = None
         self._thread = threading.get_ident()
+        self._died = False
+        self._excepthook, sys.excepthook = sys.excepthook, self._note_death
         atexit.register(self._leave)
         names = self.gather(mpi.Get_processor_name())
         self.on_this_machine = names.count(names[self.index])
@@ -135,8 +137,13 @@ class Processes:
         self._known = error
         return error
 
+    def _note_death(self, *exception: Any) -> None:
+        """`sys.last_value` would not tell: pytest sets it for an expected failure too."""
+        self._died = True
+        self._excepthook(*exception)
+
     def _leave(self) -> None:
-        self.leave(failed=getattr(sys, "last_value", None) is not None)
+        self.leave(failed=self._died)
 
     def leave(self, failed: bool) -> None:
         """Tell the others that this process is done. If it `failed`, it does not wait for long."""

@@ -119,3 +119,20 @@ def test_a_campaign_on_two_processes_counts_what_one_does():
     assert status == 0, spread
     assert spread.splitlines()[-3:] == alone.splitlines()[-3:]
     assert spread.count("50 cases") == 1
+
+
+def test_a_suite_that_ends_in_an_expected_failure_is_not_aborted(tmp_path):
+    (tmp_path / "test_last.py").write_text(
+        f"""{PRELUDE}
+import atexit, pytest
+from simparallel.bus import processes
+processes._GRACE_SECONDS = 0.1
+atexit.register(time.sleep, 2 * me)  # one process is late
+
+@pytest.mark.xfail
+def test():
+    assert False
+"""
+    )
+    status, text = mpiexec(2, "-m", "pytest", "-p", "no:cacheprovider", tmp_path / "test_last.py")
+    assert (status, text.count("1 xfailed")) == (0, 2), text
