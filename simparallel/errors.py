@@ -68,7 +68,7 @@ class Mismatch(AssertionError):
 
 
 class Inconclusive(AssertionError):
-    """A check compared nothing but zeros, infinities or NaN, so it proves nothing."""
+    """A check found no fault, but could not have found one. `report` has what it did compare."""
 
     def __init__(self, message: str, *, report: Any = None) -> None:
         super().__init__(message)

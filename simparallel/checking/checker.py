@@ -10,7 +10,7 @@ import numpy as np
 
 from simparallel import reference
 from simparallel.bus import Bus, Shards
-from simparallel.checking import diagnosis, wiring
+from simparallel.checking import audit, diagnosis, wiring
 from simparallel.checking.batch import BatchedCheck
 from simparallel.checking.compare import compare, within
 from simparallel.checking.data import Revealer, generator, is_constant, is_filler, replaceable
@@ -82,6 +82,8 @@ class Checker:
         self.local.begin_step(due)
         if not self._steps:
             wiring.require_faithful(self.stepper.program, self.graph, self.local.step)
+            settings = self.stepper.plan._partition.settings
+            audit.require_as_asked(self.stepper.program, self.graph, settings, self.local.step)
         return self.stepper.attempt(self.initial if self._steps == 0 else {}, self.local)
 
     def commit(self, outcome: Outcome) -> None:
@@ -96,31 +98,40 @@ class Checker:
         self._trace = outcome.trace
 
     def report(self) -> Report:
-        """Raises Inconclusive if the steps proved nothing."""
-        silent = [role for role, nothing in self._silent.items() if nothing]
-        reason = ""
-        if silent or not self._silent:
-            what = " and ".join(silent) or "result"
-            reason = f"Every {what} is zero, infinite or NaN on both sides, so nothing was shown."
-        elif self.local.too_coarse:
-            node, dtype = self.local.too_coarse
-            reason = f"In {dtype}, rounding could hide a missing term of {node}."
+        """Raises Inconclusive if the steps do not show that the sharding is right."""
+        reason = self._doubt()
         report = Report(
-            "inconclusive" if reason else "checked",
-            reason,
-            self.local.worst,
-            self.local.step,
-            self.local.compared,
-            tuple(self.randomized),
-            self._trace,
-            self.stepper.plan,
-            self.stepper.plan.devices,
-            tuple(self._unproven),
-            self.stepper.program,
+            verdict="inconclusive" if reason else "checked",
+            reason=reason,
+            worst_error=self.local.worst,
+            steps=self.local.step,
+            compared=self.local.compared,
+            randomized=tuple(self.randomized),
+            trace=self._trace,
+            plan=self.stepper.plan,
+            devices=self.stepper.plan.devices,
+            unproven=tuple(self._unproven),
+            _program=self.stepper.program,
         )
-        if silent or not self._silent:
+        if reason:
             raise Inconclusive(reason, report=report)
         return report
+
+    def _doubt(self) -> str:
+        settings = self.stepper.plan._partition.settings
+        if settings.devices < settings.devices_asked:
+            return (
+                f"In stand_alone mode the step ran on 1 of the {settings.devices_asked} ranks, so "
+                "no sharding was checked."
+            )
+        silent = [role for role, nothing in self._silent.items() if nothing]
+        if silent or not self._silent:
+            what = " and ".join(silent) or "result"
+            return f"Every {what} is zero, infinite or NaN on both sides, so nothing was shown."
+        if self.local.too_coarse:
+            node, dtype = self.local.too_coarse
+            return f"In {dtype}, rounding could hide a missing term of {node}."
+        return ""
 
     def _advance(self, leaves: dict[Value, Array], adjust: reference.Adjust | None) -> list[Array]:
         """One unsharded step. It writes the new state into `leaves`."""

@@ -13,7 +13,7 @@ from simparallel.planner.rulebook import Hazard
 class Report:
     """The result of `sp.check`. It is true only if the verdict is "checked".
 
-    `verdict` is "checked", or "inconclusive" with a `reason`. `worst_error` is the largest
+    The report of an `Inconclusive` is "inconclusive", with a `reason`. `worst_error` is the largest
     difference, as a fraction of the terms summed into its tensor. `compared` counts tensors,
     `randomized` names those whose values were replaced, and `trace` is the last step's. `unproven`
     names the results whose end-to-end comparison showed nothing in some step: they were all zero,

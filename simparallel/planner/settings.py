@@ -78,8 +78,15 @@ class Settings:
         at_least("parallel_optimizer_threshold", self.parallel_optimizer_threshold, 0)
         if self.optimizer_weight_shard_size != -1:
             at_least("optimizer_weight_shard_size", self.optimizer_weight_shard_size, 1)
-        devices = 1 if self.mode == "stand_alone" else operator.index(self.devices)
-        vars(self).update(split=split, devices=devices)
+        asked = operator.index(self.devices)
+        devices = 1 if self.mode == "stand_alone" else asked
+        vars(self).update(split=split, devices=devices, _asked=asked)
+
+    @property
+    def devices_asked(self) -> int:
+        """`devices` as it was given, of which stand_alone mode uses one."""
+        asked: int = vars(self)["_asked"]
+        return asked
 
     def _check_search(self) -> None:
         one_of("search_mode", self.search_mode, SEARCH_MODES)
