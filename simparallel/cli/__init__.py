@@ -25,8 +25,20 @@ from simparallel.errors import (
     TooLarge,
     Unsupported,
 )
+from simparallel.host.text import printable_lines
 
-FAILED, MISTAKE, INTERRUPTED = 1, 2, 130
+FAILED, MISTAKE, INCONCLUSIVE, INTERRUPTED = 1, 2, 3, 130
+_STATUSES: dict[type[Exception], int] = {
+    Mismatch: FAILED,
+    CollectiveError: FAILED,
+    Inconclusive: INCONCLUSIVE,
+    StrategyError: MISTAKE,
+    Unsupported: MISTAKE,
+    TooLarge: MISTAKE,
+    ValueError: MISTAKE,
+    TypeError: MISTAKE,
+    OSError: MISTAKE,
+}
 
 
 class _CompileNotice(logging.Handler):
@@ -45,7 +57,7 @@ class _CompileNotice(logging.Handler):
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Exit status: 0 on success, 1 if a check fails, 2 for a user's mistake, 130 on Ctrl-C."""
+    """Exit status: 0 on success, 1 for a fault, 2 for a mistake, 3 if unchecked, 130 on Ctrl-C."""
     status = _dispatch(_parse(list(sys.argv[1:] if argv is None else argv)))
     processes.leave(failed=status != 0)
     return status
@@ -86,15 +98,12 @@ def _dispatch(arguments: argparse.Namespace) -> int:
     log.addHandler(notice)
     try:
         return int(arguments.run(arguments, console))
-    except (Mismatch, Inconclusive, CollectiveError) as error:
-        errors.print(f"{type(error).__name__}: {error}", style="red")
-        return FAILED
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return FAILED
-    except (StrategyError, Unsupported, TooLarge, ValueError, TypeError, OSError) as error:
-        errors.print(f"{type(error).__name__}: {error}", style="red")
-        return MISTAKE
+    except tuple(_STATUSES) as error:
+        errors.print(printable_lines(f"{type(error).__name__}: {error}"), style="red")
+        return next(status for kind, status in _STATUSES.items() if isinstance(error, kind))
     except KeyboardInterrupt:
         errors.print("Interrupted.")
         return INTERRUPTED

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from simparallel import compat, errors
+from simparallel.host.text import printable_lines
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__))
 _EXPLAINED = (
@@ -47,7 +48,7 @@ def run_script(script: str, arguments: Sequence[str]) -> int:
             for f in shown.stack
             if not f.filename.startswith(_PACKAGE) and "runpy" not in f.filename
         ]
-        print(*shown.format(), sep="", end="", file=sys.stderr)
+        print(printable_lines("".join(shown.format())), end="", file=sys.stderr)
         return 2
     finally:
         compat.uninstall()

@@ -1,5 +1,6 @@
 """Run an unmodified MindSpore script, and check everything that it compiles or trains.
 
+The exit status is 0 only if every job was checked, 1 for a mismatch and 3 if some job was not.
 Other arguments, and all after --, are passed on to the script.
 """
 
@@ -7,14 +8,16 @@ from __future__ import annotations
 
 import argparse
 import secrets
+from functools import partial
 
 from rich.console import Console
 
 from simparallel.bus import processes
 from simparallel.cli._script import run_script
-from simparallel.errors import Mismatch
+from simparallel.errors import Inconclusive, Mismatch, TooLarge
 from simparallel.frontend import context
 from simparallel.frontend.initializer import set_seed
+from simparallel.host.text import printable
 from simparallel.planner.settings import BUSES
 from simparallel.testing.watch import Record, Watch
 
@@ -33,33 +36,45 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace, console: Console) -> int:
-    def show(record: Record) -> None:
-        if record["verdict"] == "checked":
-            console.print(
-                f"simparallel: checked on {record['devices']} ranks, {record['collectives']} "
-                f"collectives a step, worst error {record['worst_error']:.1e}",
-                style="green",
-            )
-            for hazard in record["hazards"]:
-                console.print(
-                    f"  hazard: {hazard['operator'] or hazard['kind']}: {hazard['message']}",
-                    style="yellow",
-                )
-        elif record["verdict"] in ("planned", "none"):
-            console.print(f"simparallel: not checked. {record['message']}", style="yellow")
-
     if arguments.bus == "mpi":
         world = processes.world()
         console.quiet = world.index > 0
         set_seed(world.gather(secrets.randbits(32))[0])  # every process must draw the same values
     imposed = context._imposing(bus=arguments.bus, strategies=arguments.strategies)
-    with imposed, Watch(show) as watch:
-        status = run_script(arguments.script, arguments.passed_on)
+    with imposed, Watch(partial(_show, console)) as watch:
+        try:
+            status = run_script(arguments.script, arguments.passed_on)
+        except TooLarge as error:
+            raise Inconclusive(f"The script could not run to its end. {error}") from None
     summary = watch.summary()
     if summary["verdict"] == "mismatch":  # which the script has swallowed
         raise Mismatch(summary["message"])
-    if not watch.records and not status:
-        console.print(
-            "simparallel: the script compiled and trained nothing, so nothing was checked."
-        )
+    if status == 0 and (doubt := _doubt(watch)):
+        raise Inconclusive(doubt)
     return status
+
+
+def _doubt(watch: Watch) -> str:
+    """Why a script that ended well has not passed, if it has not."""
+    refusals = [x["message"] for x in watch.records if x["verdict"] == "refused"]
+    swallowed = [f"The script went on after this error: {x}" for x in refusals + watch.errors]
+    if reasons := swallowed + watch.unchecked:
+        more = f" ({len(reasons) - 1} more went unchecked.)" if len(reasons) > 1 else ""
+        return f"A job was not checked. {printable(reasons[0])}{more}"
+    if not watch.records:
+        return "The script compiled, trained and called no sharded cell, so nothing was checked."
+    return ""
+
+
+def _show(console: Console, record: Record) -> None:
+    if record["verdict"] == "checked":
+        console.print(
+            f"simparallel: checked on {record['devices']} ranks, {record['collectives']} "
+            f"collectives a step, worst error {record['worst_error']:.1e}",
+            style="green",
+        )
+        for hazard in record["hazards"]:
+            text = f"  hazard: {hazard['operator'] or hazard['kind']}: {hazard['message']}"
+            console.print(printable(text), style="yellow")
+    elif record["verdict"] in ("planned", "none"):
+        console.print(printable(f"simparallel: not checked. {record['message']}"), style="yellow")

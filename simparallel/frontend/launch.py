@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -12,28 +13,55 @@ from simparallel.frontend import context, inspection
 from simparallel.frontend.driver import Driver
 from simparallel.frontend.job import Job, as_input, is_data, load, map_nested, require_flat
 from simparallel.frontend.tensor import Tensor
+from simparallel.graph import Graph
 from simparallel.planner import Plan, Settings
 from simparallel.planner.rulebook import wiring
 from simparallel.runtime import ShardedArray
 
-# Each is shown every job that is compiled or trained, before it runs, and says if it may run.
-watchers: list[Callable[[Job], bool]] = []
+
+class Watcher(Protocol):
+    """Is told of every job that is compiled, trained or called."""
+
+    def admit(self, job: Job) -> bool:
+        """Look at a job before it runs, and say whether it may."""
+
+    def unsharded(self, reason: str) -> None:
+        """A job that was meant for several ranks has run on one."""
+
+    def failed(self, error: Exception) -> None:
+        """A job raised this, which its caller may swallow."""
+
+
+watchers: list[Watcher] = []
+
+
+@contextmanager
+def reporting() -> Iterator[None]:
+    """Tell the watchers of an error in the block."""
+    try:
+        yield
+    except Exception as error:
+        for watcher in watchers:
+            watcher.failed(error)
+        raise
 
 
 def job_for(cell: Any, inputs: Sequence[Any], *, local: bool) -> Job:
     """A cell under the context. With `local`, the inputs are one rank's share of the batch."""
-    settings = context._settings()
-    if settings.partitions and not cell._auto_parallel:
-        settings = Settings(mode="stand_alone")
-    elif settings.dataset_strategy == "full_batch" and not settings.partitions:
-        raise RuntimeError(
-            f"full_batch needs semi_auto_parallel or auto_parallel, not {settings.mode}."
-        )
-    elif settings.partitions and (rank := context._parallel["global_rank"]) >= settings.devices:
-        raise StrategyError(
-            f"global_rank {rank} is not below device_num {settings.devices} (rule G6).", rule="G6"
-        )
-    inputs = global_batch(inputs, settings) if local else tuple(map(as_input, inputs))
+    with reporting():
+        settings = context._settings()
+        if settings.partitions and not cell._auto_parallel:
+            settings = Settings(devices=settings.devices, mode="stand_alone")
+        elif settings.dataset_strategy == "full_batch" and not settings.partitions:
+            raise RuntimeError(
+                f"full_batch needs semi_auto_parallel or auto_parallel, not {settings.mode}."
+            )
+        elif settings.partitions and (rank := context._parallel["global_rank"]) >= settings.devices:
+            raise StrategyError(
+                f"global_rank {rank} is not below device_num {settings.devices} (rule G6).",
+                rule="G6",
+            )
+        inputs = global_batch(inputs, settings) if local else tuple(map(as_input, inputs))
     return Job(cell, inputs, settings)
 
 
@@ -83,9 +111,38 @@ def require_wiring(job: Job) -> None:
 
 def announce(job: Job) -> bool:
     """Show a job to every watcher. False if one of them wants it only planned."""
-    verdicts = [watcher(job) for watcher in watchers]
-    require_wiring(job)
-    return all(verdicts)
+    with reporting():
+        require_wiring(job)
+        if watchers and job.settings.devices == 1 and _lost_sharding(job):
+            return True
+        admitted = [watcher.admit(job) for watcher in watchers]
+    return all(admitted)
+
+
+def _lost_sharding(job: Job) -> bool:
+    """Whether a job on one rank was meant for more. If so, the watchers are told."""
+    if job.settings.devices_asked == 1 and not _has_splits(job.trace().graph):
+        return False
+    _report_unsharded(job)
+    return True
+
+
+def _has_splits(graph: Graph) -> bool:
+    strategies = [node.strategy for node in graph.nodes if node.strategy]
+    return any(count > 1 for strategy in strategies for counts in strategy for count in counts)
+
+
+def _report_unsharded(job: Job) -> None:
+    asked = context._settings()
+    if not asked.partitions and asked.devices == 1:
+        mode, count = asked.mode, asked.devices_asked
+        remedy = f"The context has parallel_mode={mode!r} and device_num={count}."
+    elif hasattr(job.function, "construct"):
+        remedy = f"Mark the {type(job.function).__name__} with set_auto_parallel()."
+    else:
+        remedy = "Operators and gradients outside a Cell are not sharded: put them in one."
+    for watcher in watchers:
+        watcher.unsharded(f"A job ran on 1 rank, so its sharding was not checked. {remedy}")
 
 
 def compile_cell(cell: Any, inputs: Sequence[Any]) -> None:
@@ -108,7 +165,7 @@ def keep_plan(job: Job, plan: Plan) -> None:
 
 
 def call_cell(cell: Any, inputs: Sequence[Any]) -> Any:
-    """Run a cell on one rank's inputs. Watchers see it if it is sharded."""
+    """Run a cell on one rank's inputs. Watchers check it if it is sharded."""
     job = job_for(cell, inputs, local=True)
     if job.settings.devices > 1 and not announce(job):
         return plan_only(job)
@@ -118,10 +175,20 @@ def call_cell(cell: Any, inputs: Sequence[Any]) -> Any:
 def run_once(job: Job) -> Any:
     """Run one step, update the parameters, and return the outputs whole."""
     driver = Driver(job)
+    if watchers and job.settings.devices == 1 and _is_network(job, driver.plan._partition.graph):
+        _report_unsharded(job)
     output = driver.step().output
     driver.write_back()
     keep_plan(job, driver.plan)
     return as_tensors(output)
+
+
+def _is_network(job: Job, graph: Graph) -> bool:
+    """Whether work on one rank was meant for more, unlike arithmetic on a loss or a metric."""
+    if _has_splits(graph):
+        return True
+    has_weights = bool(graph.state) and hasattr(job.function, "construct")
+    return context._settings().devices_asked > 1 and (has_weights or bool(graph.losses))
 
 
 def run_alone(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from html import escape
 
 from simparallel.host.memory import show_bytes
+from simparallel.host.text import printable
 from simparallel.report.facts import Document
-from simparallel.report.words import printable
 
 # The height of a row of the graph, as in page.css, and the distance between its edges' lanes.
 ROW, _LANE, _LANES = 28, 9, 10

@@ -6,9 +6,10 @@ import textwrap
 from collections.abc import Iterable, Iterator, Sequence
 
 from simparallel.host.memory import show_bytes
+from simparallel.host.text import printable
 from simparallel.report import words
 from simparallel.report.facts import Document
-from simparallel.report.words import counted, printable, seconds_of, show_seconds
+from simparallel.report.words import counted, seconds_of, show_seconds
 
 # Pieces of text, each with its style in rich's terms.
 Line = list[tuple[str, str]]

@@ -14,13 +14,6 @@ LEGEND = (
 )
 
 
-def printable(text: str) -> str:
-    """Control characters, which could steer a terminal or reorder a line, become escapes."""
-    if text.isprintable():
-        return text
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
-
-
 def show_seconds(seconds: float) -> str:
     for unit, scale in (("s", 1), ("ms", 1e3), ("us", 1e6)):
         if seconds * scale >= 0.9995:

@@ -12,10 +12,12 @@ import pytest
 
 from simparallel import compat
 from simparallel.host.files import write_atomically
+from simparallel.host.text import printable
 from simparallel.testing.watch import PLANS, Record, Watch
 
 FORMAT_VERSION = 1
 _PROPERTY = "simparallel"
+_OUTCOMES = ("passed", "skipped", "failed")
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -64,35 +66,70 @@ class _Verdicts:
         self.path, self.plan = path, plan
         self.watch = Watch()
         self.tests: dict[str, Record] = {}
+        # The jobs that ran while each module was imported, which all its tests answer for.
+        self.imports: dict[str, Watch] = {}
+        # How many of the present test's unchecked jobs have been reported.
+        self.reported = 0
+        self.checked_nothing = False
 
     @pytest.hookimpl(wrapper=True)
-    def pytest_runtest_protocol(self) -> Generator[None, Any, Any]:
+    def pytest_make_collect_report(self, collector: pytest.Collector) -> Generator[None, Any, Any]:
+        if not isinstance(collector, pytest.Module):
+            return (yield)
+        with Watch(plan=self.plan) as self.imports[collector.nodeid]:
+            return (yield)
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, Any, Any]:
+        self.reported = 0
         with Watch(plan=self.plan) as self.watch:
+            if imported := self.imports.get(item.nodeid.partition("::")[0]):
+                self.watch.include(imported)
             return (yield)
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_makereport(self, call: pytest.CallInfo[Any]) -> Generator[None, Any, Any]:
         report = yield
         if call.excinfo:
-            self.watch.add_error(call.excinfo.value)
-        summary = self.watch.summary()
+            self.watch.add_verdict_of(call.excinfo.value)
+        summary, unchecked = self.watch.summary(), self.watch.unchecked
         failed = report.failed or self.tests.get(report.nodeid, {}).get("outcome") == "failed"
         if summary["verdict"] == "mismatch" and not failed:
-            report.outcome, report.longrepr = "failed", f"Mismatch: {summary['message']}"
-            vars(report).pop("wasxfail", None)
+            _overrule(report, "failed", f"Mismatch: {printable(summary['message'])}")
+        elif report.passed and (
+            (call.when == "call" and unchecked)
+            or (call.when == "teardown" and len(unchecked) > self.reported)
+        ):
+            path, line, _ = report.location
+            reason = f"Not checked: {printable(unchecked[0])}"
+            _overrule(report, "skipped", (path, (line or 0) + 1, reason))
+        if call.when == "call" or not report.passed:
+            self.reported = len(unchecked)
         setattr(report, _PROPERTY, summary)
         return report
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         before = self.tests.get(report.nodeid, {}).get("outcome", "passed")
         summary = getattr(report, _PROPERTY, {"verdict": "none", "worst_error": None})
-        outcome = before if report.passed else report.outcome
+        # Phases and subtests are reported one by one. Other plugins add outcomes, such as "rerun".
+        outcomes = [x for x in (before, report.outcome) if x in _OUTCOMES]
+        outcome = max(outcomes, key=_OUTCOMES.index)
         self.tests[report.nodeid] = {"id": report.nodeid, **summary, "outcome": outcome}
 
-    def pytest_sessionfinish(self) -> None:
+    def pytest_sessionfinish(self, session: pytest.Session) -> None:
         if self.path:
             document = {"version": FORMAT_VERSION, "tests": list(self.tests.values())}
             write_atomically(self.path, (json.dumps(document, indent=1) + "\n").encode())
+        dry = session.config.getoption("setuponly", False) or not self.tests
+        if session.exitstatus == pytest.ExitCode.OK and not dry:
+            self.checked_nothing = not any(map(self._has_result, self.tests.values()))
+            if self.checked_nothing and not hasattr(session.config, "workerinput"):
+                session.exitstatus = pytest.ExitCode.TESTS_FAILED
+
+    def _has_result(self, test: Record) -> bool:
+        """Whether some job of a test was checked, or was planned as the options ask."""
+        asked = self.plan != "none" and test["outcome"] == "passed"
+        return test["worst_error"] is not None or (asked and test["verdict"] == "planned")
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
         counts = Counter(test["verdict"] for test in self.tests.values())
@@ -104,3 +141,12 @@ class _Verdicts:
         )
         worst = f"; worst error {max(errors):.1e}" if errors else ""
         terminalreporter.write_line(f"simparallel: {line}{worst}")
+        if self.checked_nothing:
+            terminalreporter.write_line(
+                "simparallel: no job was checked, so this run fails.", red=True
+            )
+
+
+def _overrule(report: pytest.TestReport, outcome: Any, explanation: Any) -> None:
+    report.outcome, report.longrepr = outcome, explanation
+    vars(report).pop("wasxfail", None)

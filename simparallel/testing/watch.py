@@ -11,7 +11,8 @@ from simparallel.errors import Inconclusive, Mismatch, StrategyError, TooLarge, 
 from simparallel.frontend import driver, launch
 from simparallel.frontend.job import Job
 from simparallel.frontend.tensor import Tensor
-from simparallel.frontend.tracer import active
+from simparallel.frontend.tracer import Seen, active
+from simparallel.graph import Graph
 from simparallel.operators.adaptive import ScheduleEnded
 from simparallel.planner import Plan
 from simparallel.planner.settings import one_of
@@ -22,20 +23,25 @@ Record = dict[str, Any]
 VERDICTS = ("mismatch", "unsupported", "refused", "none", "planned", "checked")
 PLANS = ("none", "oversized", "all")
 STEPS = 2
+# A job that raises one of these is invalid, as a test may expect. Any other error hides a job.
+_REJECTIONS = (ValueError, TypeError, RuntimeError)
 
 
 class Watch:
     """While it is entered, each job also runs in float64 on seeded random data, and is checked.
 
     `plan` names the jobs that are only planned, and not run even on their own data: "none", "all",
-    or the "oversized" ones, whose check would not fit in memory.
+    or the "oversized" ones, whose check would not fit in memory. `unchecked` says why each other
+    job that was neither checked nor rejected was not.
     """
 
     def __init__(self, notify: Callable[[Record], None] | None = None, plan: str = "none") -> None:
         one_of("plan", plan, PLANS)
         self.records: list[Record] = []
+        self.unchecked: list[str] = []
+        # What jobs raised, apart from the errors that have a verdict of their own.
+        self.errors: list[str] = []
         self._notify, self._plan = notify, plan
-        self._errors: list[str] = []
 
     def __enter__(self) -> Watch:
         launch.watchers.append(self)
@@ -44,37 +50,31 @@ class Watch:
     def __exit__(self, *_: object) -> None:
         launch.watchers.remove(self)
 
-    def __call__(self, job: Job) -> bool:
+    def admit(self, job: Job) -> bool:
         """Check a job, and say whether it should go on to run."""
         job = _with_losses(job)
+        if self._plan == "all":
+            plan = Plan(job.trace().graph, job.settings)
+            self._add("planned", devices=plan.devices, collectives=len(plan.collectives))
+            return False
         try:
-            launch.require_wiring(job)
-            if self._plan == "all":
-                plan = Plan(job.trace().graph, job.settings)
-                self.add("planned", devices=plan.devices, collectives=len(plan.collectives))
-                return False
-            if not (report := _check(job)):
-                raise Inconclusive(report.reason)
+            report = _check(job)
         except TooLarge as error:
-            self.add("planned", message=str(error))
-            return self._plan == "none"
+            if self._plan == "oversized":
+                self._add("planned", message=str(error))
+                return False
+            self._miss("planned", str(error))
         except Inconclusive as error:
-            self.add("none", message=str(error))
-        except (StrategyError, Mismatch, Unsupported) as error:
-            if isinstance(error, Unsupported) and _can_plan(job):
-                self.add("planned", message=str(error))
-                return True
-            self.add_error(error)
-            raise
-        except Exception as error:  # which the caller may swallow
-            self._errors.append(f"{type(error).__name__}: {error}")
-            raise
+            self._miss("none", str(error))
+        except Unsupported as error:
+            Plan(job.trace().graph, job.settings)  # which raises if it cannot even be planned
+            self._miss("planned", str(error))
         else:
             hazards = [
                 {"kind": h.kind, "operator": h.operator, "message": h.message}
                 for h in report.hazards
             ]
-            self.add(
+            self._add(
                 "checked",
                 worst_error=report.worst_error,
                 steps=report.steps,
@@ -84,18 +84,42 @@ class Watch:
             )
         return True
 
-    def add(self, verdict: str, **details: Any) -> None:
+    def unsharded(self, reason: str) -> None:
+        if reason not in self.unchecked:  # a loop would say so at every step
+            self._miss("none", reason)
+
+    def failed(self, error: BaseException) -> None:
+        if not self.add_verdict_of(error):
+            self.errors.append(f"{type(error).__name__}: {error}")
+            if not isinstance(error, _REJECTIONS):
+                self.unchecked.append(f"A job raised {self.errors[-1]}")
+
+    def add_verdict_of(self, error: BaseException) -> bool:
+        """False if the error is not one of those that have a verdict."""
+        if isinstance(error, StrategyError):
+            self._add("refused", operator=error.operator, rule=error.rule, message=str(error))
+        elif isinstance(error, Mismatch):
+            self._add("mismatch", operator=error.operator, message=str(error))
+        elif isinstance(error, Unsupported):
+            self._miss("unsupported", str(error))
+        else:
+            return False
+        return True
+
+    def include(self, other: Watch) -> None:
+        """Count another watch's jobs as this one's too."""
+        self.records += other.records
+        self.unchecked += other.unchecked
+        self.errors += other.errors
+
+    def _add(self, verdict: str, **details: Any) -> None:
         self.records.append({"verdict": verdict, **details})
         if self._notify:
             self._notify(self.records[-1])
 
-    def add_error(self, error: BaseException) -> None:
-        if isinstance(error, StrategyError):
-            self.add("refused", operator=error.operator, rule=error.rule, message=str(error))
-        elif isinstance(error, Mismatch):
-            self.add("mismatch", operator=error.operator, message=str(error))
-        elif isinstance(error, Unsupported):
-            self.add("unsupported", message=str(error))
+    def _miss(self, verdict: str, reason: str) -> None:
+        self.unchecked.append(reason)
+        self._add(verdict, message=reason)
 
     def summary(self) -> Record:
         """One record for all jobs so far, with the worst error of any."""
@@ -104,8 +128,8 @@ class Watch:
         )
         errors = [record["worst_error"] for record in self.records if "worst_error" in record]
         first = ranked[0] if ranked else {"verdict": "none"}
-        if self._errors:
-            first = {**first, "errors": list(self._errors)}
+        if self.errors:
+            first = {**first, "errors": list(self.errors)}
         return {**first, "worst_error": max(errors, default=None)}
 
 
@@ -120,25 +144,27 @@ def _with_losses(job: Job) -> Job:
     return dataclasses.replace(job, function=function)
 
 
-def _can_plan(job: Job) -> bool:
-    try:
-        Plan(job.trace().graph, job.settings)
-    except Unsupported:
-        return False
-    return True
-
-
 def _check(job: Job) -> Report:
-    trains = any(node.phase == "update" or node.op.writes for node in job.trace().graph.nodes)
+    graph = job.trace().graph
+    trains = any(node.phase == "update" or node.op.writes for node in graph.nodes)
     try:
-        return _check_steps(job, STEPS if trains else 1)
+        return _check_steps(job, graph, STEPS if trains else 1)
     except ScheduleEnded:  # the job's own step may be the last that has a learning rate
-        return _check_steps(job, 1)
+        return _check_steps(job, graph, 1)
 
 
-def _check_steps(job: Job, steps: int) -> Report:
+def _check_steps(job: Job, graph: Graph, steps: int) -> Report:
     try:
-        return driver.check(job, steps=steps, randomize=True)
+        report = driver.check(job, steps=steps, randomize=True)
     except Inconclusive:
         # Signed data can turn a whole network to NaN through one Log or Sqrt.
-        return driver.check(job, steps=steps, randomize=True, positive=True)
+        report = driver.check(job, steps=steps, randomize=True, positive=True)
+    if _branches(report.plan._partition.graph) != _branches(graph):
+        # Random data went another way at some Python condition than the job's own data will.
+        driver.check(job, steps=steps, randomize=False)
+    return report
+
+
+def _branches(graph: Graph) -> list[Any]:
+    outcomes = [result.key for result in graph.results if result.role == "guard"]
+    return [outcome for outcome in outcomes if not isinstance(outcome, Seen)]

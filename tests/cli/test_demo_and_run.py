@@ -8,12 +8,24 @@ from simparallel.cli import main
 SCRIPT = """
 import sys
 import numpy as np
-from mindspore import Tensor, context, nn
+from mindspore import Tensor, context, nn, ops
 context.set_auto_parallel_context(parallel_mode="semi_auto_parallel", device_num=8)
 net = nn.Dense(8, 8).set_auto_parallel()
 net.matmul.shard(((2, int(sys.argv[1])), (1, int(sys.argv[1]))))
-print(net(Tensor(np.ones((2, 8), np.float32))).shape)
+x = Tensor(np.ones((2, 8), np.float32))
+print(net(x).shape)
 """
+ALL_ZERO = """
+class Zero(nn.Cell):
+    def construct(self, x):
+        return x * 0
+Zero().set_auto_parallel()(x)
+"""
+CONFIGURE = "context.set_auto_parallel_context"
+
+
+def swallowing(statement):
+    return f"try:\n    {statement}\nexcept Exception:\n    pass"
 
 
 def test_the_demo_learns_communicates_and_is_checked(capsys):
@@ -33,15 +45,48 @@ def test_the_demo_learns_communicates_and_is_checked(capsys):
         ("raise SystemExit(7)", "", 7, ""),
         ("1 / 0", "", 2, "ZeroDivisionError"),
         ("raise KeyboardInterrupt", "", 130, "Interrupted"),
-        ("pass", "", 0, "nothing was checked"),
+        ("pass", "", 3, "nothing was checked"),
+        (SCRIPT + "sys.exit(0)", "4", 0, "checked on 8 ranks"),
+        (SCRIPT + "nn.Softmax()(Tensor([[1.0, 2.0]])) * 2", "4", 0, "checked on 8 ranks"),
+        (SCRIPT + ALL_ZERO + "sys.exit(0)", "4", 3, "zero, infinite or NaN"),
+        (SCRIPT + "net.compile(Tensor(shape=(1 << 40, 8)))", "4", 3, "A job was not checked"),
+        (SCRIPT + "net(Tensor(shape=(1 << 40, 8)))", "4", 3, "could not run to its end"),
+        (SCRIPT + swallowing("net.matmul.shard(((3, 1), (1, 1))); net(x)"), "4", 3, "rule G3"),
+        (SCRIPT + swallowing("net(x.reshape(4, 4))"), "4", 3, "ValueError: MatMul"),
+        (SCRIPT + swallowing(f"{CONFIGURE}(global_rank=9); net(x)"), "4", 3, "global_rank 9"),
+        (SCRIPT + "nn.Dense(8, 8).compile(x)", "4", 3, "Mark the Dense with set_auto_parallel"),
+        (SCRIPT + "nn.Dense(8, 8)(x)", "4", 3, "Mark the Dense with set_auto_parallel"),
+        (SCRIPT + "ops.GradOperation()(nn.Tanh())(x)", "4", 3, "outside a Cell"),
+        (SCRIPT + "ops.Neg().shard(((2, 4),))(x)", "4", 3, "outside a Cell"),
+        (SCRIPT + f"{CONFIGURE}(parallel_mode='stand_alone'); net(x)", "4", 3, "device_num=8"),
+        (SCRIPT + "context.reset_auto_parallel_context(); net.compile(x)", "4", 3, "device_num=1"),
     ],
 )
+@pytest.mark.filterwarnings("ignore:Strategies are ignored")
 def test_run_reports_what_a_script_did(tmp_path, capsys, source, argument, status, message):
     (tmp_path / "train.py").write_text(source)
     assert main(["run", str(tmp_path / "train.py"), argument]) == status
     text = "".join(capsys.readouterr())
     assert message in text
     assert "simparallel/" not in text
+
+
+@pytest.mark.parametrize(
+    "ending",
+    [
+        "net(x)",  # which has a hazard
+        "net.bias.name = net.weight.name; net(x)",
+        "net.insert_child_to_cell(name, inner := nn.Dense(8, 8)); net.construct = inner; "
+        "inner.matmul.shard(((3, 1), (1, 1))); net(x)",
+        "raise KeyError(name) from OSError(name)",
+    ],
+)
+def test_a_name_cannot_steer_the_terminal(tmp_path, capsys, ending):
+    (tmp_path / "train.py").write_text(SCRIPT + f"net.weight.name = name = 'w\\x1b[2J'\n{ending}")
+    main(["run", str(tmp_path / "train.py"), "4"])
+    text = "".join(capsys.readouterr())
+    assert "w\\x1b[2J" in text
+    assert "\x1b" not in text
 
 
 def test_a_missing_script_is_a_mistake_without_a_traceback(capsys):

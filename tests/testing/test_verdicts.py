@@ -2,6 +2,8 @@
 
 import json
 
+import pytest
+
 SUITE = """
 import numpy as np
 import pytest
@@ -47,7 +49,7 @@ def test_each_verdict_is_written_and_a_swallowed_mismatch_fails(pytester):
     pytester.makeconftest("import mindspore")
     pytester.makepyfile(test_suite=SUITE)
     result = pytester.runpytest_subprocess("--simparallel", "--simparallel-json", "out.json")
-    result.assert_outcomes(passed=4, failed=2)
+    result.assert_outcomes(passed=3, failed=2, skipped=1)
     result.stdout.fnmatch_lines(["FAILED*test_unsupported*", "FAILED*test_mismatch*"])
     document = json.loads((pytester.path / "out.json").read_text())
     assert document["version"] == 1
@@ -55,6 +57,93 @@ def test_each_verdict_is_written_and_a_swallowed_mismatch_fails(pytester):
     assert [test["id"] for test in document["tests"]] == [f"test_suite.py::test_{v}" for v in tests]
     assert tests["checked"]["worst_error"] < 1e-12
     assert (tests["refused"]["operator"], tests["refused"]["rule"]) == ("MatMul", "G5")
+
+
+HEAD = SUITE.partition("def test_checked")[0]
+LEGAL, HUGE = "compile(((2, 4), (4, 1)))", "compile(((2, 4), (4, 1)), 1 << 22)"
+UNCHECKED = f"""
+def test_checked():
+    {LEGAL}
+
+def test_after_a_checked_job():
+    {LEGAL}
+    {HUGE}
+
+def test_beside_a_refusal():
+    {HUGE}
+    with pytest.raises(RuntimeError):
+        compile(((4, 4), (4, 1)))
+
+@pytest.fixture
+def unmarked():
+    nn.Dense(8, 8).compile(Tensor(np.ones((8, 8), np.float32)))
+
+def test_in_a_fixture(unmarked):
+    pass
+
+def test_with_a_swallowed_error():
+    try:
+        type("Net", (nn.Cell,), dict(construct=lambda _: [][0]))().set_auto_parallel().compile()
+    except IndexError:
+        pass
+"""
+
+
+def test_a_test_with_an_unchecked_job_is_skipped_with_the_reason(pytester):
+    pytester.makepyfile(test_a=HEAD + UNCHECKED, test_b=f"{HEAD}{HUGE}\ndef test_import(): pass")
+    result = pytester.runpytest_subprocess("--simparallel", "-rs")
+    result.assert_outcomes(passed=1, skipped=5)
+    result.stdout.fnmatch_lines_random(
+        [
+            "SKIPPED*test_a.py*Not checked: *Mark the Dense with set_auto_parallel*",
+            "SKIPPED*test_a.py*Not checked: A job raised IndexError*",
+            "SKIPPED*test_b.py*Not checked: This run*",
+        ]
+    )
+    assert result.ret == 0
+
+
+@pytest.mark.parametrize(
+    ("body", "options", "outcome", "status"),
+    [
+        ("pass", [], "passed", 1),
+        (HUGE, ["-n", "1"], "skipped", 1),
+        (HUGE, ["--simparallel-plan", "oversized"], "passed", 0),
+        (LEGAL, ["--simparallel-plan", "all"], "passed", 0),
+        ("pass", ["--simparallel-plan", "all"], "passed", 1),
+    ],
+)
+def test_a_run_that_checks_nothing_fails(pytester, body, options, outcome, status):
+    pytester.makepyfile(f"{HEAD}def test():\n    {body}")
+    result = pytester.runpytest_subprocess("--simparallel", *options)
+    result.assert_outcomes(**{outcome: 1})
+    assert result.ret == status
+    assert ("no job was checked" in result.stdout.str()) == bool(status)
+
+
+def test_a_skipped_subtest_does_not_hide_a_failed_one(pytester):
+    pytester.makepyfile(
+        """
+        import pytest
+
+        def test(subtests):
+            with subtests.test():
+                assert False
+            with subtests.test():
+                pytest.skip()
+
+        @pytest.fixture
+        def skipping():
+            yield
+            pytest.skip()
+
+        def test_teardown(skipping):
+            assert False
+        """
+    )
+    pytester.runpytest_subprocess("--simparallel", "--simparallel-json", "out.json")
+    tests = json.loads((pytester.path / "out.json").read_text())["tests"]
+    assert [test["outcome"] for test in tests] == ["failed", "failed"]
 
 
 def test_without_the_flag_an_installed_mindspore_is_not_shadowed(pytester):

@@ -42,7 +42,7 @@ def test_by_default_an_oversized_job_is_not_passed_over():
 
 def test_a_job_that_compiles_but_cannot_run_is_planned():
     net = cell(ops.AllReduce())
-    context.set_auto_parallel_context(parallel_mode="stand_alone")
+    context.set_auto_parallel_context(parallel_mode="stand_alone", device_num=1)
     with Watch() as watch:
         net.compile(X)
     assert watch.summary()["verdict"] == "planned"
@@ -53,6 +53,13 @@ def test_an_error_that_the_caller_swallows_is_kept():
     with Watch() as watch, pytest.raises(ValueError):
         cell(lambda x: x.reshape(5, 5)).compile(X)
     assert watch.summary()["errors"][0].startswith("ValueError: Reshape")
+
+
+def test_the_branch_that_the_jobs_own_data_takes_is_checked(monkeypatch):
+    net = cell(lambda x: ops.Floor()(x) + x if x.min() > 100 else x * 2)
+    monkeypatch.setattr(REGISTRY["Floor"], "kernel", lambda op, x, out: out.fill(1))
+    with Watch(), pytest.raises(sp.Mismatch, match="Floor"):
+        net(X + 200)
 
 
 def test_the_last_step_of_a_list_of_learning_rates_is_checked():
