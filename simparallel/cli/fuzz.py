@@ -1,6 +1,7 @@
 """Check generated operators and networks under random strategies.
 
-A failure is shrunk and printed as a script, and the exit status is 1.
+A failure is shrunk and printed as a script, and the exit status is 1. If no case showed anything,
+it is 3.
 """
 
 from __future__ import annotations
@@ -26,13 +27,14 @@ from rich.table import Table
 
 from simparallel.bus import processes
 from simparallel.bus.bus import KINDS as COLLECTIVES
-from simparallel.errors import Unsupported
+from simparallel.errors import Inconclusive, Unsupported
 from simparallel.frontend.nn.layers import require_positive
 from simparallel.host.files import write_atomically
 from simparallel.planner.settings import BUSES, RULEBOOKS
-from simparallel.testing.campaign import KINDS, SPLIT_KINDS, Campaign, Failure, Tally
+from simparallel.testing.campaign import KINDS, Campaign, Failure, Tally
 from simparallel.testing.cases import catalogue, splits
 from simparallel.testing.cases.draws import Replayed
+from simparallel.testing.coverage import FEATURES, SPLIT_KINDS
 
 FORMAT_VERSION = 1
 _CHUNK = 20
@@ -43,13 +45,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--cases", type=int, default=1000, metavar="N", help="how many (default: 1000)")
     add("--seed", type=int, default=0, metavar="S", help="the same seed gives the same cases")
     add("--rules", choices=RULEBOOKS, help="one rulebook (default: both)")
-    add("--devices", type=int, metavar="N", help="one device count (default: 2 to 16)")
+    add("--devices", type=int, metavar="N", help="one device count (default: mostly 2 to 16)")
     add("--operators", metavar="A,B", help="only these operators")
     add("--kind", choices=KINDS, help="only single operators, networks or illegal strategies")
     add(
         "--dtype",
         choices=("float32", "float16", "bfloat16"),
-        help="run in this precision (default: float64)",
+        help="run in this precision (default: mostly float64)",
     )
     add("--jobs", type=int, default=1, metavar="J", help="processes (default: 1)")
     add("--bus", choices=BUSES, default="simulated", help="mpi: deal the cases to MPI's processes")
@@ -88,7 +90,11 @@ def run(arguments: argparse.Namespace, console: Console) -> int:
         console.print(f"\nCase {failure.index} of seed {campaign.seed} fails.", style="bold red")
         console.print(f"{shrunk.error}: {shrunk.message}\n", style="red")
         console.print(shrunk.script)
-    return 1 if tally.failures else 0
+    if tally.failures:
+        return 1
+    if not tally.verdicts["refused" if arguments.kind == "illegal" else "checked"]:
+        raise Inconclusive(f"None of {tally.cases} cases showed anything. Run more, or others.")
+    return 0
 
 
 def _campaign(arguments: argparse.Namespace) -> Campaign:
@@ -102,7 +108,7 @@ def _campaign(arguments: argparse.Namespace) -> Campaign:
     options = {"rules": arguments.rules, "devices": arguments.devices}
     options = {key: value for key, value in options.items() if value is not None}
     splits.options(Replayed([]), options)
-    dtype: Any = arguments.dtype or "float32"
+    dtype: Any = arguments.dtype
     if arguments.dtype:
         options["precision"] = "native"
     if dtype == "bfloat16":
@@ -153,6 +159,7 @@ def _show_coverage(campaign: Campaign, tally: Tally, console: Console) -> None:
     for title, names, counts in (
         ("collective", COLLECTIVES, tally.collectives),
         ("kind of split", SPLIT_KINDS, tally.splits),
+        ("kind of case", FEATURES, tally.features),
     ):
         table = Table(title, "cases")
         for name in names:
@@ -164,6 +171,11 @@ def _show_coverage(campaign: Campaign, tally: Tally, console: Console) -> None:
     wanted = {kind.__name__ for kind in catalogue.enrolled(campaign.operators)}
     if campaign.kinds != ("illegal",) and (missed := sorted(wanted - set(tally.operators))):
         console.print(textwrap.fill(f"Not reached: {', '.join(missed)}", console.width))
+    if tally.confirmed:
+        console.print(
+            f"Finite differences confirmed the gradients of {tally.confirmed[True]} cases, "
+            f"and could not judge those of {tally.confirmed[False]}."
+        )
     verdicts = ", ".join(f"{count} {name}" for name, count in tally.verdicts.most_common())
     console.print(
         f"{tally.cases} cases: {verdicts}. {tally.communicating / tally.cases:.0%} communicate.",

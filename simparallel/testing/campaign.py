@@ -12,31 +12,18 @@ from typing import Any
 from simparallel.checking import Report
 from simparallel.checking.derivatives import compare_with_differences
 from simparallel.errors import Mismatch, StrategyError
-from simparallel.graph import Blocks, Node, Window
-from simparallel.layout import Layout
-from simparallel.planner.partition import Partition
-from simparallel.planner.placement import Placement
 from simparallel.planner.program import Compute
-from simparallel.testing.cases import Case, build, catalogue
+from simparallel.testing import coverage
+from simparallel.testing.cases import Case, build, catalogue, products, scales
+from simparallel.testing.cases.case import attempt
 from simparallel.testing.cases.draws import Replayed, Seeded, Source, Tape
 
 KINDS = ("operator", "network", "illegal")
 _CYCLE = (*KINDS[:2] * 10, *[KINDS[1]] * 4, KINDS[2])
 # One network in a cycle is left to the search, which can take seconds on more operators than this.
 _SEARCHED = 3
-SPLIT_KINDS = (
-    "free dimension",
-    "reduced dimension",
-    "normalised or class dimension",
-    "blocks of a dimension",
-    "halo",
-    "halo wider than a shard",
-    "uneven shards",
-    "empty shards",
-    "repeated calculation",
-    "pipeline stages",
-    "sharded optimizer",
-)
+# One case in a cycle is a large product, which costs as much as several others.
+_PRODUCT = 3
 
 
 @dataclass(frozen=True)
@@ -58,6 +45,7 @@ class Tally:
     operators: Counter[str] = field(default_factory=Counter)
     collectives: Counter[str] = field(default_factory=Counter)
     splits: Counter[str] = field(default_factory=Counter)
+    features: Counter[str] = field(default_factory=Counter)
     communicating: int = 0
     failures: list[Failure] = field(default_factory=list)
     # Of the cases that have gradients, whether finite differences could confirm them.
@@ -70,18 +58,15 @@ class Tally:
     def cases(self) -> int:
         return sum(self.verdicts.values())
 
-    def count(self, report: Report) -> None:
+    def count(self, case: Case, report: Report) -> None:
         self.verdicts[report.verdict] += 1
         self.communicating += bool(report.trace)
         self.collectives.update({event.kind for event in report.trace})
         placements = report.plan._partition.placements
         computed = [x.node for x in report._program.instructions if isinstance(x, Compute)]
         self.operators.update({node.kind for node in (*placements, *computed)})
-        found = {kind for pair in placements.items() for kind in _split_kinds(*pair)}
-        settings = report.plan._partition.settings
-        found.update(["pipeline stages"] * (settings.pipeline_stages > 1))
-        found.update(["sharded optimizer"] * _shards_state(report.plan._partition))
-        self.splits.update(found)
+        self.splits.update(coverage.split_kinds(report))
+        self.features.update(coverage.features(case, report))
 
 
 def _values(tally: Tally) -> list[Any]:
@@ -95,7 +80,7 @@ class Campaign:
     seed: int = 0
     operators: tuple[str, ...] | None = None
     kinds: tuple[str, ...] = KINDS
-    dtype: Any = "float32"
+    dtype: Any = None
     options: Mapping[str, Any] = field(default_factory=dict)
 
     def case(self, index: int) -> Case:
@@ -146,25 +131,31 @@ class Campaign:
             if place == 1 and not self.options.keys() & {"mode", "strategies"}:
                 searched = {"mode": "auto_parallel", **self.options}
                 return build.network(draw, kinds, searched, self.dtype, _SEARCHED)
-            return build.network(draw, kinds, self.options, self.dtype)
+            large = [kind for kind in products.SAMPLES if kind in kinds]
+            if place == _PRODUCT and large and "operator" in self.kinds:
+                return build.product(
+                    draw, draw.choice([large[0], *large]), self.options, self.dtype
+                )
+            return build.network(draw, kinds, self.options, self.dtype, max_elements=scales.LARGEST)
         if cycle[place] == "illegal":
             return build.illegal(draw, kinds, self.options)
         # Single operators take turns, so that a short campaign reaches them all.
         turn = rounds * cycle.count("operator") + cycle[:place].count("operator")
-        return build.single(draw, (kinds[-1 - turn % len(kinds)],), self.options, self.dtype)
+        kind = kinds[-1 - turn % len(kinds)]
+        return build.single(draw, (kind,), self.options, self.dtype, scales.LARGEST)
 
     def _attempt(self, index: int, draw: Source, tally: Tally) -> Failure | None:
         case = None
         try:
             case = self._build(index, draw)
             if not case.illegal:
-                report = case.check(derivatives=False)
+                report = attempt(case)
                 confirmed = compare_with_differences(report.plan._partition.graph)
-                tally.count(report)
+                tally.count(case, report)
                 tally.confirmed.update([] if confirmed is None else [confirmed])
                 return None
             try:
-                case.check()
+                attempt(case)
             except StrategyError:
                 tally.verdicts["refused"] += 1
                 return None
@@ -198,45 +189,3 @@ def _edits(tape: Tape) -> Iterator[Tape]:
                     edit[section][place] = divisor and max(choice - 1, 0) // divisor
                     if choice:
                         yield edit
-
-
-def _shards_state(partition: Partition) -> bool:
-    """Whether the optimizer's sharding has left some parameter with fewer copies than its user."""
-    state = {leaf.value for leaf in partition.graph.state.values()}
-    return partition.settings.enable_parallel_optimizer and any(
-        value in state and partition.home(value).copies < layout.copies
-        for node in partition.chosen
-        for value, layout in zip(node.inputs, partition.placements[node].inputs)
-    )
-
-
-def _split_kinds(node: Node, placement: Placement) -> Iterator[str]:
-    """Which of SPLIT_KINDS a placement has."""
-    rule = node.rule
-    if 1 < placement.workers < len(placement.ranks):
-        yield "repeated calculation"
-    for factor in placement.axes:
-        ties = {type(tie) for tie in rule.tied.values() if tie.factor == factor}
-        if factor in rule.coupled:
-            yield "normalised or class dimension"
-        elif factor in rule.reduced:
-            yield "reduced dimension"
-        elif Window not in ties:
-            yield "blocks of a dimension" if Blocks in ties else "free dimension"
-    for operand, (value, layout) in enumerate(zip(node.inputs, placement.inputs)):
-        if any(size % count for size, count in zip(value.shape, layout.splits)):
-            yield "uneven shards"
-            spans = [x for dim, size in enumerate(value.shape) for x in layout.spans(dim, size)]
-            if any(span.start == span.stop for span in spans):
-                yield "empty shards"
-        if rule.tied and (wanted := placement.with_halo(rule, operand)) is not layout:
-            yield from _halos(value.shape, layout, wanted)
-
-
-def _halos(shape: tuple[int, ...], layout: Layout, wanted: Layout) -> Iterator[str]:
-    for dim, size in enumerate(shape):
-        held = layout.spans(dim, size)
-        for own, need in enumerate(wanted.spans(dim, size)):
-            for other, span in enumerate(held):
-                if other != own and max(need.start, span.start) < min(need.stop, span.stop):
-                    yield "halo" if abs(other - own) == 1 else "halo wider than a shard"

@@ -30,7 +30,7 @@ def fuzz_operator(
     if catalogue.enrolled([name]) != (operator._operator,):
         raise ValueError(f"{name} has been defined again. Fuzz its latest definition.")
     splits.options(Replayed([]), options)
-    campaign = Campaign(seed, (name,), ("operator",), options=options)
+    campaign = Campaign(seed, (name,), ("operator",), "float32", options)
     tally = campaign.run(range(cases), stop_early=True)
     for failure in map(campaign.shrink, tally.failures):
         raise Mismatch(

@@ -14,11 +14,10 @@ from hypothesis import strategies as st
 
 from simparallel.errors import StrategyError
 from simparallel.frontend.nn.layers import require_positive
-from simparallel.graph.dtypes import FLOAT32
 from simparallel.layout import SPLITS, Layout, Shape
 from simparallel.layout.mesh import Mesh
 from simparallel.planner.settings import RULEBOOKS, one_of
-from simparallel.testing.cases import Case, build, catalogue, splits
+from simparallel.testing.cases import Case, build, catalogue, scales, splits
 from simparallel.testing.cases import layouts as placing
 from simparallel.testing.cases.draws import Replayed, Source
 from simparallel.testing.cases.sharding import Sharder, Sharding
@@ -105,7 +104,7 @@ def shapes(
         raise ValueError(f"There is no number of dimensions from {min_dims} to {max_dims}.")
     if layout is not None:
         return _built(lambda draw: placing.fitting_shape(draw, (layout,)))
-    return _built(lambda draw: splits.shape(draw, draw.integer(min_dims, max_dims)))
+    return _built(lambda draw: scales.small_shape(draw, draw.integer(min_dims, max_dims)))
 
 
 def layouts(
@@ -156,15 +155,21 @@ def layout_pairs(
 
 
 def operator_cases(
-    operators: Iterable[str] | None = None, *, dtype: Any = FLOAT32, **options: Any
+    operators: Iterable[str] | None = None,
+    *,
+    dtype: Any = None,
+    max_elements: int = scales.USUAL,
+    **options: Any,
 ) -> st.SearchStrategy[Case]:
     """One of the named `operators`, or of all, with a legal strategy.
 
     `options` are keywords of `sp.check`, such as `devices`, `rules` and `split`, as values or as
-    strategies. `dtype` is that of the floats; it matters with `precision="native"`.
+    strategies. `dtype` is that of the floats; it matters with `precision="native"`. Without
+    either, both are drawn. A drawn shape has about `max_elements` at most.
     """
+    require_positive(max_elements=max_elements)
     kinds, given = catalogue.enrolled(operators), _validated(options)
-    return _built(lambda draw: build.single(draw, kinds, draw.values(given), dtype))
+    return _built(lambda draw: build.single(draw, kinds, draw.values(given), dtype, max_elements))
 
 
 def illegal_cases(
@@ -179,17 +184,22 @@ def networks(
     operators: Iterable[str] | None = None,
     *,
     max_operators: int = build.MAX_OPERATORS,
-    dtype: Any = FLOAT32,
+    dtype: Any = None,
+    max_elements: int = scales.USUAL,
     **options: Any,
 ) -> st.SearchStrategy[Case]:
-    """Networks with branches and shared parameters. Some train for two steps.
+    """Networks with branches and shared parameters. Some train for a few steps.
 
     Beside the named `operators` they hold the Reshape, Mul and Add that fit one to the next. The
     keywords are those of `operator_cases`.
     """
-    require_positive(max_operators=max_operators)
+    require_positive(max_operators=max_operators, max_elements=max_elements)
     kinds, given = catalogue.enrolled(operators), _validated(options)
-    return _built(lambda draw: build.network(draw, kinds, draw.values(given), dtype, max_operators))
+    return _built(
+        lambda draw: build.network(
+            draw, kinds, draw.values(given), dtype, max_operators, max_elements
+        )
+    )
 
 
 def shardings(

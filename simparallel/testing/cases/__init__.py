@@ -1,6 +1,15 @@
 """Generated cases. They are built from any source of choices, so nothing here needs Hypothesis."""
 
 from simparallel.testing.cases.case import Case, OnStage, check_derivatives, primitive
-from simparallel.testing.cases.values import revealing
+from simparallel.testing.cases.values import repeated, revealing, sprinkled, tied
 
-__all__ = ["Case", "OnStage", "check_derivatives", "primitive", "revealing"]
+__all__ = [
+    "Case",
+    "OnStage",
+    "check_derivatives",
+    "primitive",
+    "repeated",
+    "revealing",
+    "sprinkled",
+    "tied",
+]

@@ -2,27 +2,30 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from simparallel import api
 from simparallel.checking import Report
 from simparallel.checking.derivatives import compare_with_differences
-from simparallel.errors import Inconclusive, missing_name
+from simparallel.errors import missing_name
 from simparallel.frontend import nn
+from simparallel.frontend.layouts import Layout
 from simparallel.frontend.parameter import Parameter
 from simparallel.frontend.primitive import Primitive
 from simparallel.frontend.tensor import Tensor
 from simparallel.frontend.tracer import Tracer
 from simparallel.graph import current
+from simparallel.graph.dtypes import FLOAT16
 from simparallel.host.buffers import Array
 from simparallel.operators import REGISTRY, Operator
 from simparallel.operators.base import Domain
 from simparallel.planner import Plan
 from simparallel.planner.rulebook import Strategy
 from simparallel.runtime import Run
-from simparallel.testing.cases.catalogue import Recipe
+from simparallel.testing.cases.training import Training
+from simparallel.testing.cases.verdicts import OF_CHECK, conclusive, report_of
 
 
 class Operand(NamedTuple):
@@ -32,6 +35,23 @@ class Operand(NamedTuple):
     kind: str
     array: Array
     domain: Domain
+    # The functions that the drawn array went through, each with its further arguments.
+    edits: tuple[tuple[Callable[..., Array], tuple[Any, ...]], ...] = ()
+
+    def edited(self, edit: Callable[..., Array], *arguments: Any) -> Operand:
+        edits = (*self.edits, (edit, arguments))
+        return self._replace(array=edit(self.array, *arguments), edits=edits)
+
+
+class Matrix(NamedTuple):
+    """A strategy as layouts: a device matrix with named axes, and each tensor's map onto it."""
+
+    sizes: tuple[int, ...]
+    names: tuple[str, ...]
+    maps: tuple[tuple[Any, ...], ...]
+
+    def layouts(self) -> tuple[Any, ...]:
+        return tuple([Layout(self.sizes, self.names)(*entries) for entries in self.maps])
 
 
 class Step(NamedTuple):
@@ -44,6 +64,7 @@ class Step(NamedTuple):
     strategy: Strategy | None = None
     out_strategy: Strategy | None = None
     stage: int | None = None
+    matrix: Matrix | None = None
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -59,7 +80,7 @@ class Case:
     _operands: tuple[Operand, ...]
     _steps: tuple[Step, ...]
     _outputs: tuple[str, ...]
-    _optimizer: Recipe = ()
+    _training: Training = field(default_factory=Training)
     illegal: str = ""
 
     @property
@@ -72,39 +93,35 @@ class Case:
         """The types of its operators, in order."""
         return tuple([type(step.op).__name__ for step in self._steps])
 
-    @property
-    def _iterations(self) -> int:
-        return 2 if self._optimizer else 1
-
     def network(self) -> nn.Cell:
         """A new Cell, with its strategies set."""
-        return _Network(self)
+        net: nn.Cell = _Network(self)
+        if self._training.half:
+            net.to_float(FLOAT16)
+        if self._training.micro_batches > 1:
+            net = nn.GradAccumulationCell(net, self._training.micro_batches)
+        return net
 
     def plan(self, **options: Any) -> Plan:
         """`sp.plan` of this case. Keywords add to its options, or replace them."""
-        plan: Plan = self._call(api.plan, options)
+        plan: Plan = self._call(api.plan, options, *OF_CHECK, "steps")
         return plan
 
     def simulate(self, **options: Any) -> Run:
         """`sp.simulate` of this case. Keywords add to its options, or replace them."""
-        run: Run = self._call(api.simulate, {"steps": self._iterations, **options})
+        run: Run = self._call(api.simulate, options, *OF_CHECK)
         return run
 
     def check(self, derivatives: bool = True, **options: Any) -> Report:
         """`sp.check` of this case, and of its gradients against finite differences.
 
-        Raises Mismatch. A case that shows nothing, such as a ReLU of negative numbers, gives a
-        report that is false.
+        Raises Mismatch. A case that shows nothing, such as a ReLU of negative numbers, raises
+        Inconclusive, or inside a Hypothesis test is rejected.
         """
-        defaults = {"steps": self._iterations, "randomize": False, "seed": self._seed}
-        report: Report
-        try:
-            report = self._call(api.check, defaults | options)
-        except Inconclusive as error:
-            report = error.report
+        report = attempt(self, **options)
         if derivatives:
             check_derivatives(report)
-        return report
+        return conclusive(report)
 
     def script(self) -> str:
         """A standalone Python program that checks this case."""
@@ -118,12 +135,27 @@ class Case:
     def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
         printer.text(repr(self))  # Hypothesis would list a dataclass's fields
 
-    def _call(self, function: Any, options: Mapping[str, Any]) -> Any:
-        net, keywords = self.network(), dict(self.options)
-        for name, hyperparameters in self._optimizer:
-            inner = keywords.get("optimizer") or net.trainable_params()
-            keywords["optimizer"] = getattr(nn, name)(inner, **hyperparameters)
+    def _call(self, function: Any, options: Mapping[str, Any], *without: str) -> Any:
+        net, training = self.network(), self._training
+        own = {"steps": training.steps, "randomize": False, "seed": self._seed, **self.options}
+        keywords = {key: value for key, value in own.items() if key not in without}
+        if training.optimizer and "optimizer" not in options:
+            optimizer: Any = net.trainable_params()
+            if training.centralized:
+                optimizer = [{"params": optimizer, "grad_centralization": True}]
+            for name, hyperparameters in training.optimizer:
+                optimizer = getattr(nn, name)(optimizer, **hyperparameters)
+            if training.loss_scale:
+                scale = nn.DynamicLossScaleUpdateCell(*training.loss_scale)
+                net = nn.TrainOneStepWithLossScaleCell(net, optimizer, scale)
+            else:
+                keywords["optimizer"] = optimizer
         return function(net, *self.inputs, **{**keywords, **options})
+
+
+def attempt(case: Case, **options: Any) -> Report:
+    """The report of `sp.check` on a case, even an inconclusive one, for those who count them."""
+    return report_of(lambda: case._call(api.check, options))
 
 
 def check_derivatives(report: Report) -> bool:
@@ -175,11 +207,12 @@ class _Network(nn.Cell):
     def __init__(self, case: Case) -> None:
         super().__init__()
         self.case = case
-        for name, kind, array, _ in case._operands:
+        for name, kind, array, *_ in case._operands:
             if kind != "input":
                 setattr(self, name, Parameter(array, requires_grad=kind == "weight"))
         for step in case._steps:
-            op = _Applied(step.op).shard(step.strategy, step.out_strategy)
+            strategy = step.matrix.layouts() if step.matrix and step.strategy else step.strategy
+            op = _Applied(step.op).shard(strategy, step.out_strategy)
             setattr(self, step.name, op if step.stage is None else OnStage(step.stage, op))
 
     def construct(self, *inputs: Tensor) -> Any:

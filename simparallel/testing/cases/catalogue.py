@@ -1,31 +1,17 @@
-"""The operators and optimizers that cases are made of. Defining one enrols it."""
+"""The operators that cases are made of. Defining one enrols it."""
 
 from __future__ import annotations
 
-import inspect
 from collections import defaultdict
 from collections.abc import Iterable
 from functools import cache, lru_cache
 from typing import Any
 
-from simparallel.frontend import nn
 from simparallel.operators import REGISTRY
 from simparallel.testing.cases.draws import Replayed, Source
 
 # A subclass of Operator. mypy does not take a dataclass's type to be hashable.
 Kind = Any
-# The names and keywords of an optimizer, and of those that wrap it.
-Recipe = tuple[tuple[str, dict[str, Any]], ...]
-
-_HYPERPARAMETERS: dict[str, tuple[Any, ...]] = {
-    "learning_rate": (0.01,),
-    "momentum": (0.9, 0.5),
-    "weight_decay": (0.0, 0.1),
-    "loss_scale": (1.0, 4.0),
-    "use_nesterov": (False, True),
-    "nesterov": (False, True),
-    "steps": (2,),
-}
 
 
 def enrolled(names: Iterable[str] | None = None) -> tuple[Kind, ...]:
@@ -74,30 +60,3 @@ def operator(draw: Source, kinds: tuple[Kind, ...]) -> Kind:
     if len(kinds) == 1:
         return kinds[0]
     return draw.choice(draw.choice(_families(kinds)) if draw.below(3) else kinds)
-
-
-def optimizer(draw: Source) -> Recipe:
-    """An optimizer in `nn` with its keywords, and sometimes another that wraps it."""
-    plain, wrappers = _optimizers()
-    layers = [
-        draw.choice(plain) if draw.below(3) else plain[0],
-        *([draw.choice(wrappers)] if draw.one_in(4) else []),
-    ]
-    return tuple(
-        (name, {key: draw.choice(_HYPERPARAMETERS[key]) for key in keywords})
-        for name, keywords in layers
-    )
-
-
-@cache
-def _optimizers() -> tuple[list[tuple[str, list[str]]], ...]:
-    """Those that take parameters and those that take an optimizer, with the keywords to draw."""
-    found: tuple[list[tuple[str, list[str]]], ...] = [], []
-    for name in sorted(nn.__all__, key=lambda name: (name != "Momentum", name)):
-        kind = getattr(nn, name)
-        if isinstance(kind, type) and issubclass(kind, nn.Optimizer) and kind is not nn.Optimizer:
-            first, *rest = inspect.signature(kind).parameters.values()
-            drawn = [x for x in rest if x.name in _HYPERPARAMETERS and x.default is not None]
-            if all(x in drawn or x.default is not x.empty for x in rest):
-                found[first.name == "optimizer"].append((name, [x.name for x in drawn]))
-    return found

@@ -14,8 +14,18 @@ from simparallel.checking.data import SIGNED
 from simparallel.frontend import ops
 from simparallel.frontend.primitive import primitive_for
 from simparallel.testing.cases.case import Case, Operand, Step
+from simparallel.testing.cases.training import Training
+from simparallel.testing.cases.values import repeated
 
-_HELPERS = ("OnStage", "check_derivatives", "primitive", "revealing")
+_HELPERS = (
+    "OnStage",
+    "check_derivatives",
+    "primitive",
+    "repeated",
+    "revealing",
+    "sprinkled",
+    "tied",
+)
 
 
 def script(case: Case) -> str:
@@ -29,19 +39,15 @@ def script(case: Case) -> str:
     calls = []
     for step in case._steps:
         made, trailing = _construction(step)
+        if step.matrix:
+            members.append(f"layout = sp.parallel.Layout({step.matrix.sizes}, {step.matrix.names})")
         made += _sharding(step)
         made = made if step.stage is None else f"OnStage({step.stage}, {made})"
         members.append(f"self.{step.name} = {made}")
         given = [f"self.{x}" if x in held else str(x) for x in step.inputs]
         calls.append(f"{', '.join(step.outputs)} = self.{step.name}({', '.join(given + trailing)})")
-    keywords = _keywords(case.options)
-    setup = ["net = Net()"]
-    for index, (name, hyperparameters) in enumerate(case._optimizer):
-        inner = "optimizer" if index else "net.trainable_params()"
-        setup.append(f"optimizer = nn.{name}({', '.join([inner, *_keywords(hyperparameters)])})")
-    if case._optimizer:
-        keywords += ["optimizer=optimizer", f"steps={case._iterations}"]
-    keywords += ["randomize=False", f"seed={case._seed}"]
+    setup, keywords = _setup(case._training)
+    keywords = [*_keywords(case.options), *keywords, "randomize=False", f"seed={case._seed}"]
     body = [
         f"rng = np.random.default_rng({case._seed})",
         *map(_data, case._operands),
@@ -69,6 +75,26 @@ def script(case: Case) -> str:
     return "\n".join(head) + f"\n\n{text}\n"
 
 
+def _setup(training: Training) -> tuple[list[str], list[str]]:
+    """The lines that make `net`, and the keywords with which it is trained."""
+    lines = ["net = Net().to_float(np.float16)" if training.half else "net = Net()"]
+    if training.micro_batches > 1:
+        lines.append(f"net = nn.GradAccumulationCell(net, {training.micro_batches})")
+    if not training.optimizer:
+        return lines, []
+    inner = "net.trainable_params()"
+    if training.centralized:
+        inner = f'[{{"params": {inner}, "grad_centralization": True}}]'
+    for name, hyperparameters in training.optimizer:
+        lines.append(f"optimizer = nn.{name}({', '.join([inner, *_keywords(hyperparameters)])})")
+        inner = "optimizer"
+    if not training.loss_scale:
+        return lines, ["optimizer=optimizer", f"steps={training.steps}"]
+    lines.append(f"scale = nn.DynamicLossScaleUpdateCell{training.loss_scale}")
+    lines.append("net = nn.TrainOneStepWithLossScaleCell(net, optimizer, scale)")
+    return lines, [f"steps={training.steps}"]
+
+
 def _imports(value: Any) -> Iterator[str]:
     """What the records among an operator's attributes need."""
     kind = type(value)
@@ -79,10 +105,14 @@ def _imports(value: Any) -> Iterator[str]:
 
 
 def _data(operand: Operand) -> str:
-    name, _, array, domain = operand
-    bounds = () if domain is SIGNED else domain
-    arguments = ", ".join(map(_literal, (array.shape, array.dtype, *bounds)))
-    return f"{name} = revealing(rng, {arguments})"
+    name, _, array, domain, edits = operand
+    shape, bounds = array.shape, () if domain is SIGNED else domain
+    for count in [arguments[0] for edit, arguments in edits if edit is repeated]:
+        shape = (shape[0] // count, *shape[1:])
+    made = f"revealing(rng, {', '.join(map(_literal, (shape, array.dtype, *bounds)))})"
+    for edit, arguments in edits:
+        made = f"{edit.__name__}({', '.join([made, *map(_literal, arguments)])})"
+    return f"{name} = {made}"
 
 
 def _construction(step: Step) -> tuple[str, list[str]]:
@@ -111,6 +141,9 @@ def _construction(step: Step) -> tuple[str, list[str]]:
 
 def _sharding(step: Step) -> str:
     given = [str(x) for x in (step.strategy, step.out_strategy) if x is not None]
+    if step.matrix:
+        layouts = "".join(f"layout({', '.join(map(repr, x))}), " for x in step.matrix.maps)
+        given[0] = f"({layouts.rstrip()})"
     return f".shard({', '.join(given)})" if given else ""
 
 

@@ -15,11 +15,9 @@ from simparallel.planner import strategy as strategies
 from simparallel.planner.partition import takes_strategy
 from simparallel.planner.rulebook import Strategy
 from simparallel.runtime import Run
-from simparallel.testing.cases import splits
+from simparallel.testing.cases import splits, training
 from simparallel.testing.cases.draws import Source
-
-# The keywords of `sp.check` that `sp.simulate` lacks.
-_OF_CHECK = ("precision", "randomize", "seed")
+from simparallel.testing.cases.verdicts import OF_CHECK, conclusive, report_of
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -33,15 +31,16 @@ class Sharding:
 
     def plan(self, **options: Any) -> Plan:
         """`sp.plan` under these strategies. Keywords add to the options, or replace them."""
-        return api.plan(self.network, *self.inputs, **self._keywords(options, *_OF_CHECK, "steps"))
+        return api.plan(self.network, *self.inputs, **self._keywords(options, *OF_CHECK, "steps"))
 
     def simulate(self, **options: Any) -> Run:
         """`sp.simulate` under these strategies."""
-        return api.simulate(self.network, *self.inputs, **self._keywords(options, *_OF_CHECK))
+        return api.simulate(self.network, *self.inputs, **self._keywords(options, *OF_CHECK))
 
     def check(self, **options: Any) -> Report:
-        """`sp.check` under these strategies."""
-        return api.check(self.network, *self.inputs, **self._keywords(options))
+        """`sp.check` under these strategies. Hypothesis rejects one that is inconclusive."""
+        keywords = self._keywords(options)
+        return conclusive(report_of(lambda: api.check(self.network, *self.inputs, **keywords)))
 
     def script(self) -> str:
         """The call that checks this sharding, in terms of the user's `net` and `inputs`."""
@@ -79,6 +78,8 @@ class Sharder:
         """Raises StrategyError if some operator has no legal strategy with the drawn options."""
         options = self._with_room(splits.options(draw, self.given, plain=True))
         graph, settings = self._traced(options)
+        if "optimizer" in options:
+            options = training.optimizer_sharding(draw, settings) | options
         names = {leaf.value: name for name, leaf in graph.state.items()}
         chosen: dict[str, Strategy] = {}
         layouts: dict[str, Any] = {}
@@ -141,7 +142,7 @@ class Sharder:
     def _traced(self, options: Mapping[str, Any]) -> tuple[Graph, Settings]:
         drawn = repr([value for key, value in options.items() if key not in self.given])
         if drawn not in self._graphs:
-            others = (*_OF_CHECK, "steps", "optimizer", "input_grads")
+            others = (*OF_CHECK, "steps", "optimizer", "input_grads")
             settings = {key: value for key, value in options.items() if key not in others}
             job = api._job(self.network, self.inputs, options.get("optimizer"), True, settings)
             self._graphs[drawn] = job.trace().graph, job.settings

@@ -1,27 +1,27 @@
-"""Device counts, options, shapes, and legal and illegal strategies, from the operators' rules."""
+"""Device counts, options, and legal and illegal strategies, from the operators' rules."""
 
 from __future__ import annotations
 
 import dataclasses
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from functools import lru_cache
 from typing import Any
 
 from simparallel.errors import StrategyError
 from simparallel.graph import Node
 from simparallel.layout import Shape, ways
-from simparallel.planner import Settings
+from simparallel.planner import Settings, given_layouts
 from simparallel.planner import strategy as strategies
 from simparallel.planner.rulebook import Strategy, entry_for
+from simparallel.testing.cases.case import Matrix
 from simparallel.testing.cases.draws import Replayed, Source
 
 # The names of the parameters among a node's inputs, by position.
 Parameters = Mapping[int, str]
 
 DEVICES = {"mindspore": (2, 4, 8, 8, 4, 16), "any": (2, 3, 4, 6, 8, 12, 4, 6, 5, 9, 16)}
-# About the most elements in a drawn shape.
-_ELEMENTS = 1200
+MANY_DEVICES = {"mindspore": (24, 32, 32, 64), "any": (7, 10, 15, 18, 24, 30, 32, 64, 288)}
+_REPEAT = "copy"
 _SETTINGS = frozenset(field.name for field in dataclasses.fields(Settings))
 _OF_CALLS = {"optimizer", "steps", "input_grads", "precision", "randomize", "seed"}
 
@@ -29,7 +29,7 @@ _OF_CALLS = {"optimizer", "steps", "input_grads", "precision", "randomize", "see
 def options(draw: Source, given: Mapping[str, Any], plain: bool = False) -> dict[str, Any]:
     """Keywords for the public calls. Those that are `given`, and not None, stay.
 
-    `plain` options do not scale gradients.
+    `plain` options do not scale gradients, and have few ranks.
     """
     given = {key: value for key, value in given.items() if value is not None}
     uneven = given.get("split", "even") != "even"
@@ -38,15 +38,18 @@ def options(draw: Source, given: Mapping[str, Any], plain: bool = False) -> dict
     if odd and given.get("rules") == "mindspore":
         raise ValueError(f"MindSpore cannot run on {devices} devices. rules='any' can.")
     rules = given.get("rules") or ("any" if uneven or odd else draw.choice(("mindspore", "any")))
-    found = {"devices": draw.choice(DEVICES.get(rules, (1,))), "rules": rules}
+    counts = MANY_DEVICES if draw.one_in(14) and not plain else DEVICES
+    found = {"devices": draw.choice(counts.get(rules, (1,))), "rules": rules}
     if rules == "any":
         found["split"] = draw.choice(("balanced", "ceil", "nested", "even"))
     elif draw.one_in(2):
         found["enable_alltoall"] = True
     if draw.one_in(12):
         found["dataset_strategy"] = draw.choice(("full_batch", "as_used"))
-    if draw.one_in(12) and not plain:
+    if draw.one_in(8) and not plain:
         found["gradients_mean"] = True
+    if draw.one_in(16):
+        found["loss_repeated_mean"] = False
     return found | given
 
 
@@ -54,27 +57,6 @@ def settings_of(keywords: Mapping[str, Any]) -> Settings:
     for name in keywords.keys() - _SETTINGS - _OF_CALLS:
         raise TypeError(f"There is no option {name!r}.")
     return Settings(**{key: value for key, value in keywords.items() if key in _SETTINGS})
-
-
-@lru_cache(maxsize=256)
-def sizes(devices: int, even: bool) -> tuple[int, ...]:
-    """Sizes worth splitting. Uneven shards, empty ones too, come from any small size."""
-    if not even:
-        return (2, 3, 4, 5, 6, 7, 8, 9, 10, 12, 13, 1)
-    parts = [d for d in strategies.divisors(devices) if 1 < d <= 16]
-    found = {d * m for d in parts for m in (1, 2, 3) if d * m <= 24}
-    return (*sorted(found | {2, 4, 6}), *sorted({3, 5} - found), 1)
-
-
-def shape(draw: Source, ndim: int) -> Shape:
-    """Distinct sizes if there is room, so that no two dimensions can be confused unnoticed."""
-    found: list[int] = []
-    for left in reversed(range(ndim)):
-        room = _ELEMENTS // math.prod(found) // math.factorial(min(left, 3) + 1)
-        fitting = [size for size in draw.sizes if size <= room] or [1]
-        found.append(draw.choice([size for size in fitting if size not in found] or fitting))
-    turn = draw.integer(0, max(ndim - 1, 0))  # the last sizes had the least room
-    return tuple(found[turn:] + found[:turn])
 
 
 def legal(
@@ -171,6 +153,34 @@ def scattered(draw: Source, node: Node, strategy: Strategy, settings: Settings) 
     except StrategyError:
         return None
     return (tuple(splits),)
+
+
+def as_layouts(draw: Source, node: Node, strategy: Strategy, settings: Settings) -> Matrix | None:
+    """A strategy on a device matrix in a drawn order, if the rulebook takes that."""
+    counts = strategies.to_counts(node, strategy)
+    counts[_REPEAT] = settings.stage_devices // math.prod(counts.values())
+    axes: dict[str, list[str]] = {}
+    sizes = {}
+    for factor, count in counts.items():
+        # A count may lie on two axes, which need not be neighbours.
+        major = draw.choice(strategies.divisors(count)[:-1] or (1,))
+        parts = {f"{factor}0": major, f"{factor}1": count // major}
+        axes[factor] = [name for name, size in parts.items() if size > 1]
+        sizes.update({name: parts[name] for name in axes[factor]})
+    if not sizes or not all(strategy):
+        return None
+    left = list(sizes)
+    names = tuple([left.pop(draw.integer(0, len(left) - 1)) for _ in sizes])
+    maps = tuple(
+        tuple([tuple(axes.get(node.rule.factor(letter), ())) or "None" for letter in letters])
+        for letters in node.rule.described
+    )
+    matrix = Matrix(tuple([sizes[name] for name in names]), names, maps)
+    node.strategy, node.attributes = strategy, {given_layouts.INPUTS: matrix.layouts()}
+    if strategies.is_legal(node, strategy, settings, settings.stage_devices):
+        return matrix
+    node.strategy, node.attributes = None, {}
+    return None
 
 
 def illegal(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -33,3 +34,22 @@ def revealing(
     else:
         array = rng.integers(np.ceil(low).astype(int), np.ceil(high).astype(int), shape)
     return frozen(np.array(array, dtype))
+
+
+def tied(array: Array) -> Array:
+    """Rounded to halves, so that there are ties and zeros of both signs."""
+    return frozen(np.array(np.round(array.astype(float) * 2) / 2, array.dtype))
+
+
+def sprinkled(array: Array, values: Sequence[float], seed: int) -> Array:
+    """With `values`, such as NaN and infinity, in random places."""
+    found = array.copy()
+    found.put(np.random.default_rng(seed).integers(array.size, size=len(values)), values)
+    return frozen(found)
+
+
+def repeated(array: Array, count: int) -> Array:
+    """`count` micro-batches. Floats are drawn a little towards their mean, so no two are equal."""
+    pull = array.mean(dtype=float) - array if is_float(array.dtype) else 0
+    parts = [array + pull * part / 64 if np.any(pull) else array for part in range(count)]
+    return frozen(np.concatenate([part.astype(array.dtype) for part in parts]))
