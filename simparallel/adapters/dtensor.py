@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch.distributed as dist
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 from torch.distributed.tensor.placement_types import _StridedShard
 
-from simparallel.errors import Mismatch, Unsupported
+from simparallel.errors import Inconclusive, Mismatch, Unsupported
 from simparallel.foreign.shards import judge_of, require_right
+from simparallel.host.buffers import Array
 from simparallel.layout import Layout
 from simparallel.layout.mesh import Mesh, Strided, mesh_of
 from simparallel.runtime.arrays import as_array
@@ -24,17 +25,52 @@ _REDUCTIONS = {"sum": "sum", "avg": "mean", "max": "max", "min": "min", "product
 
 
 def to_mesh(device_mesh: Any) -> Mesh:
-    """A DeviceMesh as a Mesh. Dimensions that have no names are "dim0", "dim1" and so on."""
+    """A DeviceMesh as a Mesh. Dimensions that have no names are "dim0", "dim1" and so on.
+
+    Ranks are in the order in which DTensor's collectives scatter and join shards: that of the
+    process groups, which torch sorts whatever the order of the mesh.
+    """
+    return _in_group_order(device_mesh, None)
+
+
+def _in_group_order(device_mesh: Any, placements: Sequence[Any] | None) -> Mesh:
+    """With `placements`, only the order along the dimensions that they split matters."""
     if not hasattr(device_mesh, "mesh_dim_names"):
         raise TypeError(f"A DeviceMesh is needed, not {device_mesh!r}.")
-    ranks = device_mesh.mesh
+    ranks = np.array(device_mesh.mesh.tolist())
     names = device_mesh.mesh_dim_names or [f"dim{i}" for i in range(ranks.ndim)]
+    for dim in range(ranks.ndim) if placements is None else _split(placements[: ranks.ndim]):
+        ranks = ranks.take(_group_order(device_mesh, dim), dim)
     return Mesh(dict(zip(names, ranks.shape)), ranks=ranks.tolist())
+
+
+def _split(placements: Sequence[Any]) -> list[int]:
+    return [dim for dim, x in enumerate(placements) if type(x) in (Shard, _StridedShard)]
+
+
+def _group_order(device_mesh: Any, dim: int) -> list[int]:
+    """The coordinates along one dimension, in the order of its process groups."""
+    grid = np.array(device_mesh.mesh.tolist())
+    lines = np.moveaxis(grid, dim, -1).reshape(-1, grid.shape[dim]).tolist()
+    orders = {tuple(np.argsort(line).tolist()) for line in lines}
+    if orders == {tuple(range(grid.shape[dim]))}:
+        return list(orders.pop())
+    if device_mesh.get_coordinate() is not None:
+        group = dist.get_process_group_ranks(device_mesh.get_group(dim))
+        if group != sorted(group):  # it was made by hand, with sort_ranks=False
+            own = next(line for line in lines if dist.get_rank() in line)
+            return [own.index(rank) for rank in group]
+    if len(orders) > 1:
+        raise Unsupported(
+            f"The DeviceMesh {grid.tolist()} is not supported: its process groups along dimension "
+            f"{dim} sort their ranks in different ways, so DTensor's shards have no one layout."
+        )
+    return list(orders.pop())
 
 
 def to_layout(mesh: Any, placements: Sequence[Any], ndim: int) -> Layout:
     """The layout of a tensor of `ndim` dimensions. `mesh` is a DeviceMesh or a Mesh."""
-    mesh = mesh if isinstance(mesh, Mesh) else to_mesh(mesh)
+    mesh = mesh if isinstance(mesh, Mesh) else _in_group_order(mesh, placements)
     if len(placements) != len(mesh.shape):
         raise ValueError(f"{mesh} needs one placement per axis, not {len(placements)}.")
     dims: list[list[Strided]] = [[] for _ in range(ndim)]
@@ -90,30 +126,53 @@ def check(tensor: Any, expected: Any, *, inputs: Any = None, exact: bool = False
         raise TypeError(f"A DTensor is needed, not a {type(tensor).__name__}.")
     mesh = tensor.device_mesh
     if mesh.get_coordinate() is None:
-        return
-    label = tuple(tensor.shape), str(tensor.placements)
-    held = {dist.get_rank(): (label, as_array(tensor.to_local(), "The local tensor"))}
+        raise Inconclusive(
+            f"Rank {dist.get_rank()} is not in the DTensor's mesh, so it can check nothing. Call "
+            "check only where device_mesh.get_coordinate() is not None."
+        )
+    own = _Local(
+        shape=tuple(tensor.shape),
+        placements=str(tensor.placements),
+        places=[mesh.get_local_rank(dim) for dim in range(mesh.ndim)],
+        array=as_array(tensor.to_local(), "The local tensor"),
+    )
+    held = {dist.get_rank(): own}
     for dim in range(mesh.ndim):
         parts: list[Any] = [None] * mesh.size(dim)
         dist.all_gather_object(parts, held, group=mesh.get_group(dim))
         held = {rank: item for part in parts for rank, item in part.items()}
-    judge = judge_of(expected, inputs, exact)
-    shape = judge.expected.shape
-    for rank, ((claimed, placements), _) in sorted(held.items()):
-        if claimed != shape or placements != held[min(held)][0][1]:
+    judge = judge_of(expected, inputs, exact=exact)
+    shape, placements = judge.expected.shape, held[min(held)].placements
+    for rank, local in sorted(held.items()):
+        if local.shape != shape or local.placements != placements:
             raise Mismatch(
-                f"Rank {rank} describes the DTensor as {claimed} with placements {placements}; "
-                f"expected {shape} with {held[min(held)][0][1]}.",
+                f"Rank {rank} describes the DTensor as {local.shape} with placements "
+                f"{local.placements}; expected {shape} with {placements}.",
                 ranks=(rank,),
                 cause="shape",
             )
     layout = to_layout(mesh, tensor.placements, len(shape))
-    shards = {rank: array for rank, (_, array) in held.items()}
-    require_right(judge, shards, layout)
+    ours = mesh_of(layout)
+    for dim in _split(tensor.placements):
+        name = list(ours.shape)[dim]
+        if any(local.places[dim] != ours.index(rank, name) for rank, local in held.items()):
+            raise Unsupported(
+                f"The process groups of mesh dimension {dim} have an order that is not supported."
+            )
+    require_right(judge, {rank: local.array for rank, local in held.items()}, layout)
+
+
+class _Local(NamedTuple):
+    """What one rank says of a DTensor. `places` are its ranks within the mesh's process groups."""
+
+    shape: tuple[int, ...]
+    placements: str
+    places: list[int]
+    array: Array
 
 
 def _held(layout: Layout, dim: int, size: int) -> list[list[int]]:
     """The indices that each position holds along one dimension."""
     blocks = Layout(layout.ranks, (layout.dims[dim],)).blocks
-    indices = list(map(np.ndarray.tolist, layout.indices(dim, size)))
+    indices = [block.tolist() for block in layout.indices(dim, size)]
     return [indices[block] for block in blocks]

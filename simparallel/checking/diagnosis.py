@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, SupportsInt
 
 import numpy as np
@@ -21,9 +21,9 @@ class Subject(NamedTuple):
     """What is being compared: a description, and the operator, phase and step it belongs to."""
 
     what: str
-    operator: str
-    phase: str
-    step: int
+    operator: str = ""
+    phase: str = ""
+    step: int = 0
 
 
 def of_values(
@@ -34,10 +34,29 @@ def of_values(
     boxes = layout.boxes(wrong.shape)
     ranks = [rank for rank, block in zip(layout.ranks, layout.blocks) if wrong[boxes[block]].any()]
     index = worst_index(difference)
-    limit = float(np.broadcast_to(allowed, wrong.shape)[index])
-    detail = f"{actual[index]}, expected {expected[index]} (allowed {limit:.1g})"
     cause = cause or patterns.cause(actual, expected, allowed, layout)
-    return _mismatch(subject, ranks, cause, index, detail)
+    return _mismatch(subject, ranks, cause, index, _element(difference, index))
+
+
+def of_held(
+    subject: Subject,
+    difference: Difference,
+    ranks: Iterable[int],
+    cause: str,
+    holder: Callable[[tuple[int, ...]], str],
+) -> Mismatch:
+    """Of shards from anywhere. `holder(index)` says where an element lies, as in "on rank 2"."""
+    index, wrong = worst_index(difference), difference.wrong
+    count = f"Wrong elements: {np.count_nonzero(wrong)} of {wrong.size}"
+    detail = f"{_element(difference, index, holder(index))}. {count}"
+    return _mismatch(subject, ranks, cause, index, detail, name_pass=False)
+
+
+def _element(difference: Difference, index: tuple[int, ...], holder: str = "") -> str:
+    actual, expected, allowed, wrong = difference
+    found = f"{actual[index]} {holder}" if holder else f"{actual[index]}"
+    limit = float(np.broadcast_to(allowed, wrong.shape)[index])
+    return f"{found}, expected {expected[index]} (allowed {limit:.1g})"
 
 
 def worst_index(difference: Difference) -> tuple[int, ...]:
@@ -74,10 +93,16 @@ def of_replicas(
         if all(copy.shape == right[0].shape for copy in copies):
             wrong = [rank for rank, copy in zip(holders, copies) if compare(copy, *right)[1]]
             if wrong:
-                ranks, shown, whole, limit = wrong, wrong[0], expected, float(right[1].max())
+                ranks, shown, whole, limit = (
+                    wrong,
+                    wrong[0],
+                    expected,
+                    float(right[1].max(initial=0)),
+                )
                 why = patterns.cause_among_replicas(copies, *right)
                 why = why or patterns.cause(wide(shards[shown]), *right)
-                cause += f", and {why}" * bool(why)
+                if why:
+                    cause += f", and {why}"
     index, detail = _shard_difference(whole, layout, shards, shown, limit)
     return _mismatch(subject, ranks, cause, index, detail)
 
@@ -95,9 +120,12 @@ def of_movement(
     why = patterns.cause(actual, wide(whole), 0, plain)
     blocks = dict(zip(layout.ranks, layout.blocks))
     peers = [shards[rank] for rank, block in blocks.items() if block == blocks[ranks[0]]]
-    differ = not all(identical(peer, peers[0]) for peer in peers)
-    cause = "it changed on the way between ranks" + ", so that replicas differ" * differ
-    return _mismatch(subject, ranks, cause + f", and {why}" * bool(why), index, detail)
+    cause = "it changed on the way between ranks"
+    if not all(identical(peer, peers[0]) for peer in peers):
+        cause += ", so that replicas differ"
+    if why:
+        cause += f", and {why}"
+    return _mismatch(subject, ranks, cause, index, detail)
 
 
 def _shard_difference(
@@ -112,17 +140,26 @@ def _shard_difference(
         return (), f"{shards[rank].dtype} with other bits on rank {rank}, but equal values"
     local = worst_index(difference)
     index = tuple(int(span.start + i) for span, i in zip(box, local))
-    found = f"{actual[local]} on rank {rank}"
-    return index, f"{found}, expected {expected[local]} (allowed {allowed:.1g})"
+    return index, _element(difference._replace(allowed=allowed), local, f"on rank {rank}")
 
 
 def _mismatch(
-    subject: Subject, ranks: Iterable[int], cause: str, index: Iterable[SupportsInt], detail: str
+    subject: Subject,
+    ranks: Iterable[int],
+    cause: str,
+    index: Iterable[SupportsInt],
+    detail: str,
+    *,
+    name_pass: bool = True,
 ) -> Mismatch:
     ranks, place = tuple(sorted(ranks)), tuple(map(int, index))
+    headline = f"{subject.what} differs on {show_ranks(ranks)}"
+    if name_pass:
+        headline += f" in the {subject.phase} pass of step {subject.step}"
+    if cause:
+        headline += f": {cause}"
     return Mismatch(
-        f"{subject.what} differs on {show_ranks(ranks)} in the {subject.phase} pass of step "
-        f"{subject.step}{': ' + cause if cause else ''}. Worst element {list(place)}: {detail}.",
+        f"{headline}. Worst element {list(place)}: {detail}.",
         operator=subject.operator,
         phase=subject.phase,
         step=subject.step,

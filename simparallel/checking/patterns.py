@@ -17,6 +17,8 @@ from simparallel.layout import Layout, part, ways
 _STATISTICS = 64
 # The shards that are searched for a misplaced one.
 _SEARCHED = 256
+# Values further apart than this have nothing to do with each other.
+_LARGEST_FACTOR = 2.0**64
 
 
 class _Evidence(NamedTuple):
@@ -40,9 +42,13 @@ def cause(actual: Array, expected: Array, allowed: Any, layout: Layout | None = 
         bounds = np.broadcast_to(np.asarray(allowed, float), expected.shape)
         boxed = layout if layout and not layout.parts else None
         evidence = _Evidence(actual, expected, bounds, difference.wrong, boxed)
-        return next(filter(None, (pattern(evidence) for pattern in _PATTERNS)), "")
+        for pattern in _PATTERNS:
+            if found := pattern(evidence):
+                return found
+        return ""
 
 
+@np.errstate(all="ignore")
 def cause_among_replicas(copies: Sequence[Array], expected: Array, allowed: Any) -> str:
     """Why ranks that should each hold `expected` hold `copies` instead, or ""."""
     distinct = list({np.asarray(x, float).tobytes(): np.asarray(x, float) for x in copies}.values())
@@ -58,6 +64,7 @@ def cause_among_replicas(copies: Sequence[Array], expected: Array, allowed: Any)
     return ""
 
 
+@np.errstate(all="ignore")
 def cause_among_terms(actual: Array, terms: Mapping[int, Array], allowed: Any) -> str:
     """How `actual` came from the `terms` of ranks that should have been summed, or ""."""
     wide = {rank: np.asarray(term, float) for rank, term in terms.items()}
@@ -98,22 +105,20 @@ def _scaled(seen: _Evidence) -> str:
     actual, expected = seen.actual[seen.wrong], seen.expected[seen.wrong]
     best = np.argmax(np.abs(expected))
     ratio = actual[best] / expected[best]
-    if not (np.isfinite(ratio) and ratio):
+    if not 1 / _LARGEST_FACTOR <= abs(ratio) <= _LARGEST_FACTOR:
         return ""
-    large = max(abs(ratio), 1 / abs(ratio))
-    count = round(large)
-    exact = math.copysign(max(count, 1) if abs(ratio) >= 1 else 1 / count, ratio)
+    count = round(max(abs(ratio), 1 / abs(ratio)))
+    exact = math.copysign(count if abs(ratio) >= 1 else 1 / count, ratio)
     slack = seen.allowed[seen.wrong] * 2 * max(abs(ratio), 1)
     if exact != 1 and _close(actual, expected * exact, slack):
         if count == 1:
             return "it has the wrong sign"
-        factor = f"{'-' * (exact < 0)}{'' if abs(ratio) > 1 else '1/'}{count}"
+        factor = f"{'-' if exact < 0 else ''}{'' if abs(ratio) > 1 else '1/'}{count}"
         return f"it is {factor} times the unsharded value{_meaning(count, seen.layout)}"
     slack = slack + np.abs(expected) * slack[best] / abs(expected[best])
-    if len(np.unique(expected)) > 2 and abs(ratio - 1) > 1e-6:
-        return f"it is {ratio:.6g} times the unsharded value" * _close(
-            actual, expected * ratio, slack
-        )
+    telling = len(np.unique(expected)) > 2 and abs(ratio - 1) > 1e-6
+    if telling and _close(actual, expected * ratio, slack):
+        return f"it is {ratio:.6g} times the unsharded value"
     return ""
 
 
@@ -133,7 +138,9 @@ def _misplaced_shards(seen: _Evidence) -> str:
     layout = seen.layout
     if layout is None or len(boxes := layout.boxes(seen.wrong.shape)) > _SEARCHED:
         return ""
-    holders = dict(reversed(list(zip(layout.blocks, layout.ranks))))
+    holders: dict[int, int] = {}
+    for rank, block in zip(layout.ranks, layout.blocks):
+        holders.setdefault(block, rank)
     pairs = []
     for block, box in enumerate(boxes):
         if part(seen.wrong, box).any():
@@ -146,7 +153,8 @@ def _misplaced_shards(seen: _Evidence) -> str:
             if (owner := next(owners, None)) is None:
                 return ""
             pairs.append((holders[block], owner))
-    held_by, owned_by = (sorted(ranks) for ranks in zip(*pairs))
+    held_by = sorted(holder for holder, _ in pairs)
+    owned_by = sorted(owner for _, owner in pairs)
     kind = "permuted" if held_by == owned_by else "misplaced"
     moves = [f"rank {holder} holds the shard of rank {owner}" for holder, owner in pairs]
     return f"its shards are {kind}: {_listed(moves)}"
@@ -163,7 +171,7 @@ def _reordered(seen: _Evidence) -> str:
 
 
 def _one_element(seen: _Evidence) -> str:
-    return "only one element is wrong" * bool(seen.wrong.size > 2 and seen.wrong.sum() == 1)
+    return "only one element is wrong" if seen.wrong.size > 2 and seen.wrong.sum() == 1 else ""
 
 
 def _at_borders(seen: _Evidence) -> str:
@@ -182,12 +190,14 @@ def _at_borders(seen: _Evidence) -> str:
             near = np.minimum(distances[dims[0]], distances[dims[-1]]) + np.zeros(shape)
             reach = near[seen.wrong].max()
             # A wrong shard in the middle is near cuts too, but leaves its neighbours right.
-            dense = seen.wrong[near == 1].mean() > 0.5 or not _whole_shards(seen, layout)
+            on_cuts = seen.wrong[near == 1]
+            dense = 2 * on_cuts.sum() > on_cuts.size or not _whole_shards(seen, layout)
             if near[seen.wrong].min() == 1 and reach < near.max() and dense:
+                noun = "dimension" if count == 1 else "dimensions"
                 along = " and ".join(map(str, dims))
                 return (
                     f"it is wrong only at shard borders, within {reach:.0f} of them along "
-                    f"dimension{'s' * (count - 1)} {along}, as when a halo is missing"
+                    f"{noun} {along}, as when a halo is missing"
                 )
     return ""
 
@@ -235,7 +245,7 @@ def _partial(seen: _Evidence) -> str:
 
 def _listed(items: Iterable[str]) -> str:
     listed = list(items)
-    return ", ".join(listed[:4]) + ", ..." * (len(listed) > 4)
+    return ", ".join(listed if len(listed) <= 4 else [*listed[:4], "..."])
 
 
 _PATTERNS: tuple[Callable[[_Evidence], str], ...] = (

@@ -8,13 +8,15 @@ no reference to run, taken to be the size of the tensor's other elements.
 from __future__ import annotations
 
 import copy
+import itertools
 import math
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
 from simparallel.checking.tolerance import largest_finite
+from simparallel.foreign.doubts import rms
 from simparallel.graph.dtypes import FLOAT32, FLOAT64, DType, is_float, limits
 from simparallel.host.buffers import Array
 from simparallel.reference import wide
@@ -22,8 +24,13 @@ from simparallel.runtime.arrays import as_array
 
 Results = Mapping[Any, Array]
 Disturb = Callable[[Array], Array]
-# Runs the reference with `disturb` applied to each float input, in float64 or else as declared.
-Rerun = Callable[[Disturb, bool], Results]
+
+
+class Rerun(Protocol):
+    """Runs the reference with `disturb` applied to each float input, in float64 or else less."""
+
+    def __call__(self, disturb: Disturb, *, float64: bool) -> Results: ...
+
 
 _PROBES = 8
 # Inputs are disturbed by about this many roundoffs: enough to change how everything rounds.
@@ -43,7 +50,7 @@ def relative_tolerance(dtype: DType, ranks: int) -> float:
     return float(roundoff ** (2 / 3) + roundoff * math.sqrt(ranks))
 
 
-def prepared(array: Array, disturb: Disturb, float64: bool) -> Array:
+def prepared(array: Array, disturb: Disturb, *, float64: bool) -> Array:
     """A new array for one run of a NumPy reference. NumPy's own 16-bit sums are too poor."""
     if not is_float(array.dtype):
         return array.copy()
@@ -74,7 +81,7 @@ class Expectation:
         self._inputs = [x for x in inputs if is_float(x.dtype) and x.size]
         self._rerun = rerun if self._inputs else None
         self._probes: dict[tuple[DType, int, int], Results] = {}
-        self._responses: dict[tuple[Hashable, DType], tuple[int, Any]] = {}
+        self._responses: dict[tuple[Hashable, DType, int], Any] = {}
 
     @property
     def measured(self) -> bool:
@@ -92,13 +99,9 @@ class Expectation:
             yield own + _cancelled(size, np.abs(actual - expected), dtype, relative)
             return
         gain = relative / (_NUDGE * limits(dtype)[0])
-        count, response = self._responses.get((key, dtype), (0, 0.0))
-        if count:
-            yield own + gain * response
-        while count < _PROBES:
-            response = np.maximum(response, self._respond(key, dtype, count, size))
-            count += 1
-            self._responses[key, dtype] = count, response
+        response: Any = 0.0
+        for probe in range(_PROBES):
+            response = np.maximum(response, self._respond(key, dtype, probe))
             yield own + gain * response
         # What cancels, as the gradient of a bias before a normalisation does, may come out as
         # exactly zero in every probe. Such elements go by those that showed their noise.
@@ -111,16 +114,42 @@ class Expectation:
             floor = max(floor, _slight(relative, dtype) * least if least < np.inf else 0.0)
         yield np.where(quiet, np.maximum(allowed, floor), allowed)
 
-    def _respond(self, key: Hashable, dtype: DType, probe: int, size: Array) -> Any:
+    def longest_sum(self, key: Hashable) -> float:
+        """About the most terms that can meet in one element, going by the inputs' shapes."""
+        if not self.measured:
+            return math.inf
+        count = max(self.values[key].size, 1)
+        return max(max([*x.shape, x.size / count]) for x in self._inputs)
+
+    def spread(self, key: Hashable, dtype: DType) -> Any:
+        """How far each element typically moves when every input is off by one roundoff."""
+        if not self.measured:
+            return 0.0
+        moves = [self._respond(key, dtype, probe) for probe in range(_PROBES)]
+        return sum(moves) / (_PROBES * _NUDGE)
+
+    def furthest(self, key: Hashable, dtype: DType) -> Any:
+        """The furthest that any disturbance moves each element, jumps included."""
+        found: Any = 0.0
+        if self.measured:
+            for probe, sign in itertools.product(range(_PROBES), (1, -1)):
+                found = np.fmax(found, self._move(key, dtype, probe, sign))
+        return found
+
+    def _respond(self, key: Hashable, dtype: DType, probe: int) -> Any:
         """How far one disturbance moves each element. A jump, as of a floor, is no rounding."""
-        roundoff = limits(dtype)[0]
+        if (key, dtype, probe) in self._responses:
+            return self._responses[key, dtype, probe]
+        roundoff, size = limits(dtype)[0], self.values[key].astype(FLOAT64)
         scale = _NUDGE * max(largest_finite(np.abs(wide(x))) for x in (size, *self._inputs))
         response = self._move(key, dtype, probe, 1)
         if np.any(large := response > _NUDGE * roundoff * scale):
             # A slope shows in both directions, and a step on which an input stands only in one.
             both = np.minimum(response, self._move(key, dtype, probe, -1))
             response = np.where(large, both, response)
-        return np.where(response <= roundoff ** (2 / 3) * scale, response, 0)
+        response = np.where(response <= roundoff ** (2 / 3) * scale, response, 0)
+        self._responses[key, dtype, probe] = response
+        return response
 
     def _move(self, key: Hashable, dtype: DType, probe: int, sign: int) -> Any:
         assert self._rerun is not None
@@ -131,7 +160,7 @@ class Expectation:
                 return np.asarray(x * (1 + nudge * rng.standard_normal(x.shape)))
 
             try:
-                self._probes[dtype, probe, sign] = self._rerun(disturb, dtype == FLOAT64)
+                self._probes[dtype, probe, sign] = self._rerun(disturb, float64=dtype == FLOAT64)
             except Exception:  # the disturbed inputs left the reference's domain
                 self._probes[dtype, probe, sign] = {}
         found, right = self._probes[dtype, probe, sign].get(key), self.values[key]
@@ -151,10 +180,8 @@ def _cancelled(size: Array, error: Array, dtype: DType, relative: float) -> floa
         return 0.0
     reach = _NEIGHBOURS * size[error > 2 * roundoff * size].max(initial=0)
     rounded = size[(error > 0) & (size > 0) & (size <= reach)]
-    peak = float(rounded.max(initial=0))
-    spread = peak and peak * math.sqrt(np.mean(np.square(rounded / peak)))
     median = float(np.exp(np.median(np.log(distinct))))
-    return max(relative * spread, _slight(relative, dtype) * median)
+    return max(relative * rms(rounded), _slight(relative, dtype) * median)
 
 
 def _slight(relative: float, dtype: DType) -> float:

@@ -14,8 +14,6 @@ from simparallel.layout.names import show_ranks
 
 # The chance that independent shards are reported.
 _FALSE_ALARM = 1e-9
-# Enough elements of a shard to tell a correlation of 0.05.
-_SAMPLE = 1 << 15
 
 
 def assert_independent(shards: Any, layout: Layout) -> None:
@@ -43,25 +41,32 @@ def assert_independent(shards: Any, layout: Layout) -> None:
                 cause="replicas differ",
             )
     ranks = [rank for rank in first.values() if held[rank].size]
-    count = min([_SAMPLE, *[held[rank].size for rank in ranks]]) if ranks else 0
-    values = np.array([held[rank].reshape(-1)[:count] for rank in ranks], float)
-    bits = values > values.mean(axis=1, keepdims=True) if count else values
-    if not bits.any():
+    draws = [held[rank].reshape(-1).astype(float) for rank in ranks]
+    bits = [draw > draw.mean() for draw in draws]
+    if not any(row.any() for row in bits):
         raise Inconclusive("The draw is constant, so nothing was shown.")
     if constant := [rank for rank, row in zip(ranks, bits) if not row.any()]:
         raise Inconclusive(f"The draw is constant on {show_ranks(constant)}, and on no other.")
     if len(ranks) == 1:
+        if layout.copies == 1:
+            raise Inconclusive(f"Rank {ranks[0]} holds the whole draw, so nothing was compared.")
         return
-    share = float(bits.mean())
-    scores = (bits - share) / math.sqrt(share * (1 - share))
-    # Bernstein's bound on a sum of `count` products, each of variance 1 and at most `peak`.
+    sizes = np.array([len(row) for row in bits])
+    share = sum(np.count_nonzero(row) for row in bits) / sizes.sum()
+    # Short shards are padded with zeros, so each pair is compared as far as both reach.
+    scores = np.zeros((len(bits), sizes.max()))
+    for padded, row in zip(scores, bits):
+        padded[: len(row)] = (row - share) / math.sqrt(share * (1 - share))
+    counts = np.minimum.outer(sizes, sizes)
+    # Bernstein's bound on a sum of products, each of variance 1 and at most `peak`.
     odds, peak = math.log(len(ranks) ** 2 / _FALSE_ALARM), float(np.square(scores).max())
-    limit = math.sqrt(2 * count * odds) + 2 / 3 * peak * odds
+    limits = np.sqrt(2 * counts * odds) + 2 / 3 * peak * odds
     products = scores @ scores.T
-    related = np.triu(np.abs(products), 1)
+    related = np.triu(np.abs(products) / limits, 1)
     a, b = np.unravel_index(np.argmax(related), related.shape)
-    if related[a, b] > limit:
-        same = np.array_equal(values[a], values[b])
+    if related[a, b] > 1:
+        count = counts[a, b]
+        same = np.array_equal(draws[a][:count], draws[b][:count])
         raise Mismatch(
             f"The draw is not independent: ranks {ranks[a]} and {ranks[b]} hold different shards "
             f"of layout {layout}, so they need different seeds, but their values are "
@@ -69,7 +74,8 @@ def assert_independent(shards: Any, layout: Layout) -> None:
             ranks=(ranks[a], ranks[b]),
             cause="correlated",
         )
-    if products.diagonal().min() <= limit:
+    if np.any(products.diagonal() <= limits.diagonal()):
         raise Inconclusive(
-            f"With {count} elements a shard, even equal draws could be chance. Use larger shards."
+            f"With {sizes.min()} elements a shard, even equal draws could be chance. Use larger "
+            "shards."
         )

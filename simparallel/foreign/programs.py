@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -10,17 +9,20 @@ import numpy as np
 
 from simparallel.checking import Report
 from simparallel.checking.data import is_constant
-from simparallel.errors import Inconclusive, Mismatch, Unsupported
-from simparallel.foreign.expectation import Expectation, coarsest, undisturbed
-from simparallel.foreign.judge import Finding, Judge
-from simparallel.foreign.shards import as_shards
-from simparallel.foreign.sides import Key, Operand, Sides, outputs_of, settled
+from simparallel.errors import Mismatch, Unsupported
+from simparallel.foreign.comparison import Comparison
+from simparallel.foreign.gradients import (
+    refuse_nested_tensors,
+    refuse_torch_gradients,
+    refuse_torch_modules,
+)
+from simparallel.foreign.sides import Operand, Sides, outputs_of
 from simparallel.frontend.cell import Cell
-from simparallel.frontend.comm import bus_for, run_ranks
+from simparallel.frontend.comm import bus_for
 from simparallel.frontend.nn.layers import require_positive
 from simparallel.frontend.parameter import UNNAMED, Parameter
 from simparallel.frontend.tensor import Tensor
-from simparallel.graph.dtypes import FLOAT32, FLOAT64, is_float, limits
+from simparallel.graph.dtypes import FLOAT64, is_float
 from simparallel.host.buffers import Array
 from simparallel.layout import Layout
 from simparallel.layout.mesh import Mesh
@@ -28,8 +30,6 @@ from simparallel.layout.names import show_ranks
 from simparallel.planner.settings import one_of
 from simparallel.runtime.arrays import as_array
 from simparallel.runtime.sharded import require_layout
-
-_PHASES = {"output": "forward", "gradient": "backward", "state": "update"}
 
 
 def check_spmd(
@@ -43,7 +43,7 @@ def check_spmd(
     optimizer: Callable[..., Any] | None = None,
     sync: Callable[..., Any] | None = None,
     steps: int = 1,
-    precision: str = "float64",
+    precision: str = "both",
     randomize: bool = True,
     seed: int = 0,
     bus: str = "simulated",
@@ -56,12 +56,13 @@ def check_spmd(
     `function` is a Cell, its class or a function of `comm` that makes it, and gets its parameters
     from the reference's, by name and `param_layouts`.
 
-    Floats are widened unless `precision="native"`, and constant ones, which hide faults, are
-    replaced unless `randomize=False`. Raises Mismatch, CollectiveError or Inconclusive.
+    The ranks run in "float64", in the "native" dtypes of the inputs, or by default in "both".
+    Constant floats, which hide faults, are replaced unless `randomize=False`. It returns only if
+    the program was checked, and else raises Mismatch, CollectiveError or Inconclusive.
     """
     __tracebackhide__ = True
     require_positive(steps=steps)
-    one_of("precision", precision, ("float64", "native"))
+    one_of("precision", precision, ("both", "float64", "native"))
     if not (callable(reference) and callable(function)):
         raise TypeError("check_spmd takes the reference, the per-rank function, then the inputs.")
     if isinstance(function, np.ufunc):
@@ -73,6 +74,11 @@ def check_spmd(
             "Each rank needs an optimizer of its own, so optimizer= takes a function that makes "
             "one, such as lambda params: nn.Momentum(params, 0.1, 0.9)."
         )
+    refuse_torch_modules(reference, "The reference")
+    refuse_torch_modules(function, "The per-rank function")
+    for position, item in enumerate(inputs):
+        refuse_torch_gradients(item, f"Input {position}")
+        refuse_nested_tensors(item, f"Input {position}")
     ins, outs = list(outputs_of(in_layouts).values()), outputs_of(out_layouts)
     if len(ins) != len(inputs):
         raise ValueError(f"There are {len(inputs)} inputs, but in_layouts has {len(ins)} layouts.")
@@ -80,7 +86,7 @@ def check_spmd(
     mesh = _mesh_of([*ins, *outs.values(), *named.values()], mesh)
     carrier = bus_for(mesh, bus)
     operands = _Operands(mesh, np.random.default_rng(seed) if randomize else None)
-    arguments = list(map(operands.argument, range(len(inputs)), inputs, ins))
+    arguments = [operands.argument(i, item, ins[i]) for i, item in enumerate(inputs)]
     parameters = operands.parameters(reference, named)
 
     def out_layout(name: Any, count: int, ndim: int) -> Layout:
@@ -90,45 +96,23 @@ def check_spmd(
             raise ValueError(f"The reference has an output {name!r}; out_layouts has {list(outs)}.")
         return outs[name] or operands.everywhere(ndim)
 
-    float64 = precision == "float64"
     sides = Sides(
-        reference,
-        function,
-        arguments,
-        parameters,
-        out_layout,
-        float64,
-        seed,
-        steps,
-        optimizer,
-        sync,
+        reference, function, arguments, parameters, out_layout, seed, steps, optimizer, sync
     )
     _require_trainable(sides)
     for operand in sides.operands:
         carrier.require_same(operand.name, operand.array)
-    arrays = [operand.array for operand in sides.operands]
-    expectation = Expectation(sides.whole(undisturbed, True), sides.whole, arrays)
-    results = dict(zip(sorted(mesh.ranks), run_ranks(sides.on_rank, mesh, carrier)))
-    findings: dict[Key, Finding] = {}
-    # Parameters whose gradient is rounding noise. Adam divides that by its own size.
-    noisy = set()
+    comparison = Comparison(sides, mesh, tuple(operands.randomized))
     try:
-        for key in expectation.values:
-            magnified = key.role == "state" and key.name in noisy
-            findings[key] = found = _compare(sides, expectation, key, results, magnified)
-            if key.role == "gradient" and found.error and not found.shown:
-                noisy.add(key.name)
+        report = comparison.check(carrier, float64=precision != "native")
+        if precision == "both" and comparison.narrowest != FLOAT64:
+            comparison.check_as_given(bus_for(mesh, bus), report)
     except Mismatch as error:
-        if magnified and not float64:
-            raise Inconclusive(
-                f"{error} But its gradient is only rounding noise, which an optimizer such as Adam "
-                'magnifies. Check with precision="float64".'
-            ) from None
         if operands.randomized:
             names = ", ".join(operands.randomized)
             error.args = (f"{error} Constant values were replaced by random ones in: {names}.",)
         raise
-    return _report(findings, sides, tuple(operands.randomized), tuple(carrier.trace), mesh)
+    return report
 
 
 def _mesh_of(layouts: Sequence[Any], mesh: Mesh | None) -> Mesh:
@@ -198,8 +182,10 @@ class _Operands:
     @staticmethod
     def _revealing(array: Array, rng: np.random.Generator) -> Array:
         """Values of the constant's sign and size, which are likely in the function's domain."""
-        drawn = (float(array.flat[0]) or 1.0) * rng.uniform(0.5, 1, array.shape)
-        return np.asarray(drawn, array.dtype)
+        shares = rng.uniform(0.5, 1, array.shape)
+        if constant := float(array.flat[0]):
+            shares /= shares.max()  # the constant itself stays among them, in case it overflows
+        return np.asarray((constant or 1.0) * shares, array.dtype)
 
 
 def _require_trainable(sides: Sides) -> None:
@@ -217,83 +203,3 @@ def _require_trainable(sides: Sides) -> None:
         summed_input = x.layout.reduction == "sum" and not isinstance(x.source, Parameter)
         if isinstance(x.source, Tensor) and x.layout.partial and not summed_input:
             raise Unsupported(f"Differentiating {x.name} in layout {x.layout} is not supported.")
-
-
-def _name(sides: Sides, key: Key) -> str:
-    return {
-        "output": "The output" if list(sides.layouts) == [0] else f"Output {key.name!r}",
-        "gradient": f"The gradient of {key.name}",
-        "state": f"The new value of {key.name}",
-    }[key.role]
-
-
-def _compare(
-    sides: Sides,
-    expectation: Expectation,
-    key: Key,
-    results: Mapping[int, Mapping[Key, Any]],
-    magnified: bool,
-) -> Finding:
-    __tracebackhide__ = True
-    step, phase = key.step, _PHASES[key.role]
-    what = _name(sides, key) + f" at step {step}" * (sides.steps > 1)
-    layout = _layout(sides, key, expectation.values[key].shape, results)
-    if absent := sorted(rank for rank in layout.ranks if key not in results[rank]):
-        raise Mismatch(
-            f"{what} is missing on {show_ranks(absent)}.", ranks=tuple(absent), step=step
-        )
-    held = as_shards({rank: results[rank][key] for rank in sorted(layout.ranks)}, what)
-    given = coarsest([FLOAT64, expectation.values[key].dtype, *sides.dtypes])
-    found = coarsest([FLOAT64, *[shard.dtype for shard in held.values()]])
-    if given and found and limits(found)[0] > limits(given)[0]:
-        raise Mismatch(
-            f"{what} is {found}, but the reference and its inputs are at least {given}.",
-            ranks=tuple(held),
-            step=step,
-            cause="dtype",
-        )
-    dtypes = [FLOAT32] * magnified if sides.float64 else list(sides.dtypes)
-    return Judge(expectation, key, dtypes).require(held, layout, what, phase=phase, step=step)
-
-
-def _layout(
-    sides: Sides, key: Key, shape: tuple[int, ...], results: Mapping[int, Mapping[Key, Any]]
-) -> Layout:
-    if key.role == "output":
-        return sides.layouts[key.name]
-    for x in sides.operands:
-        if x.name in (key.name, sides.follows.get(key.name)) and x.array.shape == shape:
-            return settled(x.layout)
-    # Such state as a step counter is whole, on the ranks that have an optimizer.
-    holders = [rank for rank, found in results.items() if key in found] or list(results)
-    return Layout(tuple(holders), ((),) * len(shape))
-
-
-def _report(
-    findings: Mapping[Key, Finding],
-    sides: Sides,
-    randomized: tuple[str, ...],
-    trace: tuple[Any, ...],
-    mesh: Mesh,
-) -> Report:
-    __tracebackhide__ = True
-    shown = {"output": False}
-    for key, finding in findings.items():
-        if key.role != "state":
-            shown[key.role] = shown.get(key.role, False) or finding.shown
-    worst = max([finding.error for finding in findings.values()], default=0.0)
-    names = [_name(sides, key) for key, finding in findings.items() if not finding.shown]
-    report = Report(
-        *("checked", "", worst, sides.steps, len(findings), randomized, trace),
-        devices=mesh.size,
-        unproven=tuple(dict.fromkeys(name[0].lower() + name[1:] for name in names)),
-    )
-    if silent := " and ".join(role for role, any_shown in shown.items() if not any_shown):
-        reason = f"Every {silent} is zero, infinite, NaN or lost in rounding, so nothing was shown."
-        report = dataclasses.replace(report, verdict="inconclusive", reason=reason)
-        raise Inconclusive(reason, report=report)
-    for key, finding in findings.items():
-        if finding.coarse:
-            reason = f"In 16 bits, rounding could hide one rank's share of {key.role} {key.name!r}."
-            return dataclasses.replace(report, verdict="inconclusive", reason=reason)
-    return report

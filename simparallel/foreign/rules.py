@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from simparallel.checking.data import is_constant
+from simparallel.checking.diagnosis import Subject
 from simparallel.errors import Inconclusive, Mismatch, TooLarge
 from simparallel.foreign.expectation import (
     Disturb,
@@ -24,6 +26,7 @@ from simparallel.foreign.sides import outputs_of
 from simparallel.host.buffers import Array
 from simparallel.layout import Layout, Shape
 from simparallel.layout.mesh import PENDING, Mesh
+from simparallel.operators.custom import without_kernels
 from simparallel.planner.settings import one_of
 from simparallel.reference import wide
 from simparallel.runtime.arrays import as_array
@@ -106,9 +109,8 @@ def compare_rules(
 ) -> RuleComparison:
     """Test a framework's `table` of (input layouts, output layouts) against `find_rules`."""
     oracle = _Oracle(function, inputs, seed)
-    claimed = {oracle.rule_of(entry): "" for entry in table}
-    for rule in claimed:
-        claimed[rule] = oracle.objection(rule)
+    rules = [oracle.rule_of(entry) for entry in table]
+    claimed = {rule: oracle.objection(rule) for rule in rules}
     listed = {oracle.placement(rule) for rule in claimed}
     found = oracle.search(mesh, reductions, split)
     return RuleComparison(
@@ -123,9 +125,12 @@ class _Trial:
 
     def __init__(self, function: Callable[..., Any], arrays: list[Array], seed: int) -> None:
         self.function, self.arrays, self.seed = function, arrays, seed
-        expectation = Expectation(self._whole(undisturbed, True), self._whole, arrays)
+        expectation = Expectation(self._whole(undisturbed, float64=True), self._whole, arrays)
         # A rule cannot hold where the function is undefined: terms of x / 0 add up to NaN.
-        self.judges = [Judge(expectation, key, finite_only=True) for key in expectation.values]
+        self.judges = [
+            Judge(expectation, key, ignored=~np.isfinite(right))
+            for key, right in expectation.values.items()
+        ]
         self._shards: dict[tuple[int, Layout], ShardedArray] = {}
 
     def _call(self, arrays: Iterable[Array]) -> list[Array]:
@@ -133,8 +138,10 @@ class _Trial:
             found = outputs_of(self.function(*arrays))
         return [kept(x, f"Output {name!r}") for name, x in found.items()]
 
-    def _whole(self, disturb: Disturb, float64: bool) -> Results:
-        return dict(enumerate(self._call(prepared(x, disturb, float64) for x in self.arrays)))
+    def _whole(self, disturb: Disturb, *, float64: bool) -> Results:
+        with without_kernels():
+            outputs = self._call([prepared(x, disturb, float64=float64) for x in self.arrays])
+        return dict(enumerate(outputs))
 
     def local(self, layouts: Sequence[Layout]) -> list[Held] | str:
         """Each output's shards, or why the function has none."""
@@ -149,7 +156,10 @@ class _Trial:
                 return f"On rank {rank} the function raises {type(error).__name__}: {error}"
             if len(found[rank]) != len(self.judges):
                 return f"On rank {rank} the function has {len(found[rank])} outputs."
-        return [dict(zip(found, column)) for column in zip(*found.values())]
+        return [
+            {rank: outputs[index] for rank, outputs in found.items()}
+            for index in range(len(self.judges))
+        ]
 
 
 class _Oracle:
@@ -175,6 +185,13 @@ class _Oracle:
         if len(shapes) > 1:
             raise ValueError("The shapes of the inputs or the outputs change from draw to draw.")
         self.shapes: tuple[tuple[Shape, ...], tuple[Shape, ...]] = shapes.pop()
+        if not self.shapes[1]:
+            raise Inconclusive("The function has no outputs, so every rule would hold.")
+        if all(not x.size or is_constant(x) for trial in self.trials for x in trial.arrays):
+            raise Inconclusive(
+                "Every input is constant, and among equal values wrong rules hold too. Give "
+                "shapes, or random arrays."
+            )
         for index in range(len(self.shapes[1])):
             found = [t.judges[index].expected.astype(float) for t in self.trials]
             if not any((np.isfinite(x) & (x != 0)).any() for x in found):
@@ -195,6 +212,11 @@ class _Oracle:
             raise TooLarge(
                 f"The inputs have {count} combinations of layouts on {mesh}. Use fewer axes or "
                 "reductions: a rule of several axes is usually one rule for each."
+            )
+        if count == 1:
+            raise Inconclusive(
+                f"On {mesh} these inputs can only be copied, so there is no rule to test. Use an "
+                "axis of several ranks, and sizes that it divides."
             )
         rules = []
         for layouts in itertools.product(*ins):
@@ -250,7 +272,7 @@ class _Oracle:
                 return local
             try:
                 for index, (judge, held) in enumerate(zip(trial.judges, local)):
-                    judge.require(held, rule.outputs[index], f"Output {index}")
+                    judge.require(held, rule.outputs[index], Subject(f"Output {index}"))
             except Mismatch as error:
                 return str(error)
         return ""

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from simparallel.checking.diagnosis import Subject
 from simparallel.errors import Inconclusive, Mismatch
 from simparallel.foreign.expectation import (
     Disturb,
@@ -18,14 +19,13 @@ from simparallel.foreign.expectation import (
     undisturbed,
 )
 from simparallel.foreign.judge import Judge
+from simparallel.graph.dtypes import DType
 from simparallel.host.buffers import Array
 from simparallel.layout import Layout
 from simparallel.layout.names import show_ranks
+from simparallel.operators.custom import without_kernels
 from simparallel.runtime.arrays import as_array
 from simparallel.runtime.sharded import ShardedArray, require_layout
-
-# What merely storing a right value in 16 bits may cost.
-_STORED = 2.0**-8
 
 
 def assert_shards(
@@ -41,17 +41,17 @@ def assert_shards(
     `shards` has one array per rank, from the lowest rank up, or is a dict by rank. `expected` is
     the whole tensor, or a NumPy function of `inputs`, which gives each element a tolerance of its
     own. With `exact` there is no tolerance; without it, raises Inconclusive if only zeros,
-    infinities and NaN were compared, or if rounding could hide a rank's fault.
+    infinities and NaN were compared, or if an error may be either rounding or a fault.
     """
     __tracebackhide__ = True
     given = {
         rank: snapshot(x, f"The array on rank {rank}") if callable(expected) else x
         for rank, x in by_rank(shards, layout).items()
     }
-    require_right(judge_of(expected, inputs, exact), given, layout)
+    require_right(judge_of(expected, inputs, exact=exact), given, layout)
 
 
-def judge_of(expected: Any, inputs: Sequence[Any] | None, exact: bool) -> Judge:
+def judge_of(expected: Any, inputs: Sequence[Any] | None, *, exact: bool) -> Judge:
     if callable(expected) != (inputs is not None):
         raise TypeError("Give expected as an array, or as a function together with its inputs=.")
     if inputs is None:
@@ -60,12 +60,13 @@ def judge_of(expected: Any, inputs: Sequence[Any] | None, exact: bool) -> Judge:
         raise TypeError(f"inputs must be a tuple of arrays, not {type(inputs).__name__}.")
     arrays = [as_array(x, f"Input {i}") for i, x in enumerate(inputs)]
 
-    def rerun(disturb: Disturb, float64: bool) -> Results:
-        found = expected(*[prepared(x, disturb, float64) for x in arrays])
+    def rerun(disturb: Disturb, *, float64: bool) -> Results:
+        with without_kernels():
+            found = expected(*[prepared(x, disturb, float64=float64) for x in arrays])
         return {0: kept(found, "The result of expected")}
 
-    expectation = Expectation(rerun(undisturbed, True), rerun, arrays)
-    return Judge(expectation, 0, [x.dtype for x in arrays], exact)
+    expectation = Expectation(rerun(undisturbed, float64=True), rerun, arrays)
+    return Judge(expectation, 0, [x.dtype for x in arrays], exact=exact)
 
 
 def require_right(judge: Judge, given: Mapping[int, Any], layout: Layout) -> None:
@@ -76,23 +77,14 @@ def require_right(judge: Judge, given: Mapping[int, Any], layout: Layout) -> Non
     for rank, block in zip(layout.ranks, layout.blocks):
         if isinstance(given[rank], list | tuple) and 0 in shapes[block] and not held[rank].size:
             held[rank] = np.empty(shapes[block], judge.expected.dtype)  # [] has no shape of its own
-    finding = judge.require(held, layout, "The array")
-    if judge.exact:
-        return
-    if not finding.shown:
+    remedy = "To tell, pass a function as expected, with its inputs=."
+    if judge.expectation.measured:
+        remedy = "To tell, run the code under test in float32."
+    finding = judge.decide(held, layout, Subject("The array"), remedy)
+    if not (finding.shown or judge.exact):
         raise Inconclusive(
             "Every expected value is zero, infinite, NaN or lost in rounding, so nothing was "
             "shown. To assert just these values, pass exact=True."
-        )
-    if finding.coarse and finding.error > max(0.5 / len(held), _STORED):
-        raise Inconclusive(
-            f"The array is off by {finding.error:.1%}. In 16 bits that may be rounding, or the "
-            f"share of one of the {len(held)} ranks."
-        )
-    if not judge.expectation.measured and (unseen := judge.unseen(held, layout)):
-        raise Inconclusive(
-            f"The array differs on {show_ranks(unseen)}, where all values are so small beside the "
-            "others that it may be rounding. Give expected as a function of inputs= to tell."
         )
 
 
@@ -123,8 +115,11 @@ def as_shards(given: Mapping[int, Any], what: str) -> dict[int, Array]:
     """Each rank's item as an array. Those that come with a dtype must have the same one."""
     __tracebackhide__ = True
     held = {rank: as_array(x, f"{what} on rank {rank}") for rank, x in given.items()}
-    typed = {held[rank].dtype: rank for rank in reversed(held) if hasattr(given[rank], "dtype")}
+    typed: dict[DType, int] = {}
+    for rank, array in held.items():
+        if hasattr(given[rank], "dtype"):
+            typed.setdefault(array.dtype, rank)
     if len(typed) > 1:
-        listed = " and ".join(f"{dtype} on rank {rank}" for dtype, rank in reversed(typed.items()))
+        listed = " and ".join(f"{dtype} on rank {rank}" for dtype, rank in typed.items())
         raise Mismatch(f"{what} is {listed}.", ranks=tuple(sorted(typed.values())), cause="dtype")
     return held

@@ -4,25 +4,27 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from simparallel import autodiff
 from simparallel.errors import Mismatch, Unsupported
-from simparallel.foreign.expectation import Disturb, kept, prepared, snapshot
+from simparallel.foreign.expectation import Disturb, kept, prepared, snapshot, undisturbed
+from simparallel.foreign.gradients import refuse_torch_gradients
 from simparallel.frontend.cell import Cell
-from simparallel.frontend.comm import Comm
-from simparallel.frontend.eager import Values
+from simparallel.frontend.comm import Comm, evaluate_with
+from simparallel.frontend.eager import KernelValues, Values
 from simparallel.frontend.nn.optim import Optimizer
 from simparallel.frontend.parameter import Parameter
 from simparallel.frontend.tensor import Tensor
 from simparallel.frontend.tracer import Tracer
-from simparallel.graph import Spec, Value
+from simparallel.graph import Graph, Spec, Value
 from simparallel.graph.dtypes import DType, is_float
 from simparallel.host.buffers import Array
 from simparallel.layout import Layout, Shape
+from simparallel.operators.custom import without_kernels
 from simparallel.planner import Settings
 from simparallel.reference import wide
 from simparallel.runtime.arrays import as_array, read_only
@@ -59,7 +61,31 @@ def outputs_of(found: Any) -> dict[Any, Any]:
     return dict(enumerate(found)) if isinstance(found, tuple | list) else {0: found}
 
 
-@dataclasses.dataclass
+class Reference(NamedTuple):
+    """A run of the reference: its results, and what the ranks must know of them."""
+
+    values: dict[Key, Array]
+    # Each output's layout, and whether the outputs came in a container.
+    layouts: dict[Any, Layout]
+    several: bool
+    # The random gradient of each output, by step and name.
+    upstream: dict[tuple[int, Any], Array]
+    # The parameter whose layout each piece of optimizer state has.
+    follows: dict[str, str]
+    # The dtypes that the inputs have, or that a reference on Tensors computes in.
+    dtypes: set[DType]
+
+
+class Deal(NamedTuple):
+    """What the ranks get for one run: the operands by name, and the upstream gradients."""
+
+    reference: Reference
+    operands: dict[str, ShardedArray]
+    upstream: dict[tuple[int, Any], ShardedArray]
+    float64: bool
+
+
+@dataclasses.dataclass(frozen=True)
 class Sides:
     """`arguments` are Operands, or things that are passed as they are."""
 
@@ -68,47 +94,51 @@ class Sides:
     arguments: Sequence[Any]
     parameters: Sequence[Operand]
     out_layout: Callable[[Any, int, int], Layout]
-    float64: bool
     seed: int
     steps: int
     optimizer: Callable[[list[Parameter]], Optimizer] | None
     sync: Callable[[Comm, dict[str, Tensor]], Mapping[str, Tensor]] | None
 
-    def __post_init__(self) -> None:
-        self.operands = [x for x in (*self.arguments, *self.parameters) if isinstance(x, Operand)]
-        self.cells = isinstance(self.reference, Cell) or _is_cell(self.function)
-        self.traced = self.cells or any(isinstance(x.source, Tensor) for x in self.operands)
-        self._shards = {
-            x.name: shard(wide(x.array) if self.float64 else x.array, x.layout, seed=self.seed + i)
-            for i, x in enumerate(self.operands)
-        }
-        # What the reference's run tells the ranks: the outputs, their upstream gradients, and the
-        # parameter whose layout each piece of optimizer state has.
-        self.layouts: dict[Any, Layout] = {}
-        self.follows: dict[str, str] = {}
-        self._upstream: dict[tuple[int, Any], ShardedArray] = {}
-        self._several = False
-        # The dtypes that the inputs have, or that a reference on Tensors computes in.
-        self.dtypes = {x.dtype for x in self.operands}
+    @cached_property
+    def operands(self) -> list[Operand]:
+        return [x for x in (*self.arguments, *self.parameters) if isinstance(x, Operand)]
 
-    def whole(self, disturb: Disturb, float64: bool) -> dict[Key, Array]:
-        """The reference's results."""
-        arrays = {x.name: prepared(x.array, disturb, float64) for x in self.operands}
-        if self.traced:
-            found = _Training(self, None, self.reference, arrays, float64, disturb).run()
-        else:
-            outputs = self.outputs(None, self.reference(*self.bound(arrays)))
-            found = {Key(1, "output", name): x for name, x in outputs.items()}
-        return {key: kept(x, f"The reference's {key.role}") for key, x in found.items()}
+    @cached_property
+    def cells(self) -> bool:
+        return isinstance(self.reference, Cell) or _is_cell(self.function)
 
-    def on_rank(self, comm: Comm) -> dict[Key, Any]:
+    @cached_property
+    def traced(self) -> bool:
+        return self.cells or any(isinstance(x.source, Tensor) for x in self.operands)
+
+    def run_reference(self, disturb: Disturb = undisturbed, *, float64: bool) -> Reference:
+        """The reference's run in float64, or else in float32 and its Tensors' own dtypes."""
+        arrays = {x.name: prepared(x.array, disturb, float64=float64) for x in self.operands}
+        return _Unsharded(self, disturb, float64=float64).run(arrays)
+
+    def run_reference_as_given(self) -> Reference:
+        """The reference's run in the dtypes that the inputs have."""
+        arrays = {x.name: x.array.copy() for x in self.operands}
+        return _Unsharded(self, undisturbed, float64=False).run(arrays)
+
+    def deal(self, reference: Reference, *, float64: bool) -> Deal:
+        operands, upstream = {}, {}
+        for index, x in enumerate(self.operands):
+            array = wide(x.array) if float64 else x.array
+            operands[x.name] = shard(array, x.layout, seed=self.seed + index)
+        for (step, name), array in reference.upstream.items():
+            upstream[step, name] = shard(array, settled(reference.layouts[name]))
+        return Deal(reference, operands, upstream, float64=float64)
+
+    def on_rank(self, deal: Deal, comm: Comm) -> dict[Key, Any]:
         """One rank's results. It owns its inputs, and gets None for those that it does not hold."""
         arrays = {
             name: held.shard(comm.rank).copy() if comm.rank in held.layout.ranks else None
-            for name, held in self._shards.items()
+            for name, held in deal.operands.items()
         }
+        side = _Rank(self, deal, comm)
         if not self.traced:
-            outputs = self.outputs(comm, self.function(comm, *self.bound(arrays)))
+            outputs = side.outputs(self.function(comm, *self.bound(arrays)))
             # The next rank may fill the same buffers.
             return {Key(1, "output", name): snapshot(x, "An output") for name, x in outputs.items()}
         function = self.function
@@ -118,49 +148,114 @@ class Sides:
             function = function() if isinstance(function, type) else function(comm)
             if not isinstance(function, Cell):
                 raise TypeError(f"The reference is a Cell, so a rank needs one, not {function!r}.")
-        return _Training(self, comm, function, arrays, self.float64, lambda x: x).run()
+        return _Training(self, side, function, arrays).run()
 
     def bound(self, items: Mapping[str, Any]) -> list[Any]:
         return [items[x.name] if isinstance(x, Operand) else read_only(x) for x in self.arguments]
 
-    def outputs(self, comm: Comm | None, found: Any) -> dict[Any, Any]:
-        """The outputs that this side must have. The reference's decide what they are."""
-        if comm is None:
-            outputs, self._several = outputs_of(found), isinstance(found, tuple | list | Mapping)
-            for name, x in outputs.items():
-                ndim = (
-                    x.ndim if isinstance(x, Tensor) else as_array(x, "The reference's output").ndim
-                )
-                self.layouts[name] = self.out_layout(name, len(outputs), ndim)
-            return outputs
-        outputs = outputs_of(found) if self._several or isinstance(found, tuple) else {0: found}
-        due = [name for name, layout in self.layouts.items() if comm.rank in layout.ranks]
-        if any(outputs.get(name) is None for name in due) or outputs.keys() - self.layouts.keys():
+
+def _is_cell(item: Any) -> bool:
+    return isinstance(item, Cell) or (isinstance(item, type) and issubclass(item, Cell))
+
+
+class _Unsharded:
+    """One run of the reference. It decides what the outputs are, and runs no kernel under test."""
+
+    def __init__(self, sides: Sides, disturb: Disturb, *, float64: bool) -> None:
+        self.sides, self.disturb, self.float64 = sides, disturb, float64
+        self._layouts: dict[Any, Layout] = {}
+        self._several = False
+        self._upstream: dict[tuple[int, Any], Array] = {}
+        self._graphs: list[Graph] = []
+
+    def run(self, arrays: Mapping[str, Array]) -> Reference:
+        sides = self.sides
+        with without_kernels():
+            if sides.traced:
+                found = _Training(sides, self, sides.reference, arrays).run()
+            else:
+                outputs = self.outputs(sides.reference(*sides.bound(arrays)))
+                found = {Key(1, "output", name): x for name, x in outputs.items()}
+        follows, dtypes = {}, {x.dtype for x in sides.operands}
+        for graph in self._graphs:
+            dtypes.update(x.dtype for node in graph.nodes for x in node.outputs)
+            for name, leaf in graph.state.items():
+                if leaf.variable is not None and leaf.variable.follows is not None:
+                    follows[name] = leaf.variable.follows.name
+        values = {key: kept(x, f"The reference's {key.role}") for key, x in found.items()}
+        return Reference(values, self._layouts, self._several, self._upstream, follows, dtypes)
+
+    def begin(self, tracer: Tracer) -> Values:
+        self._graphs.append(tracer.graph)
+        return Values(tracer, wide=self.float64)
+
+    def outputs(self, found: Any) -> dict[Any, Any]:
+        refuse_torch_gradients(found, "The reference's output")
+        outputs, self._several = outputs_of(found), isinstance(found, tuple | list | Mapping)
+        for name, x in outputs.items():
+            ndim = x.ndim if isinstance(x, Tensor) else as_array(x, "The reference's output").ndim
+            self._layouts[name] = self.sides.out_layout(name, len(outputs), ndim)
+        return outputs
+
+    def upstream(self, step: int, name: Any, shape: Shape) -> Array:
+        """A random gradient for an output."""
+        layout = self._layouts[name]
+        if layout.reduction not in ("sum", "mean"):
+            raise Unsupported(f"The gradient of an output in layout {layout} is not supported.")
+        layout.require_fit(shape, f"output {name!r}")
+        rng = np.random.default_rng([self.sides.seed, step, list(self._layouts).index(name)])
+        self._upstream[step, name] = drawn = rng.standard_normal(shape)
+        return self.disturb(drawn)
+
+    def synced(self, graph: Graph, gradients: dict[str, Tensor]) -> dict[str, Tensor]:
+        return gradients
+
+
+class _Rank:
+    """One rank's part in a run. It runs kernels, and must have the reference's outputs."""
+
+    def __init__(self, sides: Sides, deal: Deal, comm: Comm) -> None:
+        self.sides, self.deal, self.comm = sides, deal, comm
+
+    def begin(self, tracer: Tracer) -> Values:
+        values = KernelValues(tracer, wide=self.deal.float64)
+        evaluate_with(self.comm, values)
+        return values
+
+    def outputs(self, found: Any) -> dict[Any, Any]:
+        rank, reference = self.comm.rank, self.deal.reference
+        refuse_torch_gradients(found, f"The output of rank {rank}")
+        outputs = outputs_of(found) if reference.several or isinstance(found, tuple) else {0: found}
+        due = [name for name, layout in reference.layouts.items() if rank in layout.ranks]
+        if (
+            any(outputs.get(name) is None for name in due)
+            or outputs.keys() - reference.layouts.keys()
+        ):
             given = [name for name, x in outputs.items() if x is not None]
             raise Mismatch(
-                f"Rank {comm.rank} returns the outputs {given}, but should return {due}.",
-                ranks=(comm.rank,),
+                f"Rank {rank} returns the outputs {given}, but should return {due}.",
+                ranks=(rank,),
                 cause="outputs",
             )
         return {name: outputs[name] for name in due}
 
-    def upstream(self, comm: Comm | None, step: int, name: Any, shape: Shape) -> Array:
-        """A random gradient for an output, or a rank's shard of it."""
-        layout = self.layouts[name]
-        if layout.reduction not in ("sum", "mean"):
-            raise Unsupported(f"The gradient of an output in layout {layout} is not supported.")
-        if (step, name) not in self._upstream:
-            rng = np.random.default_rng([self.seed, step, list(self.layouts).index(name)])
-            layout.require_fit(shape, f"output {name!r}")
-            self._upstream[step, name] = shard(rng.standard_normal(shape), settled(layout))
-        held = self._upstream[step, name]
-        part = held.full() if comm is None else held.shard(comm.rank)
-        # An output of the wrong shape is reported when it is compared.
-        return part if part.shape == shape else np.zeros(shape)
+    def upstream(self, step: int, name: Any, shape: Shape) -> Array:
+        """This rank's shard of an output's gradient."""
+        held = self.deal.upstream.get((step, name))
+        # An output of the wrong shape or kind is reported when it is compared.
+        if held is None or held.shard(self.comm.rank).shape != shape:
+            return np.zeros(shape)
+        return held.shard(self.comm.rank)
 
-
-def _is_cell(item: Any) -> bool:
-    return isinstance(item, Cell) or (isinstance(item, type) and issubclass(item, Cell))
+    def synced(self, graph: Graph, gradients: dict[str, Tensor]) -> dict[str, Tensor]:
+        if not self.sides.sync:
+            return gradients
+        graph.phase = "backward"
+        synced = self.sides.sync(self.comm, dict(gradients))
+        graph.phase = "forward"
+        if not isinstance(synced, Mapping) or synced.keys() != gradients.keys():
+            raise TypeError(f"sync must return a dict of the gradients {list(gradients)}.")
+        return dict(synced)
 
 
 class _Training:
@@ -169,17 +264,16 @@ class _Training:
     def __init__(
         self,
         sides: Sides,
-        comm: Comm | None,
+        side: _Unsharded | _Rank,
         function: Any,
         arrays: Mapping[str, Array | None],
-        float64: bool,
-        disturb: Disturb,
     ) -> None:
-        self.sides, self.comm, self.function = sides, comm, function
-        self.float64, self.disturb = float64, disturb
+        self.sides, self.side, self.function = sides, side, function
         self.arrays = {name: array for name, array in arrays.items() if array is not None}
         self.parameters = {
-            x.name: Parameter(Tensor(self.arrays[x.name], x.dtype), x.name, x.source.requires_grad)
+            x.name: Parameter(
+                Tensor(self.arrays[x.name], x.dtype), x.name, requires_grad=x.source.requires_grad
+            )
             for x in sides.arguments
             if isinstance(x, Operand) and isinstance(x.source, Parameter) and x.name in self.arrays
         }
@@ -212,7 +306,10 @@ class _Training:
     def run(self) -> dict[Key, Any]:
         results, earlier = {}, dict[str, Any](self.parameters)
         for step in range(1, self.sides.steps + 1):
-            with Tracer(Settings(mode="stand_alone"), True, False, self.known, earlier) as tracer:
+            settings = Settings(mode="stand_alone")
+            with Tracer(
+                settings, training=True, upstream=False, known=self.known, earlier=earlier
+            ) as tracer:
                 found = self._step(tracer, step)
             state = tracer.graph.state
             earlier |= {name: state[name].variable for kind, name in found if kind == "state"}
@@ -221,11 +318,9 @@ class _Training:
         return results
 
     def _step(self, tracer: Tracer, step: int) -> dict[tuple[str, Any], Any]:
-        sides, graph, values = self.sides, tracer.graph, Values(tracer, self.float64)
-        if self.comm:
-            self.comm._values = values
+        sides, graph, values = self.sides, tracer.graph, self.side.begin(tracer)
         items = {x.name: self._enter(tracer, x) for x in sides.arguments if isinstance(x, Operand)}
-        outputs = sides.outputs(self.comm, self.function(*sides.bound(items)))
+        outputs = self.side.outputs(self.function(*sides.bound(items)))
         found = {("output", name): x for name, x in outputs.items()}
         if not graph.losses:
             gradients = self._gradients(tracer, step, items, outputs)
@@ -242,11 +337,6 @@ class _Training:
             # Even a parameter that this side leaves alone, because the other side may write it.
             if len(versions) > 1 or name in self.parameters:
                 found["state", name] = Tensor._traced(versions[-1], tracer)
-                variable: Any = graph.state[name].variable
-                if self.comm is None and variable.follows is not None:
-                    sides.follows[name] = variable.follows.name
-        if self.comm is None:
-            sides.dtypes.update(x.dtype for node in graph.nodes for x in node.outputs)
         return {
             key: values.of(x._lift(tracer)) if isinstance(x, Tensor) else x
             for key, x in found.items()
@@ -275,24 +365,20 @@ class _Training:
         seeds: list[tuple[Value, Value]] = []
         for name, x in outputs.items():
             if isinstance(x, Tensor) and is_float(x.dtype):
-                array = self.disturb(sides.upstream(self.comm, step, name, x.shape))
+                array = self.side.upstream(step, name, x.shape)
                 seed = graph.leaf("upstream", str(name), Spec(x.shape, x.dtype), array.view)
                 seeds.append((x._lift(tracer), seed))
         sources = {
             x.name: [items[x.name]._lift(tracer)]
             for x in sides.operands
-            if type(x.source) is Tensor and is_float(x.dtype) and x.name in self.arrays
+            if isinstance(x.source, Tensor)
+            and not isinstance(x.source, Parameter)
+            and is_float(x.dtype)
+            and x.name in self.arrays
         }
         for parameter in self.trained:
             graph.read(parameter)
             sources[parameter.name] = graph.versions[parameter.name]
         found = autodiff.gradients(graph, list(graph.nodes), seeds, list(sources.values()))
         gradients = {name: Tensor._traced(value, tracer) for name, value in zip(sources, found)}
-        if self.comm and sides.sync:
-            graph.phase = "backward"
-            synced = sides.sync(self.comm, dict(gradients))
-            graph.phase = "forward"
-            if not isinstance(synced, Mapping) or synced.keys() != gradients.keys():
-                raise TypeError(f"sync must return a dict of the gradients {list(gradients)}.")
-            return dict(synced)
-        return gradients
+        return self.side.synced(graph, gradients)

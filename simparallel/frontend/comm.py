@@ -12,7 +12,7 @@ import numpy as np
 from simparallel.bus import Bus, SimulatedBus
 from simparallel.bus.mpi import MpiBus
 from simparallel.errors import Unsupported
-from simparallel.frontend.eager import Values, arrival
+from simparallel.frontend.eager import KernelValues, Values, arrival
 from simparallel.frontend.tensor import Tensor
 from simparallel.frontend.tracer import Tracer, active
 from simparallel.graph import Spec, Value
@@ -23,7 +23,7 @@ from simparallel.layout.mesh import Mesh
 from simparallel.planner.settings import one_of
 from simparallel.runtime.arrays import as_array, read_only
 from simparallel.runtime.ranks.matching import Match
-from simparallel.runtime.ranks.posts import Call, Group
+from simparallel.runtime.ranks.posts import Group, Request
 from simparallel.runtime.ranks.scheduler import Scheduler
 from simparallel.runtime.ranks.wire import Wire, dimension, resolve, shares, whole_number
 
@@ -102,7 +102,7 @@ class Comm:
         wire, data = self._open(x)
         total = wire.reduce(data, members, op)
         return self._close(
-            "all_reduce", wire, x, total, lambda _, g: _through(op, members, data, total, g)
+            "all_reduce", wire, x, total, lambda w, g: _through(w, op, members, data, total, g)
         )
 
     def reduce_scatter(
@@ -123,9 +123,11 @@ class Comm:
         )
 
         def backward(wire: Wire, gradient: Array) -> Array:
-            gradient = wire.join(gradient, members, dim, True)[0]
-            total = data if op in ("sum", "mean") else wire.join(share, members, dim, True)[0]
-            return _through(op, members, data, total, gradient)
+            gradient = wire.join(gradient, members, dim, uneven=True)[0]
+            total = data
+            if op not in ("sum", "mean"):
+                total = wire.join(share, members, dim, uneven=True)[0]
+            return _through(wire, op, members, data, total, gradient)
 
         return self._close("reduce_scatter", wire, x, share, backward)
 
@@ -134,7 +136,7 @@ class Comm:
         members = self._group(group)
         wire, data = self._open(x)
         dim = dimension(dim, data.shape)
-        whole, match = wire.join(data, members, dim, uneven)
+        whole, match = wire.join(data, members, dim, uneven=uneven)
 
         def backward(_: Wire, gradient: Array) -> Array:
             start = sum(_sizes(match, dim)[: members.index[self.rank]])
@@ -163,11 +165,13 @@ class Comm:
                 "An uneven all_to_all within one dimension is not supported; send the pieces "
                 "with send(..., wait=False) and recv."
             )
-        result, match = wire.join(data, members, joined, uneven, divided, counts)
+        result, match = wire.join(
+            data, members, joined, uneven=uneven, divided=divided, sizes=counts
+        )
 
         def backward(wire: Wire, gradient: Array) -> Array:
             back = counts if divided == joined else _sizes(match, joined)
-            return wire.join(gradient, members, divided, True, joined, back)[0]
+            return wire.join(gradient, members, divided, uneven=True, divided=joined, sizes=back)[0]
 
         return self._close("all_to_all", wire, x, result, backward)
 
@@ -178,7 +182,7 @@ class Comm:
             raise ValueError(f"Rank {source} is the root of this broadcast, but passed None.")
         members = self._group(group)
         wire, data = self._open(x) if x is not None else (self._wire(), None)
-        result, match = wire.post(Call("broadcast", peer=source), members, data)
+        result, match = wire.post(Request("broadcast", peer=source), members, data)
         if x is None:
             wire = self._wire(*self._form_of(match[members.index[source]]))
         return self._close(
@@ -192,22 +196,24 @@ class Comm:
         """
         peer, tag = self._member(group, to, "to"), whole_number(tag, "tag")
         wire, data = self._open(x)
-        wire.post(Call("send", peer=peer, tag=tag, wait=bool(wait)), None, data)
-        call = Call("recv", peer=peer, tag=f"gradient of {tag}")
+        wire.post(Request("send", peer=peer, tag=tag, wait=bool(wait)), None, data)
+        request = Request("recv", peer=peer, tag=f"gradient of {tag}")
         if wire.form == "traced":
-            self._close("send", wire, x, data, lambda wire, _: wire.post(call, None, None)[0])
+            self._close("send", wire, x, data, lambda wire, _: wire.post(request, None, None)[0])
 
     def recv(self, source: int, group: Any = None, *, tag: int = 0) -> Any:
         """The oldest message with this tag from rank `source`, or from that member of `group`."""
         peer, tag = self._member(group, source, "source"), whole_number(tag, "tag")
-        result, (sent, _) = self._wire().post(Call("recv", peer=peer, tag=tag), None, None)
-        call = Call("send", peer=peer, tag=f"gradient of {tag}", wait=False)
+        result, (sent, _) = self._wire().post(Request("recv", peer=peer, tag=tag), None, None)
+        request = Request("send", peer=peer, tag=f"gradient of {tag}", wait=False)
         wire = self._wire(*self._form_of(sent))
-        return self._close("recv", wire, None, result, lambda wire, g: wire.post(call, None, g)[0])
+        return self._close(
+            "recv", wire, None, result, lambda wire, g: wire.post(request, None, g)[0]
+        )
 
     def barrier(self, group: Any = None) -> None:
         """Wait for the group's other members."""
-        self._wire().post(Call("barrier"), self._group(group), None)
+        self._wire().post(Request("barrier"), self._group(group), None)
 
     def sum_gradient(self, x: Any, group: Any = None) -> Any:
         """`x` as it is. In the backward pass its gradient is summed over the group."""
@@ -247,7 +253,7 @@ class Comm:
                 "is being sharded or checked."
             )
         if self._values is None or self._values.tracer is not tracer:
-            self._values = Values(tracer)
+            self._values = KernelValues(tracer)
         return self._values
 
     def _open(self, x: Any) -> tuple[Wire, Any]:
@@ -286,12 +292,37 @@ class Comm:
         return Tensor._traced(value, tracer)
 
 
+def named_groups(comm: Comm) -> dict[str, tuple[int, ...]]:
+    """The groups that a rank has named with `create_group`."""
+    return comm._named
+
+
+def evaluate_with(comm: Comm, values: Values) -> None:
+    """Let a rank's collectives take their operands from `values`, while its trace lasts."""
+    comm._values = values
+
+
+def with_local_gradient(
+    comm: Comm,
+    name: str,
+    x: Tensor,
+    forward: Callable[[Array], Array],
+    backward: Callable[[Array, Array, Array], Array],
+) -> Any:
+    """A collective `forward(data)`, whose `backward(data, result, upstream)` asks no other rank."""
+    wire, data = comm._open(x)
+    result = forward(data)
+    return comm._close(name, wire, x, result, lambda _, upstream: backward(data, result, upstream))
+
+
 def _sizes(match: Match, dim: int) -> tuple[int, ...]:
     return tuple([post.shape[dim] for post in match if post.shape])
 
 
-def _through(op: str, group: Group, term: Array, total: Array, gradient: Array) -> Array:
-    """The gradient of one term of a reduction."""
+def _through(
+    wire: Wire, op: str, group: Group, term: Array, total: Array, gradient: Array
+) -> Array:
+    """The gradient of one term of a reduction. Ranks that tie for an extreme share its gradient."""
     if op == "prod":
         if not term.all():
             raise Unsupported("The gradient of a product over ranks is not supported at a zero.")
@@ -299,5 +330,7 @@ def _through(op: str, group: Group, term: Array, total: Array, gradient: Array) 
     elif op == "mean":
         gradient = gradient / len(group.ranks)
     elif op != "sum":
-        gradient = gradient * (term == total)
+        wins = term == total
+        winners = wire._replace(dtype=None).reduce(wins.astype(np.int32), group, "sum")
+        gradient = np.where(wins, gradient / np.maximum(winners, 1), 0)
     return np.asarray(gradient, term.dtype)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from simparallel.frontend import context
-from simparallel.frontend.comm import running
+from simparallel.frontend.comm import named_groups, running
 
 __all__ = [
     "HCCL_WORLD_COMM_GROUP",
@@ -111,7 +111,7 @@ def for_comm(group: str) -> Any:
 
 def _own() -> dict[str, tuple[int, ...]]:
     comm = running.get()
-    return comm._named if comm else _named
+    return named_groups(comm) if comm else _named
 
 
 def _members(group: str) -> Sequence[int]:

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -22,6 +24,18 @@ _IDENTITIES = {"sum": 0, "prod": 1, "max": -np.inf, "min": np.inf}
 _PROBES, _NUDGE = 3, 1e-7
 # An element is lent the scale of larger ones up to this many times 1, or the smallest scale.
 _SPREAD = 100
+
+_kernels_run: ContextVar[bool] = ContextVar("kernels_run", default=True)
+
+
+@contextmanager
+def without_kernels() -> Iterator[None]:
+    """Inside, an operator that is called runs its function: a kernel cannot vouch for itself."""
+    token = _kernels_run.set(False)
+    try:
+        yield
+    finally:
+        _kernels_run.reset(token)
 
 
 @dataclass(frozen=True)
@@ -119,7 +133,7 @@ class _Custom(Operator):
 
     custom = True
     defined: ClassVar[Definition]
-    # compute(arrays, offsets, local) gives the outputs, of one rank if `local`.
+    # compute(arrays, offsets, local=) gives the outputs, of one rank if `local`.
     compute: ClassVar[Any]
     positional = True
     roundings = 32
@@ -135,7 +149,7 @@ class _Custom(Operator):
         self, inputs: Sequence[Value], text: str, reduction: str, reduced: str, whole: str
     ) -> Rule:
         # What is kept whole may be summed inside the function, so it counts as terms.
-        marks = {reduction: reduced + whole * (reduction == "sum"), "whole": whole}
+        marks = {reduction: reduced + whole if reduction == "sum" else reduced, "whole": whole}
         lead = self.leading(inputs)
         named: dict[str, Any] = {key: re.sub(r"\.+", lead, marked) for key, marked in marks.items()}
         return Rule(text.replace("...", lead), sizes=self.defined.sizes, **named)
@@ -161,7 +175,7 @@ class _Custom(Operator):
         return results
 
     def reference(self, *inputs: Array) -> list[Array]:
-        return self.compute(inputs, [(0,) * x.ndim for x in inputs], False)
+        return self.compute(inputs, [(0,) * x.ndim for x in inputs], local=False)
 
     def fill(
         self, inputs: Sequence[Array], outputs: Sequence[Array], at: Site, empty: float
@@ -171,7 +185,8 @@ class _Custom(Operator):
                 out.fill(empty)
             return
         with np.errstate(all="ignore"):
-            found = self.compute(inputs, [at.offset(i) for i in range(len(inputs))], True)
+            offsets = [at.offset(i) for i in range(len(inputs))]
+            found = self.compute(inputs, offsets, local=True)
             for index, (out, result) in enumerate(zip(outputs, found)):
                 if np.shape(result) != out.shape:
                     raise ValueError(
@@ -231,10 +246,10 @@ class _Forward(_Custom):
         return dtype
 
     def compute(
-        self, arrays: Sequence[Array], offsets: Sequence[Shape], local: bool
+        self, arrays: Sequence[Array], offsets: Sequence[Shape], *, local: bool
     ) -> list[Array]:
         defined = self.defined
-        if local and defined.kernel:
+        if local and defined.kernel and _kernels_run.get():
             return self.call(defined.kernel, arrays, offsets, len(defined.outputs))
         return self.call(defined.function, _wide(arrays), offsets, len(defined.outputs))
 
@@ -290,7 +305,9 @@ class _Backward(_Custom):
         given = [dims for dims, x in zip(defined.inputs, values) if is_float(x.dtype)]
         named = [d for d in dict.fromkeys("".join(taken)) if d != "1"]
         summed = "".join([d for d in named if any(d not in dims for dims in given)])
-        whole = defined.whole + defined.reduced * (defined.reduction != "sum")
+        whole = defined.whole
+        if defined.reduction != "sum":
+            whole += defined.reduced
         whole += "".join([d for d in named if d not in "".join(defined.inputs)])
         return self.relate(values, f"{','.join(taken)}->{','.join(given)}", "sum", summed, whole)
 
@@ -298,7 +315,7 @@ class _Backward(_Custom):
         return tuple([x.dtype for x in values[: len(self.defined.inputs)] if is_float(x.dtype)])
 
     def compute(
-        self, arrays: Sequence[Array], offsets: Sequence[Shape], local: bool
+        self, arrays: Sequence[Array], offsets: Sequence[Shape], *, local: bool
     ) -> list[Array]:
         assert self.defined.gradient is not None
         found = self.call(self.defined.gradient, _wide(arrays), offsets, len(self.defined.inputs))

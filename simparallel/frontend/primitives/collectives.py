@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from simparallel.errors import CollectiveError, Unsupported
-from simparallel.frontend.comm import Comm, running
+from simparallel.frontend.comm import Comm, running, with_local_gradient
 from simparallel.frontend.communication import GlobalComm, for_comm, get_group_size, require_name
 from simparallel.frontend.eager import arrival
 from simparallel.frontend.primitive import Primitive
@@ -104,7 +104,18 @@ class AllReduce(_Reduction):
     """The group's reduction on every member. Upstream gradients are summed over the group too."""
 
     def _run(self, comm: Comm, x: Tensor, group: Any) -> Any:
-        return comm.sum_gradient(comm.all_reduce(x, group, self.op), group)
+        if self.op in (ReduceOp.MAX, ReduceOp.MIN):
+            # As in MindSpore, ranks that tie each get the whole gradient.
+            total = with_local_gradient(
+                comm,
+                "all_reduce",
+                x,
+                forward=lambda data: comm.all_reduce(data, group, self.op),
+                backward=lambda data, result, upstream: np.where(data == result, upstream, 0),
+            )
+        else:
+            total = comm.all_reduce(x, group, self.op)
+        return comm.sum_gradient(total, group)
 
 
 class ReduceScatter(_Reduction):
@@ -163,9 +174,13 @@ class Broadcast(_Collective):
         return tuple([_Collective._trace(self, tracer, item) for item in self._tuple(x)])
 
     def _run(self, comm: Comm, x: Tensor, group: Any) -> Any:
-        wire, data = comm._open(x)
-        result = comm.broadcast(data, comm.ranks(group), self.root_rank)
-        return comm._close(self.name, wire, x, result, lambda _, gradient: gradient)
+        return with_local_gradient(
+            comm,
+            self.name,
+            x,
+            forward=lambda data: comm.broadcast(data, comm.ranks(group), self.root_rank),
+            backward=lambda data, result, upstream: upstream,
+        )
 
 
 class NeighborExchange(_Collective):

@@ -38,16 +38,16 @@ class Matcher:
                 self.returned.add(item.rank)
                 continue
             posts.append(item)
-            if item.call.wait:
+            if item.request.wait:
                 self.waiting[item.rank] = item
-            if item.call.kind == "send":
-                route = item.rank, item.call.peer, item.call.tag
+            if item.request.kind == "send":
+                route = item.rank, item.request.peer, item.request.tag
                 self._mail.setdefault(route, deque()).append(item)
         matches = [match for post in posts if (match := self._gather(post))]
         matches += [match for post in posts if (match := self._deliver(post))]
         for match in matches:
             for post in match:
-                if post.call.wait:
+                if post.request.wait:
                     self.waiting.pop(post.rank, None)
         if not matches and (self.waiting or self._mail):
             raise self._error(self._standstill())
@@ -72,10 +72,10 @@ class Matcher:
     def _deliver(self, post: Post) -> Match | None:
         if post.group:
             return None
-        recv = self.waiting.get(post.rank if post.call.kind == "recv" else post.call.peer)
-        if recv is None or recv.call.kind != "recv":
+        recv = self.waiting.get(post.rank if post.request.kind == "recv" else post.request.peer)
+        if recv is None or recv.request.kind != "recv":
             return None
-        route = recv.call.peer, recv.rank, recv.call.tag
+        route = recv.request.peer, recv.rank, recv.request.tag
         if route not in self._mail:
             return None
         send = self._mail[route].popleft()
@@ -91,9 +91,9 @@ class Matcher:
             if post.group and post.rank != self._gathering[post.group][0].rank:
                 continue
             if absent := [rank for rank in self._awaited(post) if rank in self.returned]:
-                deed = {"send": "receiving", "recv": "sending"}.get(post.call.kind, "calling")
+                deed = {"send": "receiving", "recv": "sending"}.get(post.request.kind, "calling")
                 return (
-                    f"The {post.call.kind} of rank {post.rank} can never finish: "
+                    f"The {post.request.kind} of rank {post.rank} can never finish: "
                     f"{show_ranks(sorted(absent))} returned without {deed} it."
                 )
         seen: dict[int, int] = {}
@@ -107,13 +107,13 @@ class Matcher:
         posts = [self.waiting[rank] for rank in cycle]
         if all(post.group for post in posts):
             return f"{text} They name different groups, or list one in different orders."
-        if all(post.call.kind == "send" for post in posts):
+        if all(post.request.kind == "send" for post in posts):
             return f"{text} A send waits for its recv, unless it is given wait=False."
         return text
 
     def _awaited(self, post: Post) -> list[int]:
         if post.group is None:
-            return [post.call.peer]
+            return [post.request.peer]
         present = {member.rank for member in self._gathering[post.group]}
         return [rank for rank in post.group.ranks if rank not in present]
 
@@ -130,7 +130,7 @@ class Matcher:
                 state = "ready to go on"
             states.setdefault(state, []).append(rank)
         lines = [f"{show_ranks(ranks)}: {state}" for state, ranks in states.items()]
-        unread = [post for queue in self._mail.values() for post in queue if not post.call.wait]
+        unread = [post for queue in self._mail.values() for post in queue if not post.request.wait]
         lines += [f"rank {post.rank}: unreceived {post}" for post in unread]
         if len(lines) > _MOST_LINES:
             lines[_MOST_LINES:] = [f"and {len(lines) - _MOST_LINES} more"]
@@ -138,18 +138,18 @@ class Matcher:
 
 
 def _disagreement(first: Post, second: Post) -> str:
-    call = first.call
-    if call.kind != second.call.kind:
-        return f"one calls {call.kind} and the other {second.call.kind}"
+    request = first.request
+    if request.kind != second.request.kind:
+        return f"one calls {request.kind} and the other {second.request.kind}"
     if first.shape is not None and second.shape is not None:
         if first.dtype != second.dtype:
-            return f"their dtypes in {call.kind} are {first.dtype} and {second.dtype}"
+            return f"their dtypes in {request.kind} are {first.dtype} and {second.dtype}"
         if first.shape != second.shape:
             dims = zip(first.shape, second.shape)
             joinable = len(first.shape) == len(second.shape) and all(
-                a == b or dim == call.joined for dim, (a, b) in enumerate(dims)
+                a == b or dim == request.joined for dim, (a, b) in enumerate(dims)
             )
-            if not (joinable and call.uneven):
-                hint = " (uneven=True allows that)" * joinable
-                return f"their shapes in {call.kind} are {first.shape} and {second.shape}{hint}"
-    return "" if call == second.call else f"their arguments to {call.kind} differ"
+            if not (joinable and request.uneven):
+                hint = " (uneven=True allows that)" if joinable else ""
+                return f"their shapes in {request.kind} are {first.shape} and {second.shape}{hint}"
+    return "" if request == second.request else f"their arguments to {request.kind} differ"

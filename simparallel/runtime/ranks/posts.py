@@ -30,7 +30,7 @@ class Group:
         return Group, (self.ranks,)
 
 
-class Call(NamedTuple):
+class Request(NamedTuple):
     """What the members of a group must agree on, beside their data's shape and dtype.
 
     `peer` is a broadcast's root, or the other end of a message, as a global rank. With `uneven`,
@@ -56,7 +56,7 @@ class Post(NamedTuple):
 
     rank: int
     serial: int
-    call: Call
+    request: Request
     group: Group | None
     shape: Shape | None
     dtype: Any
@@ -65,18 +65,24 @@ class Post(NamedTuple):
     phase: str
 
     def __str__(self) -> str:
-        call = self.call
+        request = self.request
         data = "" if self.shape is None else f"{self.dtype}{list(self.shape)}"
-        dims = [("split_dim", call.divided), ("concat_dim", call.joined)]
-        words = [data, call.op and f"op={call.op!r}"]
-        words += [
-            f"{name if call.kind == 'all_to_all' else 'dim'}={d}" for name, d in dims if d >= 0
-        ]
-        words += [f"sizes={call.sizes}"] * (len(set(call.sizes)) > 1)
-        words += ["uneven=True"] * call.uneven + [f"tag={call.tag!r}"] * (call.tag != 0)
-        text = f"{call.kind}({', '.join(filter(None, words))})"
-        if call.peer >= 0:
-            text += f" {'to' if call.kind == 'send' else 'from'} rank {call.peer}"
+        dims = [("split_dim", request.divided), ("concat_dim", request.joined)]
+        words = [data] if data else []
+        if request.op:
+            words.append(f"op={request.op!r}")
+        for name, dim in dims:
+            if dim >= 0:
+                words.append(f"{name if request.kind == 'all_to_all' else 'dim'}={dim}")
+        if len(set(request.sizes)) > 1:
+            words.append(f"sizes={request.sizes}")
+        if request.uneven:
+            words.append("uneven=True")
+        if request.tag != 0:
+            words.append(f"tag={request.tag!r}")
+        text = f"{request.kind}({', '.join(words)})"
+        if request.peer >= 0:
+            text += f" {'to' if request.kind == 'send' else 'from'} rank {request.peer}"
         if self.group:
             text += f" over {show_ranks(self.group.ranks)}"
         return (

@@ -76,7 +76,7 @@ class Scheduler:
             raise GreenletExit
         self._news.append(post)
         self._data[post.rank, post.serial] = data
-        if not post.call.wait:
+        if not post.request.wait:
             return None, ()
         reply: tuple[Array | None, Match] = self._main.switch()
         return reply
@@ -153,17 +153,17 @@ class Scheduler:
         batches: dict[Any, list[Match]] = {}
         for number, match in enumerate(matches):
             first = match[0]
-            key = (first.call, first.shape, first.dtype, first.site, first.phase)
+            key = (first.request, first.shape, first.dtype, first.site, first.phase)
             batches.setdefault(key if first.group else number, []).append(match)
         replies = {}
         for batch in batches.values():
             first, shards = batch[0][0], self._collect(batch)
-            if first.call.kind != "barrier":
-                cause = first.call.kind + show_site(first.site), first.phase
+            if first.request.kind != "barrier":
+                cause = first.request.kind + show_site(first.site), first.phase
                 shards = self.bus.run(_collective(batch), shards, cause)
             for match in batch:
                 for post in match:
-                    if post.call.wait and post.rank in self._tasks:
+                    if post.request.wait and post.rank in self._tasks:
                         replies[post.rank] = shards[post.rank], match
         return replies
 
@@ -172,8 +172,8 @@ class Scheduler:
         for match in batch:
             for post in reversed(match):  # a rank may receive from itself
                 shards[post.rank] = self._data.pop((post.rank, post.serial), None)
-            if match[0].call.kind == "broadcast":  # the bus expects an array from every member
-                root = next(post for post in match if post.rank == post.call.peer)
+            if match[0].request.kind == "broadcast":  # the bus expects an array from every member
+                root = next(post for post in match if post.rank == post.request.peer)
                 blank = frozen(np.zeros(root.shape or (), root.dtype))
                 for post in match:
                     if post.shape is None and post.rank in self._tasks:
@@ -183,15 +183,19 @@ class Scheduler:
 
 def _collective(batch: list[Match]) -> Collective:
     first = batch[0][0]
-    call = first.call
-    if call.kind == "send":
+    request = first.request
+    if request.kind == "send":
         assert first.shape is not None
         box = tuple(slice(0, size) for size in first.shape)
-        route = Route(call.peer, 0, first.shape, (Piece(first.rank, box, box),))
-        return Collective("send_recv", ((first.rank, call.peer),), routes=(route,))
+        route = Route(request.peer, 0, first.shape, (Piece(first.rank, box, box),))
+        return Collective("send_recv", ((first.rank, request.peer),), routes=(route,))
     groups = [tuple([post.rank for post in match]) for match in batch]
-    if call.kind == "broadcast":
-        groups = [(call.peer, *[rank for rank in group if rank != call.peer]) for group in groups]
-    bounds = (0, *itertools.accumulate(call.sizes)) if call.sizes else ()
-    reduction = "sum" if call.op in ("", "mean") else call.op
-    return Collective(call.kind, tuple(groups), reduction, call.joined, call.divided, bounds)
+    if request.kind == "broadcast":
+        groups = [
+            (request.peer, *[rank for rank in group if rank != request.peer]) for group in groups
+        ]
+    bounds = (0, *itertools.accumulate(request.sizes)) if request.sizes else ()
+    reduction = "sum" if request.op in ("", "mean") else request.op
+    return Collective(
+        request.kind, tuple(groups), reduction, request.joined, request.divided, bounds
+    )

@@ -13,7 +13,7 @@ from simparallel.host.buffers import Array, frozen
 from simparallel.layout.mesh import PENDING
 from simparallel.layout.names import show_ranks
 from simparallel.runtime.ranks.matching import Match
-from simparallel.runtime.ranks.posts import Call, Group, Post, Site
+from simparallel.runtime.ranks.posts import Group, Post, Request, Site
 from simparallel.runtime.ranks.scheduler import Scheduler
 
 
@@ -27,14 +27,16 @@ class Wire(NamedTuple):
     form: str = "array"
     dtype: Any = None
 
-    def post(self, call: Call, group: Group | None, data: Array | None) -> tuple[Any, Match]:
+    def post(self, request: Request, group: Group | None, data: Array | None) -> tuple[Any, Match]:
         """As on a cluster, what is sent is a copy, and each rank owns what it receives."""
         shape = dtype = None
         if data is not None:
             data = frozen(np.array(data, order="C"))
             shape, dtype = data.shape, data.dtype if self.dtype is None else self.dtype
         serial = next(self.scheduler.serials)
-        post = Post(self.rank, serial, call, group, shape, dtype, self.form, self.site, self.phase)
+        post = Post(
+            self.rank, serial, request, group, shape, dtype, self.form, self.site, self.phase
+        )
         result, match = self.scheduler.post(post, data)
         return None if result is None else result.copy(), match
 
@@ -47,28 +49,30 @@ class Wire(NamedTuple):
         if x.dtype.kind == "b" and op not in ("max", "min"):
             raise TypeError(f"Booleans have a max and a min, but no {op}; cast them first.")
         kind = "reduce_scatter" if sizes else "all_reduce"
-        call, count = Call(kind, op, divided=dim, sizes=sizes), len(group.ranks)
+        request, count = Request(kind, op, divided=dim, sizes=sizes), len(group.ranks)
         if op != "mean":
-            return np.asarray(self.post(call, group, x)[0])
+            return np.asarray(self.post(request, group, x)[0])
         # A mean must not overflow where only the sum would.
         if not is_float(x.dtype):
-            return np.asarray(self._replace(dtype=x.dtype).post(call, group, x * 1.0)[0] / count)
+            return np.asarray(self._replace(dtype=x.dtype).post(request, group, x * 1.0)[0] / count)
         if x.dtype == np.float16:
-            return np.asarray(self.post(call, group, np.asarray(x / count, x.dtype))[0])
-        return np.asarray(self.post(call, group, x)[0] / count, x.dtype)
+            return np.asarray(self.post(request, group, np.asarray(x / count, x.dtype))[0])
+        return np.asarray(self.post(request, group, x)[0] / count, x.dtype)
 
     def join(
         self,
         x: Array,
         group: Group,
         joined: int,
+        *,
         uneven: bool,
         divided: int = -1,
         sizes: tuple[int, ...] = (),
     ) -> tuple[Array, Match]:
         """An all_gather, or with `sizes` an all_to_all."""
         kind = "all_to_all" if sizes else "all_gather"
-        return self.post(Call(kind, "", joined, divided, sizes, bool(uneven)), group, x)
+        request = Request(kind, joined=joined, divided=divided, sizes=sizes, uneven=bool(uneven))
+        return self.post(request, group, x)
 
 
 def whole_number(value: Any, name: str) -> int:
