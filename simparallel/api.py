@@ -40,7 +40,8 @@ def plan(
 class Simulation:
     """A sharded training run that is planned and placed once. It takes `plan`'s arguments.
 
-    Its parameters live here, so neither the network nor the optimizer changes.
+    Its parameters live here, so its steps change neither the network nor the optimizer. What you
+    change in them, such as a learning rate or a parameter's data, holds from the next step.
     """
 
     def __init__(
@@ -54,7 +55,7 @@ class Simulation:
         job = _job(net, inputs, optimizer, input_grads, options)
         # A checkpoint needs the state that this trace does not read, too.
         state = state_of(*[holder for holder in (net, optimizer) if isinstance(holder, Cell)])
-        self._driver = driver.Driver(dataclasses.replace(job, parameters=state))
+        self._driver = driver.Driver(dataclasses.replace(job, parameters=state), lasting=True)
         self._driver.place()
 
     @property
@@ -109,10 +110,19 @@ def check(
     at_least("seed", int(seed) if hasattr(seed, "__index__") else seed, 0)
     if randomize not in (None, True, False):
         raise TypeError(f"randomize must be None, True or False, not {randomize!r}.")
-    job = _job(net, inputs, optimizer, input_grads, options)
+    job = _job(net, inputs, optimizer, input_grads, options, checks=True)
     return driver.check(
         job, steps=steps, float64=precision == "float64", randomize=randomize, seed=seed
     )
+
+
+def _require_pipeline(stages: int, settings: Settings) -> None:
+    """A network that is cut into stages must not pass with its pipeline unchecked."""
+    if stages > settings.pipeline_stages == 1 and settings.devices > 1 and settings.partitions:
+        raise ValueError(
+            f"The cells are in {stages} pipeline stages. Pass pipeline_stages={stages} to check "
+            "that pipeline, or pipeline_stages=1 to check the network without one."
+        )
 
 
 def _job(
@@ -121,6 +131,8 @@ def _job(
     optimizer: Any,
     input_grads: bool,
     options: dict[str, Any],
+    *,
+    checks: bool = False,
 ) -> Job:
     if not callable(net) or isinstance(net, type):
         raise TypeError(f"The network must be a Cell or a function of Tensors, not {net!r}.")
@@ -136,6 +148,8 @@ def _job(
         tracer = active()
         assert tracer is not None
         call = traced_call(tracer, net, args)
+        if checks and tracer.graph.stages and "pipeline_stages" not in options:
+            _require_pipeline(len(set(tracer.graph.stages.values())), tracer.settings)
         if tracer.graph.losses:  # the network takes its own gradients
             if optimizer is not None:
                 raise ValueError("This network takes its own gradients, so it takes no optimizer=.")

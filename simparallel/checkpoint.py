@@ -12,7 +12,8 @@ import numpy as np
 from simparallel.api import Simulation
 from simparallel.frontend.cell import Cell
 from simparallel.frontend.parameter import Parameter
-from simparallel.frontend.state import DRAWS, state_of
+from simparallel.frontend.primitives.random import DRAWS, new_count
+from simparallel.frontend.state import made_counts, made_places, state_of
 from simparallel.graph.dtypes import is_float
 from simparallel.host import tensor_files
 from simparallel.host.buffers import Array
@@ -31,6 +32,8 @@ def save(path: Location, *holders: Simulation | Cell) -> None:
     whole or not at all. With bus="mpi" every process calls this, and the first one writes.
     """
     entries, simulation = _state(path, holders)
+    for name, count in made_counts(*_cells(holders)).items():
+        entries.setdefault(name, _Entry(count, count.load))
     if (suffix := os.path.splitext(path)[1].lower()) in (".npz", ".npy", ".ckpt"):
         raise ValueError(f"A checkpoint is a safetensors file, which {suffix} would misname.")
     bus = simulation._driver.bus if simulation else None
@@ -58,11 +61,16 @@ def load(path: Location, *holders: Simulation | Cell, strict: bool = True) -> li
             entries = {k: x for k, x in entries.items() if k in file.names or not k.endswith(DRAWS)}
         missing = [name for name in entries if name not in file.names]
         if missing and (strict or len(missing) == len(entries)):
-            advice = " Pass strict=False to load the rest." * (len(missing) < len(entries))
+            advice = " Pass strict=False to load the rest." if len(missing) < len(entries) else ""
             raise ValueError(
                 f"{path} lacks {_some(missing)}. Its other tensors are: "
                 f"{_some(sorted(file.names - entries.keys())) or 'none'}.{advice}"
             )
+        # A cell that has not run does not know yet which random primitives its construct makes.
+        places = made_places(file.names - entries.keys(), *_cells(holders))
+        for name, (counts, key) in places.items():
+            count = counts.get(key, new_count(0))
+            entries[name] = _Entry(count, count.load)
         arrays = {
             name: _fitting(path, file, name, entry.parameter)
             for name, entry in entries.items()
@@ -74,7 +82,13 @@ def load(path: Location, *holders: Simulation | Cell, strict: bool = True) -> li
     else:
         for name in names:
             entries[name].parameter.set_data(arrays.pop(name))
+    for name, (counts, key) in places.items():
+        counts[key] = entries[name].parameter
     return names
+
+
+def _cells(holders: tuple[Any, ...]) -> list[Cell]:
+    return [holder for holder in holders if isinstance(holder, Cell)]
 
 
 def _state(path: Any, holders: tuple[Any, ...]) -> tuple[dict[str, _Entry], Simulation | None]:

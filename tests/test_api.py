@@ -191,11 +191,10 @@ def test_no_error_passes_for_another():
         ops.NoSuchOperator()
 
 
-def test_a_simulation_ignores_later_changes_to_its_inputs_and_parameters():
+def test_a_simulation_ignores_later_changes_to_its_inputs():
     w, x = sp.Parameter(np.full(2, 3.0), "w"), np.ones(2)
     simulation = sp.Simulation(lambda a: a * w, x)
     x[:] = 0
-    w.set_data(x)
     assert simulation.step().output.full().tolist() == [3, 3]
 
 

@@ -22,6 +22,11 @@ _open: ContextVar[Graph | None] = ContextVar("explicit graph", default=None)
 
 
 class _Builder(Tracer):
+    state_class = "Variable"
+
+    def returns(self, value: ir.Value) -> bool:
+        return False
+
     def decide(self, value: ir.Value, kind: type) -> Any:
         raise Unsupported("An explicit graph cannot branch on a tensor's value; use ops.Select.")
 
@@ -57,6 +62,7 @@ class Graph:
         if kind is None:
             graph = self._tracer.graph
             graph.results[:0] = [ir.Result("output", *pair) for pair in enumerate(self._outputs)]
+            self._tracer.refuse_lost_writes()
             nodes = graph.nodes
             graph.finish()
             _require_variables(nodes, graph)
@@ -90,16 +96,15 @@ def _is_update(node: ir.Node) -> bool:
 
 
 def _require_variables(nodes: list[ir.Node], graph: ir.Graph) -> None:
-    """A write to anything else would be lost, unless what is wanted is just its result."""
+    """An update of anything else would be lost, even if its result is used."""
     held = {value for versions in graph.versions.values() for value in versions}
-    used = {x for node in graph.nodes for x in node.inputs} | {x.value for x in graph.results}
     for node in nodes:
-        if node.phase != "forward" or 0 not in node.op.writes:
-            continue
-        for operand, output in node.op.writes.items():
-            stray = _is_update(node) and node.inputs[operand] not in held
-            if stray or not (node.outputs[output] in held or node.outputs[output] in used):
-                raise TypeError(f"{node} writes to its input {operand}, which must be a Variable.")
+        if node.phase == "forward" and _is_update(node):
+            for operand in node.op.writes:
+                if node.inputs[operand] not in held:
+                    raise TypeError(
+                        f"{node} writes to its input {operand}, which must be a Variable."
+                    )
 
 
 def _mark_phases(graph: ir.Graph) -> None:
@@ -157,6 +162,11 @@ class Variable(Parameter):
 
     def _load(self) -> Array:
         raise ValueError(f"The values of {self.name!r} are in a Session: see its `variables`.")
+
+    def _augmented(self, other: Any) -> Any:
+        raise TypeError(f"`+=` and its kin do not write to {self.name!r}. Use Assign.")
+
+    __iadd__ = __isub__ = __imul__ = __itruediv__ = _augmented
 
     def set_data(self, data: Any) -> Parameter:
         """Refused: a Variable gets its values from `Assign`."""

@@ -19,6 +19,7 @@ from simparallel.errors import Unsupported
 from simparallel.frontend import driver
 from simparallel.frontend.job import Job, Traced, as_input, is_data, load
 from simparallel.frontend.nn.layers import require_positive
+from simparallel.frontend.parameter import Edits
 from simparallel.graph.dtypes import checked
 from simparallel.host import collector
 from simparallel.host.buffers import Array
@@ -91,6 +92,7 @@ class Session:
         self._copied: dict[int, ir.Variable] = {}
         self._written: set[str] = set()
         self._variables: dict[str, ShardedArray] = {}
+        self._edits = Edits()
         self._lock = threading.Lock()
 
     @property
@@ -136,6 +138,7 @@ class Session:
             added = self._graphs[graph_id] = _Added(built, self._settings, self._bus)
             self._copied, self._written = copied, written
             self._declared |= specs
+            self._edits.note({k: x for k, x in parameters.items() if k not in self._parameters})
             self._parameters |= parameters
         return added.plan
 
@@ -175,7 +178,7 @@ class Session:
         inputs: Inputs = (),
         *,
         steps: int = 1,
-        randomize: bool | None = False,
+        randomize: bool | None = None,
     ) -> Report:
         """Compare runs from the variables' present values with the unsharded ones, in float64.
 
@@ -212,6 +215,7 @@ class Session:
         sources = {leaf.value: leaf.load for leaf in added.graph.leaves}
         for name, item in _named(graph_id, added.inputs, inputs).items():
             sources[added.inputs[name]] = partial(load, item)
+        self._follow_parameters()
         unassigned = []
         for name, leaf in added.graph.state.items():
             if leaf.value not in added.read:
@@ -227,6 +231,15 @@ class Session:
                 f"{more}. First run a graph that assigns them."
             )
         return sources
+
+    def _follow_parameters(self) -> None:
+        """A parameter that was given new values, such as a learning rate, starts from them."""
+        edited = self._edits.since(self._written)
+        for name, parameter in edited.items():
+            if (held := self._variables.get(name)) is not None:
+                slot = Slot(held.shape, held.dtype, held.layout)
+                self._variables[name] = _wrapped(slot, scatter(parameter.load(), slot, self._bus))
+        self._edits.note(edited)
 
     def _place(self, added: _Added, leaf: ir.Leaf, source: Callable[[], Array]) -> Shards:
         slot, bus = added.program.leaves[leaf.value], self._bus

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import functools
+from collections import Counter, deque
 from collections.abc import Iterator
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 from simparallel.errors import Unsupported
 from simparallel.frontend import context, inspection, launch
+from simparallel.frontend.holding import contained, is_contained, is_container
 from simparallel.frontend.job import map_nested
 from simparallel.frontend.lacking import marked
+from simparallel.frontend.options import require_known
 from simparallel.frontend.parameter import UNNAMED, Parameter, ParameterTuple
 from simparallel.frontend.primitive import Primitive, primitive_for
 from simparallel.frontend.tensor import Tensor
@@ -22,6 +25,17 @@ from simparallel.planner.settings import at_least
 
 C = TypeVar("C", bound="Cell")
 _PLAIN = frozenset([bool, int, float, str])
+# The flags that MindSpore 1.7 and 2 set on cells.
+_FLAGS = """
+    auto_parallel bf16 broadcast_flag core custom_vjp defer_inline dump enable_tuple_grad
+    enable_tuple_grad_first fp16 fp32 ge_sync_data has_effect is_first_iteration no_inline
+    no_recursive output_no_recompute predit sink_mode skip_auto_parallel_compile thor training
+"""
+_RECOMPUTE = (
+    "mp_comm_recompute",
+    "parallel_optimizer_comm_recompute",
+    "recompute_slice_activation",
+)
 
 
 @marked
@@ -31,6 +45,8 @@ class Cell:
     `construct` always sees global shapes. Calling a cell outside a trace runs it.
     """
 
+    # The attributes that are not searched for cells and parameters.
+    _unlisted: ClassVar[frozenset[str]] = frozenset(["_flags", "_made_draws", "_strategies"])
     _auto_prefix = True
     _auto_parallel = False
     _data_parallel = False
@@ -46,6 +62,11 @@ class Cell:
         marked(cls)
 
     def __init__(self, auto_prefix: bool = True, flags: dict[str, bool] | None = None) -> None:
+        if not (isinstance(auto_prefix, bool) and isinstance(flags, dict | None)):
+            raise TypeError(
+                f"{type(self).__name__} got {auto_prefix!r} for auto_prefix, which is a bool, and "
+                f"{flags!r} for flags, which are a dict. It takes no other arguments."
+            )
         self._auto_prefix = auto_prefix
         if flags:
             self.add_flags(**flags)
@@ -56,6 +77,10 @@ class Cell:
 
     def __setattr__(self, name: str, value: Any) -> None:
         if type(value) in _PLAIN and name != "pipeline_stage":
+            if (tracer := active()) and id(self) in tracer.paths:
+                before = vars(self).get(name, getattr(type(self), name, None))
+                if type(before) in _PLAIN:
+                    tracer.assigned.setdefault((id(self), name), (self, before))
             object.__setattr__(self, name, value)
             return
         held = vars(self).get(name)
@@ -82,7 +107,11 @@ class Cell:
             value.update_parameters_name(f"{name}.")
         elif name == "pipeline_stage" and value is not None:
             at_least("pipeline_stage", value, 0)
+        elif type(value) is Tensor:
+            value._made_in = None  # it outlives the step now
         object.__setattr__(self, name, value)
+        if self._searches(name, value) and any(contained(name, value, (Cell, Parameter))):
+            self._name_apart()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         tracer = active()
@@ -95,10 +124,13 @@ class Cell:
     def _trace(self, tracer: Tracer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         graph = tracer.graph
         if id(self) not in tracer.paths:
+            self._name_apart()
             for path, cell in self.cells_and_names():
                 tracer.paths.setdefault(id(cell), f"{graph.scope}{path}." if path else graph.scope)
-        outer, start = (graph.scope, tracer.precision), len(graph.nodes)
+                tracer.cells.append(cell)
+        outer, start = (graph.scope, tracer.precision, tracer.cell, tracer.made), len(graph.nodes)
         graph.scope, tracer.precision = tracer.paths[id(self)], self._precision
+        tracer.cell, tracer.made = self, {}
         try:
             entered, named = args, kwargs
             if self._precision is not None:
@@ -110,7 +142,7 @@ class Cell:
             if hasattr(type(self), "bprop"):
                 output = map_nested(functools.partial(_without_gradient, tracer), output)
         finally:
-            graph.scope, tracer.precision = outer
+            graph.scope, tracer.precision, tracer.cell, tracer.made = outer
         if self._data_parallel and (settings := tracer.settings).mode == "auto_parallel":
             for node in graph.nodes[start:]:
                 if node.strategy is None and node.inputs and not node.follows:
@@ -138,45 +170,81 @@ class Cell:
         self._strategies = in_strategy, out_strategy
         return self
 
+    def _searches(self, name: str, item: Any) -> bool:
+        """Whether an attribute is a container, other than a flat one of parameters."""
+        if not is_container(type(item)) or name in self._unlisted:
+            return False
+        return not (isinstance(item, ParameterTuple) or _is_parameter_list(item))
+
+    def _held(self, kind: Any) -> list[tuple[str, Any]]:
+        """This cell's own instances of a class with their paths, from containers too."""
+        found = []
+        for name, item in vars(self).items():
+            if isinstance(item, kind):
+                found.append((name, item))
+            elif is_container(type(item)) and self._searches(name, item):
+                found += contained(name, item, kind)
+        return found
+
     def name_cells(self) -> dict[str, Cell]:
-        """The cells directly inside this one, by attribute."""
-        return {name: item for name, item in vars(self).items() if isinstance(item, Cell)}
+        """The cells directly inside this one, by attribute, or as in `blocks[0]`."""
+        return dict(self._held(Cell))
 
     def cells(self) -> list[Cell]:
         """The cells directly inside this one."""
         return list(self.name_cells().values())
 
     def cells_and_names(self) -> Iterator[tuple[str, Cell]]:
-        """This cell and all inside it, each once, with their paths."""
-        pending: list[tuple[str, Cell]] = [("", self)]
+        """This cell and all inside it, each once, with their paths. Containers come last."""
+        pending: deque[tuple[str, Cell]] = deque([("", self)])
         seen = set()
         while pending:
-            path, cell = pending.pop()
+            path, cell = pending.popleft()
             if id(cell) not in seen:
                 seen.add(id(cell))
                 yield path, cell
-                for name, child in reversed(cell.name_cells().items()):
-                    pending.append((f"{path}.{name}" if path else name, child))
+                direct: list[tuple[str, Cell]] = []
+                for name, child in cell.name_cells().items():
+                    entry = f"{path}.{name}" if path else name, child
+                    (pending if is_contained(name) else direct).append(entry)
+                pending.extendleft(reversed(direct))
+
+    def _parameters(self, expand: bool) -> list[tuple[str, Parameter]]:
+        """Each parameter once, by a path through no container if it has one."""
+        found: list[tuple[str, Parameter]] = []
+        last: list[tuple[str, Parameter]] = []
+        for path, cell in self.cells_and_names() if expand else [("", self)]:
+            prefix = path and f"{path}."
+            for name, item in vars(cell).items():
+                if isinstance(item, Parameter):
+                    found.append((prefix + name, item))
+                elif not is_container(type(item)) or name in cell._unlisted:
+                    continue
+                elif isinstance(item, ParameterTuple):
+                    found += [(prefix + parameter.name, parameter) for parameter in item]
+                elif _is_parameter_list(item):
+                    found += [(f"{prefix}{name}.{i}", x) for i, x in enumerate(item)]
+                else:
+                    last += contained(prefix + name, item, Parameter)
+        once: dict[int, tuple[str, Parameter]] = {}
+        for entry in found + last:
+            once.setdefault(id(entry[1]), entry)
+        return list(once.values())
+
+    def _name_apart(self) -> None:
+        tracer = active()
+        if tracer is None or not tracer.graph.state:  # a trace knows its state by name
+            _name_clashes_by_path(self._parameters(expand=True))
 
     def parameters_and_names(
         self, name_prefix: str = "", expand: bool = True
     ) -> Iterator[tuple[str, Parameter]]:
-        """Each parameter once, with its path."""
-        seen = set()
-        for path, cell in self.cells_and_names() if expand else [("", self)]:
-            for attribute, item in vars(cell).items():
-                if isinstance(item, Parameter):
-                    found = [(attribute, item)]
-                elif isinstance(item, ParameterTuple):
-                    found = [(parameter.name, parameter) for parameter in item]
-                elif _is_parameter_list(item):
-                    found = [(f"{attribute}.{i}", parameter) for i, parameter in enumerate(item)]
-                else:
-                    continue
-                for name, parameter in found:
-                    if id(parameter) not in seen:
-                        seen.add(id(parameter))
-                        yield ".".join(filter(None, (name_prefix, path, name))), parameter
+        """Each parameter once, with its path. One in a container takes that name if it must."""
+        found = self._parameters(expand)
+        if active() is None:
+            _name_clashes_by_path(found)
+        prefix = name_prefix and f"{name_prefix}."
+        return ((prefix + path, parameter) for path, parameter in found)
 
     def get_parameters(self, expand: bool = True) -> Iterator[Parameter]:
         """Every parameter."""
@@ -196,12 +264,17 @@ class Cell:
 
     def parameters_dict(self, recurse: bool = True) -> dict[str, Parameter]:
         """The parameters by name."""
-        return {parameter.name: parameter for parameter in self.get_parameters(recurse)}
+        found: dict[str, Parameter] = {}
+        for parameter in self.get_parameters(recurse):
+            if found.setdefault(parameter.name, parameter) is not parameter:
+                raise ValueError(f"Two parameters are named {parameter.name!r}. Name them apart.")
+        return found
 
     def update_parameters_name(self, prefix: str = "", recurse: bool = True) -> None:
-        """Name each parameter by `prefix` and its path."""
-        for path, parameter in list(self.parameters_and_names(expand=recurse)):
-            parameter.name = prefix + path
+        """Name each parameter by `prefix` and its path. Those in containers keep their names."""
+        for path, parameter in self._parameters(recurse):
+            if not is_contained(path):
+                parameter.name = prefix + path
 
     @property
     def training(self) -> bool:
@@ -245,6 +318,7 @@ class Cell:
 
     def recompute(self, **options: Any) -> None:
         """Accepted without effect: recomputing activations gives the same values."""
+        require_known("recompute", options, _RECOMPUTE)
 
     def init_parameters_data(self, auto_parallel_mode: bool = False) -> None:
         """Accepted without effect: an initializer gives the same values whenever it is drawn."""
@@ -271,18 +345,27 @@ class Cell:
     def add_flags(self: C, **flags: bool) -> C:
         """`fp16` and `fp32` cast this cell's float inputs and parameters; fp32 wins.
 
-        The other flags steer MindSpore's compiler, and change no result.
+        A flag also sets the attribute of its name, if the cell has one. MindSpore's other flags
+        steer its compiler, and change no result.
         """
+        _require_flags(flags, [self])
+        self._set_flags(flags)
+        return self
+
+    def _set_flags(self, flags: dict[str, bool]) -> None:
         merged = vars(self).setdefault("_flags", {})
         merged.update(flags)
         self._precision = FLOAT32 if merged.get("fp32") else FLOAT16 if merged.get("fp16") else None
-        self._training = flags.get("training", self._training)
-        return self
+        for name, value in flags.items():
+            if hasattr(self, name):
+                setattr(self, name, value)
 
     def add_flags_recursive(self: C, **flags: bool) -> C:
         """`add_flags`, on this cell and all inside it."""
-        for _, cell in self.cells_and_names():
-            cell.add_flags(**flags)
+        cells = [cell for _, cell in self.cells_and_names()]
+        _require_flags(flags, cells)
+        for cell in cells:
+            cell._set_flags(flags)
         return self
 
     def to_float(self: C, dst_type: Any) -> C:
@@ -341,6 +424,24 @@ def _laid_out(items: tuple[Any, ...], strategy: tuple[Any, ...], name: str) -> t
         item if entry is None else primitive_for(Identity)().shard((entry,))(item)
         for item, entry in zip(items, strategy)
     )
+
+
+def _require_flags(flags: dict[str, bool], cells: list[Cell]) -> None:
+    if flags.get("bf16"):
+        raise Unsupported("The flag bf16 is not supported.")
+    foreign = [name for name in flags if not any(hasattr(cell, name) for cell in cells)]
+    hint = "For a flag of your own, first give the cell that attribute."
+    require_known("add_flags", foreign, _FLAGS.split(), hint)
+
+
+def _name_clashes_by_path(parameters: list[tuple[str, Parameter]]) -> None:
+    """Placing a container in a cell names nothing, because it may be filled afterwards."""
+    if len({parameter.name for _, parameter in parameters}) == len(parameters):
+        return
+    uses = Counter(parameter.name for _, parameter in parameters)
+    for path, parameter in parameters:
+        if uses[parameter.name] > 1 and (is_contained(path) or parameter.name == UNNAMED):
+            parameter.name = path
 
 
 def _is_data_for_parameter(value: Any) -> bool:

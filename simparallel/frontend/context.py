@@ -8,6 +8,7 @@ from functools import lru_cache
 from typing import Any
 
 from simparallel.errors import Unsupported, missing_name
+from simparallel.frontend.options import require_known
 from simparallel.planner import Settings
 from simparallel.planner.settings import MODES, one_of
 
@@ -76,6 +77,24 @@ _DEFAULTS = {
     **_FIXED,
 }
 
+# The options of `set_context` in MindSpore 1.7 and 2.
+_GENERAL = """
+    aoe_config aoe_job_type aoe_tune_mode ascend_config atomic_clean_policy auto_tune_mode
+    check_bprop compile_cache_path conv_dgrad_algo conv_fprop_algo conv_wgrad_algo debug_level
+    deterministic device_id device_target disable_format_transform enable_auto_mixed_precision
+    enable_compile_cache enable_dump enable_graph_kernel enable_parallel_split enable_profiling
+    enable_reduce_precision enable_sparse env_config_path exec_order ge_options gpu_config
+    grad_for_scalar graph_kernel_flags hccl_watchdog infer_boost inter_op_parallel_num jit_compile
+    jit_config jit_enable_inplace_ops jit_level jit_syntax_level load_compile_cache max_call_depth
+    max_device_memory memory_offload memory_optimize_level mempool_block_size mode op_debug_option
+    op_precision_mode op_timeout precision_mode precompile_only print_file_path profiling_options
+    pynative_synchronize reserve_class_name_in_scope runtime_num_threads save_compile_cache
+    save_dump_path save_graphs save_graphs_path support_binary topo_order tune_mode
+    variable_memory_max_size
+"""
+_TARGETS = ("Ascend", "GPU", "CPU", "Davinci")
+_FUSED = ("allreduce", "allgather", "reducescatter", "openstate")
+
 _general: dict[str, Any] = {"mode": GRAPH_MODE, "device_target": "Ascend", "device_id": 0}
 _parallel = dict(_DEFAULTS)
 # The options that have been set since the last reset.
@@ -91,6 +110,10 @@ _known_settings = lru_cache(maxsize=256, typed=True)(Settings)
 
 def set_context(**options: Any) -> None:
     """Record general options. Networks are always traced, so none of them changes a result."""
+    require_known("set_context", options, _GENERAL.split())
+    one_of("device_target", options.get("device_target", "Ascend"), _TARGETS)
+    if options.get("device_target") == "Davinci":
+        options["device_target"] = "Ascend"
     if options.get("mode", GRAPH_MODE) not in (GRAPH_MODE, PYNATIVE_MODE):
         raise ValueError(f"mode must be GRAPH_MODE or PYNATIVE_MODE, not {options['mode']!r}.")
     _general.update(options)
@@ -98,6 +121,7 @@ def set_context(**options: Any) -> None:
 
 def get_context(attr_key: str) -> Any:
     """A general option; None if it was never set."""
+    require_known("get_context", [attr_key], _GENERAL.split())
     return _general.get(attr_key)
 
 
@@ -119,6 +143,7 @@ def set_auto_parallel_context(**options: Any) -> None:
             "hybrid_parallel",
         ):
             raise Unsupported(f"{key}={value!r} is not supported.")
+    require_known("comm_fusion", options.get("comm_fusion", ()), _FUSED)
     merged = _parallel | options
     one_of("parallel_mode", merged["parallel_mode"], MODES)
     one_of("communi_parallel_mode", merged["communi_parallel_mode"], _GROUP_MODES)

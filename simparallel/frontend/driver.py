@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -13,6 +13,8 @@ from simparallel.bus.mpi import MpiBus
 from simparallel.checking import Checker, Report
 from simparallel.errors import Unsupported
 from simparallel.frontend.job import Job, input_name, is_data, load
+from simparallel.frontend.parameter import Edits
+from simparallel.frontend.snapshot import Snapshot
 from simparallel.frontend.tensor import Tensor
 from simparallel.frontend.tracer import Known, Seen, flips
 from simparallel.graph import Graph
@@ -79,9 +81,13 @@ def _named(variables: Mapping[str, Any]) -> Iterator[None]:
 class _Trace:
     """One trace of a job, planned and ready to step."""
 
-    def __init__(self, job: Job, bus: Bus, known: Known, earlier: Mapping[str, Any]) -> None:
+    def __init__(
+        self, job: Job, bus: Bus, known: Known, earlier: Mapping[str, Any], *, lasting: bool
+    ) -> None:
         with collector.paused():
-            self.job, self.traced = job, job.trace(known=known, earlier=earlier)
+            self.job = job
+            self.traced = job.trace(known=known, earlier=earlier, return_inputs=not lasting)
+            self._snapshot = Snapshot(self.traced.sources if lasting else ())
             self.graph = self.traced.graph
             self.stepper = Stepper(Plan(self.graph, job.settings), bus)
         # Hand-written collectives met while this was traced, so it holds that one step's data.
@@ -92,7 +98,7 @@ class _Trace:
         """Whether a step on these inputs needs no new trace."""
         if self._single and (self.used or any(a is not b for a, b in zip(inputs, self.job.inputs))):
             return False
-        return same_form(inputs, self.job.inputs)
+        return same_form(inputs, self.job.inputs) and self._snapshot.holds()
 
     def attempt(self, known: Known) -> Outcome:
         self.used = True
@@ -110,14 +116,31 @@ class _Trace:
 
 
 class Driver:
-    """Holds a job's state as shards. The Parameters themselves change only in `write_back`."""
+    """Holds a job's state as shards. The Parameters themselves change only in `write_back`.
 
-    def __init__(self, job: Job) -> None:
-        self.bus = open_bus(job)
-        self._trace = _Trace(job, self.bus, {}, {})
+    A `lasting` one takes many steps, and follows what is done to the network between them.
+    """
+
+    def __init__(self, job: Job, *, lasting: bool = False) -> None:
+        self.bus, self._lasting = open_bus(job), lasting
+        self._trace = _Trace(job, self.bus, {}, {}, lasting=lasting)
         # State that only earlier traces used, and every parameter that any of them wrote.
         self._dormant: dict[tuple[str, str], Array] = {}
         self._written: dict[str, Any] = {}
+        self._new_inputs: dict[int, ShardedArray] = {}
+        self._edits = Edits()
+        self._note_parameters()
+
+    def _note_parameters(self) -> None:
+        if self._lasting:
+            self._edits.note(self._variables())
+            self._writes = {x.key for x in self._trace.graph.results if x.role == "state"}
+            self._writes.update(self._written)
+
+    def _follow_parameters(self) -> None:
+        if self._lasting and (edited := self._edits.since(self._writes)):
+            self.assign({name: parameter.load() for name, parameter in edited.items()})
+            self._edits.note(edited)
 
     @property
     def plan(self) -> Plan:
@@ -128,12 +151,13 @@ class Driver:
         return self._trace.job.inputs
 
     def place(self) -> None:
-        """Copy the inputs and parameters now, so that later changes to them have no effect."""
+        """Copy the inputs and parameters now. Later changes to the inputs have no effect."""
         self._trace.stepper.place()
 
     def step(self, inputs: Sequence[Any] = ()) -> Run:
         """One step, on new inputs or on the last ones. If it fails, nothing has changed."""
-        trace = self._trace
+        self._follow_parameters()
+        trace = before = self._trace
         job = dataclasses.replace(trace.job, inputs=tuple(inputs)) if inputs else trace.job
         fresh = {("input", input_name(i)): load(x) for i, x in enumerate(inputs) if is_data(x)}
         outcome = trace.attempt(fresh) if trace.serves(job.inputs) else None
@@ -146,11 +170,15 @@ class Driver:
             earlier = {name: x for name, x in variables.items() if ("state", name) in known}
             while outcome is None or guards:
                 with _named(variables):
-                    trace = _Trace(job, self.bus, known | guards, earlier)
+                    trace = _Trace(job, self.bus, known | guards, earlier, lasting=self._lasting)
+                _require_same_parameters(earlier, trace)
                 outcome = trace.attempt(known)
                 guards = trace.flipped(outcome, failed)
         trace.stepper.commit(outcome)
         trace.job, self._trace, self._dormant = job, trace, dormant
+        _set_attributes(trace.traced.assigned)
+        if trace is not before:
+            self._note_parameters()
         return self._run(outcome)
 
     def _run(self, outcome: Outcome) -> Run:
@@ -162,9 +190,11 @@ class Driver:
             self._written[name] = trace.graph.state[name].variable
         for (_, text), array in roles.get("print", {}).items():
             print(array.full() if text is None else text)
+        outputs = list(roles.get("output", {}).values())
+        self._new_inputs = dict(zip(reversed(trace.traced.written), reversed(outputs)))
         by_position = roles.get("input_grad", {})
         return Run(
-            output=trace.traced.rebuild(list(roles.get("output", {}).values())),
+            output=trace.traced.rebuild(outputs),
             grads=roles.get("grad", {}),
             params=trace.held("state"),
             input_grads=tuple(map(by_position.get, range(len(self.inputs) if by_position else 0))),
@@ -174,6 +204,7 @@ class Driver:
 
     def state(self) -> dict[str, tuple[Any, Callable[[], Array]]]:
         """Each variable, with a function that fetches its committed value."""
+        self._follow_parameters()
         held = self._trace.held("state")
         return {
             name: (
@@ -198,11 +229,24 @@ class Driver:
         self._dormant = self._dormant | {("state", name): arrays[name] for name in unused}
 
     def write_back(self) -> None:
-        """Give the Parameters the values that the committed steps left."""
+        """Give the Parameters, and inputs that were written, the values that the steps left."""
         state = self.state()
         values = [(parameter, state[name][1]()) for name, parameter in self._written.items()]
         for parameter, array in values:
-            parameter.set_data(array)
+            parameter._advance(array)
+        for index, written in self._new_inputs.items():
+            if isinstance(given := self.inputs[index], Tensor):
+                given._take(Tensor(written.full()))
+
+
+def _require_same_parameters(earlier: Mapping[str, Any], trace: _Trace) -> None:
+    """State goes on by name, which is right only for a parameter that each trace makes anew."""
+    for name, leaf in trace.graph.state.items():
+        new: Any = leaf.variable
+        if earlier.get(name, new) is not new and new._made_in is None:
+            raise Unsupported(
+                f"The parameter {name!r} was replaced by another during a run. Use set_data."
+            )
 
 
 def same_form(new: Sequence[Any], old: Sequence[Any]) -> bool:
@@ -229,29 +273,47 @@ def check(
 ) -> Report:
     """Run a job's steps sharded and unsharded, with random upstream gradients, and compare."""
     bus = open_bus(job)
+    # What the latest trace's step does to its cells' numbers, and what they were before the check.
+    assigned: Sequence[tuple[Any, str, Any]] = ()
+    original: dict[tuple[int, str], tuple[Any, str, Any]] = {}
 
     def prepare(known: Known, earlier: Mapping[str, Any]) -> Checker:
-        graph = job.trace(upstream=True, known=known, earlier=earlier, private=True).graph
-        checker = Checker(Plan(graph, job.settings), bus, float64=float64, seed=seed)
+        nonlocal assigned
+        traced = job.trace(upstream=True, known=known, earlier=earlier, private=True)
+        checker = Checker(Plan(traced.graph, job.settings), bus, float64=float64, seed=seed)
         checker.load(randomize, positive)
+        assigned = traced.assigned
         return checker
 
-    def step(checker: Checker) -> Checker:
+    def step(checker: Checker | None) -> Checker:
         failed: list[int] = []
+        stale = bool(assigned)
+        for cell, name, _ in assigned:
+            original.setdefault((id(cell), name), (cell, name, vars(cell)[name]))
+        _set_attributes(assigned)
+        checker = checker or prepare({}, {})
         outcome = checker.attempt()
-        while guards := _flipped(checker.graph, outcome, failed):
+        while (guards := {} if stale else _flipped(checker.graph, outcome, failed)) or stale:
             known = checker.verified()
             earlier = {name: leaf.variable for name, leaf in checker.graph.state.items()}
             before, checker = checker, prepare(known | guards, earlier)
             checker.resume(before, known)
-            outcome = checker.attempt()
+            outcome, stale = checker.attempt(), False
         checker.commit(outcome)
         return checker
 
     checker = None
-    for _ in range(steps - 1):
+    try:
+        for _ in range(steps - 1):
+            with collector.paused(), single_threaded_blas:
+                checker = step(checker)
         with collector.paused(), single_threaded_blas:
-            checker = step(checker or prepare({}, {}))
-    with collector.paused(), single_threaded_blas:
-        # A single step's checker is gone when the collector resumes, so there is little to scan.
-        return step(checker or prepare({}, {})).report()
+            # A single step's checker is gone when the collector resumes, so little is scanned.
+            return step(checker).report()
+    finally:
+        _set_attributes(original.values())
+
+
+def _set_attributes(assigned: Iterable[tuple[Any, str, Any]]) -> None:
+    for cell, name, value in assigned:
+        vars(cell)[name] = value

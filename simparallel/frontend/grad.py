@@ -16,6 +16,7 @@ from simparallel.frontend.parameter import Parameter
 from simparallel.frontend.tensor import Tensor
 from simparallel.frontend.tracer import Call, Tracer, active
 from simparallel.frontend.values import tracing
+from simparallel.frontend.writes import mark_views
 from simparallel.graph import Graph, Result, Value
 from simparallel.graph.dtypes import is_float
 from simparallel.operators.shape import Cast, Identity, Reshape, filled
@@ -100,7 +101,8 @@ def traced_call(
     # A parameter's copy belongs to the call, because the parameter's own gradient passes through.
     start = len(graph.nodes) + sum(not isinstance(args[i], Parameter) for i in shared)
     for i in sorted(shared, key=lambda i: isinstance(args[i], Parameter)):
-        args[i] = Tensor._traced(Identity()(values[i]), tracer)
+        original, args[i] = args[i], Tensor._traced(Identity()(values[i]), tracer)
+        mark_views(original, args[i])
     output = fn(*args)
     tracer.calls.pop(id(fn), None)
     return Call(tuple(args), output, start, len(graph.nodes), graph.writes)
@@ -140,7 +142,7 @@ def differentiate(
     if len(given) != len(outputs):
         raise ValueError(f"sens has {len(given)} tensors, but the network returns {len(outputs)}.")
     seeds = [(x, _seed(tracer, x, s)) for x, s in zip(outputs, given) if is_float(x.dtype)]
-    inputs = [call.args[position]._lift(tracer, True) for position in positions]
+    inputs = [call.args[position]._before(tracer, nodes) for position in positions]
     held = [graph.state_of(weight) for weight in weights]
     sources = [[value] for value in inputs] + [graph.versions[weight.name] for weight in weights]
     found = autodiff.gradients(graph, nodes, seeds, sources)

@@ -23,6 +23,12 @@ class Traced(NamedTuple):
 
     graph: Graph
     structure: Any
+    # The cells and constants that the trace read.
+    sources: Sequence[Any] = ()
+    # (cell, attribute, value) for each number or string that a step changes in Python.
+    assigned: Sequence[tuple[Any, str, Any]] = ()
+    # The positions of the inputs whose new values are the graph's last outputs.
+    written: Sequence[int] = ()
 
     def rebuild(self, outputs: Sequence[Any]) -> Any:
         return map_nested(
@@ -51,6 +57,7 @@ class Job:
         known: Known | None = None,
         earlier: Mapping[str, Variable] | None = None,
         private: bool = False,
+        return_inputs: bool = False,
     ) -> Traced:
         """`private` promises that whoever holds a node of the graph holds the graph too."""
         with Tracer(self.settings, self.training, upstream, known or {}, earlier or {}) as tracer:
@@ -66,11 +73,26 @@ class Job:
                 outputs.append(item._lift(tracer))
                 return _Output(len(outputs) - 1)
 
-            structure = map_nested(leave, self.function(*args))
-            tracer.finish(outputs)
+            try:
+                structure = map_nested(leave, self.function(*args))
+            finally:
+                assigned = _take_back(tracer)
+            written = [i for i, x in enumerate(args) if return_inputs and is_data(x) and x._earlier]
+            tracer.finish(outputs, [args[index]._lift(tracer) for index in written])
         if private:
             graph.free_promptly()
-        return Traced(graph, structure)
+        return Traced(graph, structure, tracer.sources(), assigned, written)
+
+
+def _take_back(tracer: Tracer) -> list[tuple[Any, str, Any]]:
+    """Undo what `construct` did to its cells' numbers: it counts once a step, not once a trace."""
+    assigned = []
+    for (_, name), (cell, before) in tracer.assigned.items():
+        after = vars(cell).get(name, before)
+        if type(after) is not type(before) or after != before:
+            assigned.append((cell, name, after))
+        vars(cell)[name] = before
+    return assigned
 
 
 def is_data(item: Any) -> bool:

@@ -246,7 +246,7 @@ class _Loop:
         if not self.announced and not launch.announce(job):
             launch.plan_only(job)
             return False
-        self.announced, self.driver = True, self.driver or Driver(job)
+        self.announced, self.driver = True, self.driver or Driver(job, lasting=True)
         run = self.driver.step(job.inputs)
         launch.keep_plan(job, run.plan)
         if self.callbacks or after_step:

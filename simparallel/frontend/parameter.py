@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Container, Iterable, Mapping
 from typing import Any
 
 from simparallel.errors import Unsupported
@@ -18,11 +18,26 @@ from simparallel.operators.state import Assign
 UNNAMED = "Parameter"
 
 
+def _augmented(operator: Callable[..., Any], symbol: str) -> Callable[..., Any]:
+    """As in MindSpore, `p -= x` only gives the name `p` to a new tensor."""
+
+    def method(parameter: Parameter, other: Any) -> Any:
+        result = operator(parameter, other)
+        if (tracer := active()) and isinstance(result, Tensor):
+            refusal = f"`{symbol}` on a variable does not write to {parameter.name!r}. Use Assign."
+            tracer.require_use([result._lift(tracer)], refusal)
+        return result
+
+    return method
+
+
 class Parameter(Tensor):
     """State of a network or an optimizer. Placing its cell in another prefixes its name."""
 
     # The parameter whose layout this one takes, if this is optimizer state.
     follows: Parameter | None = None
+    # How often its values were set, and how often a network's run has written them.
+    _edits = _steps = 0
 
     def __init__(
         self,
@@ -34,16 +49,21 @@ class Parameter(Tensor):
     ) -> None:
         if layerwise_parallel:
             raise Unsupported("layerwise_parallel=True is not supported.")
+        if tracer := active():
+            self._made_in = tracer.mark
         self.name = name or UNNAMED
         self.requires_grad = requires_grad
         self.parallel_optimizer = parallel_optimizer
         self._take(default_input if isinstance(default_input, Tensor) else Tensor(default_input))
 
     def _take(self, data: Tensor) -> None:
-        if data._value is not None:
-            raise Unsupported("A Parameter cannot take its data from a traced tensor; use Assign.")
-        self._array, self._draw, self._random = data._array, data._draw, data._random
-        self._shape, self._dtype = data._shape, data._dtype
+        super()._take(data)
+        self._edits += 1
+
+    def _advance(self, array: Array) -> None:
+        """Take the values that a network's step has left."""
+        super()._take(Tensor(array, self.dtype))
+        self._steps += 1
 
     def load(self) -> Array:
         """The current values, read-only."""
@@ -100,11 +120,35 @@ class Parameter(Tensor):
         cast: Value = Cast(tracer.precision)(value)
         return cast
 
+    __iadd__, __isub__ = _augmented(Tensor.__add__, "+="), _augmented(Tensor.__sub__, "-=")
+    __imul__, __itruediv__ = _augmented(Tensor.__mul__, "*="), _augmented(Tensor.__truediv__, "/=")
+
     def __repr__(self) -> str:
         return (
             f"Parameter(name={self.name}, shape={self.shape}, dtype={self.dtype}, "
             f"requires_grad={self.requires_grad})"
         )
+
+
+class Edits:
+    """Tells a run that holds its own copy of the state which parameters have new values."""
+
+    def __init__(self) -> None:
+        self._seen: dict[str, tuple[Parameter, int, int]] = {}
+
+    def since(self, written: Container[str]) -> dict[str, Parameter]:
+        """Those that changed since `note`.
+
+        Where the run has `written` a parameter itself, another run's steps do not count.
+        """
+        return {
+            name: parameter
+            for name, (parameter, edits, steps) in self._seen.items()
+            if parameter._edits != edits or (parameter._steps != steps and name not in written)
+        }
+
+    def note(self, parameters: Mapping[str, Any]) -> None:
+        self._seen |= {name: (x, x._edits, x._steps) for name, x in parameters.items()}
 
 
 class ParameterTuple(tuple[Parameter, ...]):

@@ -5,14 +5,14 @@ from __future__ import annotations
 import dataclasses
 import inspect
 from collections.abc import Collection, Mapping
-from functools import cache
+from functools import cache, partial
 from types import MappingProxyType
 from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 
 from simparallel.errors import Unsupported, missing_name
-from simparallel.frontend import launch
+from simparallel.frontend import launch, writes
 from simparallel.frontend.parameter import Parameter
 from simparallel.frontend.tensor import Tensor
 from simparallel.frontend.tracer import Tracer, active
@@ -22,6 +22,7 @@ from simparallel.operators import Operator
 from simparallel.operators.pointwise import promoted
 from simparallel.operators.shape import Fill
 from simparallel.planner import given_layouts
+from simparallel.planner.settings import one_of
 
 P = TypeVar("P", bound="Primitive")
 
@@ -88,6 +89,8 @@ class Primitive:
             self._op = dataclasses.replace(op, **{name: value})
         elif name not in (*_WITHOUT_EFFECT, *getattr(op, "attributes", ())):
             raise Unsupported(f"{self.name}'s attribute {name!r} is not supported.")
+        elif name == "primitive_target":
+            one_of(name, value, ("Ascend", "GPU", "CPU"))
         self.attrs[name] = value
         return self
 
@@ -109,15 +112,36 @@ class Primitive:
         raise AttributeError(name) if name.startswith("_") else missing_name(self.name, name)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        tracer, writes = active(), getattr(vars(self).get("_op"), "writes", ())
-        if writes:
-            args = self._with_targets(writes, args)
+        tracer, op = active(), vars(self).get("_op")
+        if op is not None and op.writes and (written := self._targets()):
+            return self._write(tracer, written, args, kwargs)
         if tracer is None:
             found = launch.run_alone(self, *args, **kwargs)
         else:
             found = self._trace(tracer, *args, **kwargs)
-        if 0 in writes and args and isinstance(args[0], Parameter):
+        if args and type(op).__name__ in writes.VIEWS:
+            writes.mark_views(args[0], found)
+        return found
+
+    def _targets(self) -> Collection[int]:
+        """The arguments that a call changes."""
+        return writes.targets(self._op)
+
+    def _write(
+        self, tracer: Tracer | None, written: Collection[int], given: tuple[Any, ...], kwargs: Any
+    ) -> Any:
+        args = self._with_targets(written, given)
+        if tracer is None:
+            run = partial(launch.run_alone, self, **kwargs)
+            found = writes.write_eagerly(self.name, written, args, run)
+        else:
+            found = self._trace(tracer, *args, **kwargs)
+        if 0 in written and isinstance(args[0], Tensor):
             found._written_to = args[0]
+            if given[0] is not args[0] and tracer is None:
+                given[0]._take(found)
+            elif given[0] is not args[0] and tracer and given[0]._belongs_to(tracer):
+                given[0]._become(found._value, tracer)
         return found
 
     def _trace(self, tracer: Tracer, *args: Any, **kwargs: Any) -> Any:
@@ -162,19 +186,22 @@ class Primitive:
         for operand, output in op.writes.items():
             if isinstance(args[operand], Parameter):
                 graph.write(args[operand], outputs[output])
+            elif operand in writes.targets(op):
+                writes.write_traced(tracer, operand, args[operand], outputs[output])
         if len(visible := outputs[: op.visible]) == 1:
             return Tensor._traced(visible[0], tracer)
         return tuple([Tensor._traced(value, tracer) for value in visible])
 
-    def _with_targets(self, writes: Collection[int], args: tuple[Any, ...]) -> tuple[Any, ...]:
-        """Where the operator writes, the result of an earlier write stands for its parameter."""
+    def _with_targets(self, written: Collection[int], args: tuple[Any, ...]) -> tuple[Any, ...]:
+        """Where the operator writes, the result of an earlier write stands for its target."""
         items = list(args)
         for index, item in enumerate(args):
-            if index in writes and isinstance(item, Tensor) and item._written_to is not None:
+            if index in written and isinstance(item, Tensor) and item._written_to is not None:
                 items[index] = item._written_to
-        first, *others = [x for index, x in enumerate(items) if index in writes] or [None]
-        if 0 in writes and isinstance(first, Parameter) and any(x is first for x in others):
-            raise ValueError(f"{self.name} would write {first.name!r} twice, as two inputs.")
+        first, *others = [x for index, x in enumerate(items) if index in written] or [None]
+        if isinstance(first, Tensor) and any(x is first for x in others):
+            what = repr(first.name) if isinstance(first, Parameter) else "one tensor"
+            raise ValueError(f"{self.name} would write {what} twice, as two inputs.")
         return tuple(items)
 
     def _operand(self, tracer: Tracer, op: Operator, index: int, item: Any) -> Any:

@@ -2,37 +2,63 @@
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Iterator
+import re
+from collections.abc import Iterable, Iterator
 
 from simparallel.frontend.cell import Cell
+from simparallel.frontend.holding import is_contained
 from simparallel.frontend.parameter import Parameter
-from simparallel.frontend.primitives.random import _Random
+from simparallel.frontend.primitives.random import DRAWS, _Random, free_name, made_draws
 
-DRAWS = ".draws"
+_MADE = re.compile(r"(.*\.)?((?:Dropout(?:GenMask)?|UniformReal|UniformCandidateSampler)(?:#\d+)?)")
+_CONTAINER = re.compile(r"\w+(\[.*?\])+\.")
 
 
 def state_of(*holders: Cell) -> list[Parameter]:
     """Each piece of state once. This names the counts, as parameters are named: by their paths."""
     found = {id(p): p for holder in holders for p in holder.get_parameters()}
-    taken = {parameter.name for parameter in found.values()}
-    for path, draws in itertools.chain.from_iterable(map(_counts, holders)):
-        if id(draws) not in found:
-            names = (f"{path}{f'#{n}' if n > 1 else ''}{DRAWS}" for n in itertools.count(1))
-            draws.name = next(name for name in names if name not in taken)
-            taken.add(draws.name)
-            found[id(draws)] = draws
+    taken, numbers = {parameter.name for parameter in found.values()}, dict[str, int]()
+    for holder in holders:
+        for path, draws in _counts(holder):
+            if id(draws) not in found:
+                draws.name = free_name(path, taken, numbers)
+                taken.add(draws.name)
+                found[id(draws)] = draws
     return list(found.values())
 
 
 def _counts(root: Cell) -> Iterator[tuple[str, Parameter]]:
-    """Wrappers add nothing to a path, so a run can resume inside other wrappers."""
-    outermost: list[str] = []  # the paths of the cells that prefix names, within no other that does
+    """Wrappers and containers add nothing to a path, so a run can resume inside others."""
+    outermost: set[str] = set()  # the paths of the cells that prefix names, within no other such
     for path, cell in root.cells_and_names():
         path = path and f"{path}."
-        within = next((outer for outer in outermost if path.startswith(outer)), None)
-        if within is None and cell._auto_prefix:
-            outermost.append(path)
-        for name, item in vars(cell).items():
-            if isinstance(item, _Random):
-                yield path.removeprefix(path if within is None else within) + name, item._draws
+        starts = [path[: dot.end()] for dot in re.finditer(r"^|\.", path)]
+        within = next((start for start in starts if start in outermost), path)
+        if within == path and cell._auto_prefix:
+            outermost.add(path)
+        prefix = _CONTAINER.sub("", path.removeprefix(within))
+        for name, item in cell._held(_Random):
+            yield prefix + (item.name if is_contained(name) else name), item._draws
+
+
+def made_counts(*holders: Cell) -> dict[str, Parameter]:
+    """By name, the counts of the random primitives that were made in a `construct`."""
+    return {
+        f"{path and f'{path}.'}{key}{DRAWS}": draws
+        for holder in holders
+        for path, cell in holder.cells_and_names()
+        for key, draws in vars(cell).get("_made_draws", {}).items()
+    }
+
+
+def made_places(
+    names: Iterable[str], *holders: Cell
+) -> dict[str, tuple[dict[str, Parameter], str]]:
+    """For each name that `made_counts` could give, the dict and the key of that count."""
+    cells = {path: cell for holder in holders[::-1] for path, cell in holder.cells_and_names()}
+    places = {}
+    for name in names:
+        match = name.endswith(DRAWS) and _MADE.fullmatch(name.removesuffix(DRAWS))
+        if match and (path := (match[1] or ".")[:-1]) in cells:
+            places[name] = made_draws(cells[path]), match[2]
+    return places

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from typing import Any
 
 import numpy as np
 
 from simparallel.errors import Unsupported, missing_name
 from simparallel.frontend.tracer import Tracer, active
-from simparallel.graph import Value
+from simparallel.graph import Node, Value
 from simparallel.graph.dtypes import BOOL, FLOAT32, FLOAT64, INT32, DType, checked, is_float
 from simparallel.host.buffers import Array, frozen
 from simparallel.operators.base import dimension, int_tuple
@@ -62,7 +62,7 @@ def _primitive(name: str, *attributes: Any) -> Any:
 
 
 class Tensor:
-    """An immutable tensor of global shape.
+    """A tensor of global shape. Only an operator that writes, such as Assign, changes it.
 
     `Tensor(data, dtype)` copies its data; Python floats become float32. `Tensor(shape=, dtype=,
     init=)` allocates nothing until it is run.
@@ -73,7 +73,13 @@ class Tensor:
     _draw: Callable[[], Array] | None = None
     _value: Value | None = None
     _tracer: Tracer | None = None
-    # The parameter that an operator such as Assign wrote this result to.
+    # The mark of the trace during which it was made from data.
+    _made_in: object = None
+    # Whether it is a slice of a tensor or a view of a parameter, which a write would not reach.
+    _is_part = False
+    # The values that it had in this trace before it was written.
+    _earlier: tuple[Value, ...] = ()
+    # The tensor that an operator such as Assign wrote this result to.
     _written_to: Tensor | None = None
     _random = False
 
@@ -82,6 +88,8 @@ class Tensor:
     ) -> None:
         if (input_data is None) == (shape is None):
             raise TypeError("A Tensor needs either input_data, or shape and dtype.")
+        if tracer := active():
+            self._made_in = tracer.mark
         if input_data is None:
             self._shape, self._dtype = int_tuple(shape, "shape"), checked(dtype or FLOAT32)
             if init is not None:
@@ -104,23 +112,49 @@ class Tensor:
         tensor._shape, tensor._dtype = value.shape, value.dtype
         return tensor
 
+    def _take(self, data: Tensor) -> None:
+        if data._value is not None:
+            raise Unsupported("A Parameter cannot take its data from a traced tensor; use Assign.")
+        self._array, self._draw, self._random = data._array, data._draw, data._random
+        self._shape, self._dtype = data._shape, data._dtype
+
+    def _belongs_to(self, tracer: Tracer) -> bool:
+        """Whether each step has this tensor anew."""
+        return self._tracer is tracer or self._made_in is tracer.mark
+
+    def _become(self, value: Value, tracer: Tracer) -> None:
+        self._earlier += (self._lift(tracer),)
+        self._value, self._tracer = value, tracer
+
+    def _before(self, tracer: Tracer, nodes: Container[Node | None]) -> Value:
+        """Its value before any of these nodes wrote to it."""
+        value = self._lift(tracer, True)
+        for earlier in reversed(self._earlier):
+            if value.node in nodes:
+                value = earlier
+        return value
+
     def _load(self) -> Array:
         """The data, which must not be written to."""
         if self._array is not None:
             return self._array
         if self._draw is not None:
             return self._draw()
-        if self._value is not None:
-            raise Unsupported(
-                "A tensor's values cannot be read while its network is traced. Return it instead."
-            )
+        self._require_data()
         raise ValueError(
             f"This tensor has a shape, {self._shape}, but no data: it can only be planned."
         )
 
     def _read(self) -> Array:
         """The data, for Python code to use."""
+        self._require_data()
         return self._load()
+
+    def _require_data(self) -> None:
+        if self._value is not None:
+            raise Unsupported(
+                "A tensor's values cannot be read while its network is traced. Return it instead."
+            )
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -201,7 +235,10 @@ class Tensor:
     def __getitem__(self, key: Any) -> Any:
         from simparallel.frontend.subscript import subscript  # which needs this module first
 
-        return subscript(self, key)
+        part = subscript(self, key)
+        if part is not self:
+            part._is_part = True
+        return part
 
     def __setitem__(self, key: Any, value: Any) -> None:
         raise Unsupported(
@@ -238,7 +275,7 @@ class Tensor:
         return _product(other, self)
 
     def astype(self, dtype: Any, copy: bool = True) -> Any:
-        """This tensor in another dtype. Tensors are immutable, so `copy` makes no difference."""
+        """This tensor in another dtype. It is a new tensor, whatever `copy` is."""
         return _primitive("Cast")(self, dtype)
 
     def reshape(self, *shape: Any) -> Any:

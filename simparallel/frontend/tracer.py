@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
@@ -60,6 +60,9 @@ class Tracer:
     `earlier` has, by name, the variables whose values the run holds and their Parameters do not.
     """
 
+    # What messages call the tensors that keep a write.
+    state_class = "Parameter"
+
     def __init__(
         self,
         settings: Settings,
@@ -80,6 +83,17 @@ class Tracer:
         # By id of the cell: its path, and its latest call, which a gradient may reuse.
         self.paths: dict[int, str] = {}
         self.calls: dict[int, tuple[Any, Call]] = {}
+        # The cells with those paths, and the innermost call's cell with its random primitives.
+        self.cells: list[Any] = []
+        self.cell: Any = None
+        self.made: dict[str, int] = {}
+        # By path: how many counts of random draws have been named after it.
+        self.numbers: dict[str, int] = {}
+        # By (id of the cell, attribute): the cell, and the number or string that it had before.
+        self.assigned: dict[tuple[int, str], tuple[Any, Any]] = {}
+        # Tensors that are made during this trace carry it, and do not keep the trace alive.
+        self.mark = object()
+        self._needed: list[tuple[Sequence[Value], str]] = []
         self._guards = 0
         # Guards on parameters that the step had not used yet, by their place among the results.
         self._early: dict[int, Variable] = {}
@@ -130,6 +144,29 @@ class Tracer:
         first, *later = self.graph.versions[variable.name]
         return bool(later) or any(first in node.inputs for node in self.graph.nodes)
 
+    def sources(self) -> list[Any]:
+        """The cells and the constant tensors that this trace has read."""
+        return self.cells + [source for source, _ in self._constants.values()]
+
+    def returns(self, value: Value) -> bool:
+        """Whether a value is an input that the caller gets back once it is written."""
+        leaves = self.graph.leaves
+        return value.node is None and any(x.value is value and x.kind == "input" for x in leaves)
+
+    def require_use(self, values: Sequence[Value], refusal: str) -> None:
+        """Refuse this trace at its end if nothing has used any of these values."""
+        self._needed.append((values, refusal))
+
+    def refuse_lost_writes(self) -> None:
+        if not self._needed:
+            return
+        graph = self.graph
+        used = {value for node in graph.nodes for value in node.inputs}
+        used.update(graph.losses, [x.value for x in graph.results], *graph.versions.values())
+        for values, refusal in self._needed:
+            if used.isdisjoint(values):
+                raise TypeError(refusal)
+
     def has_constant(self, source: Any) -> bool:
         return id(source) in self._constants
 
@@ -152,11 +189,15 @@ class Tracer:
             if self.uses(variable):
                 graph.results[index].value = graph.state_of(variable)
 
-    def finish(self, outputs: list[Value]) -> None:
+    def finish(self, outputs: list[Value], inputs: Sequence[Value] = ()) -> None:
+        """The new values of written `inputs` become further outputs."""
         graph = self.graph
         self.link_guards()
         like = {result.value: result.like for result in graph.results}
         graph.results[:0] = [Result("output", i, x, like.get(x)) for i, x in enumerate(outputs)]
+        self.refuse_lost_writes()
+        count = len(outputs)
+        graph.results[count:count] = [Result("output", *pair) for pair in enumerate(inputs, count)]
         graph.finish()
 
     def _evaluate(self, value: Value) -> Array:

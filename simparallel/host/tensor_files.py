@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import io
 import json
+import lzma
 import os
 import zipfile
 import zlib
@@ -18,6 +20,16 @@ from simparallel.host.files import replacing
 
 FORMAT, VERSION = "simparallel.checkpoint", 1
 Location = str | os.PathLike[str]
+# What zipfile raises for damage. A flipped flag can claim encryption or another compression.
+_ZIP_ERRORS = (
+    zipfile.BadZipFile,
+    zlib.error,
+    lzma.LZMAError,
+    EOFError,
+    OSError,
+    RuntimeError,
+    ValueError,
+)
 
 
 class TensorFile(NamedTuple):
@@ -55,17 +67,17 @@ def opened(path: Location) -> Iterator[TensorFile]:
     with open(path, "rb") as file:
         start = file.read(9)
     if start.startswith(b"PK") and not start.endswith(b"{"):
-        with (
-            _explained(path, zipfile.BadZipFile, zlib.error, EOFError),
-            open(path, "rb") as file,
-            np.load(file, allow_pickle=False) as archive,
-        ):
-            yield TensorFile(frozenset(archive.files), _npz_reader(path, archive), False)
+        with _explained(path, *_ZIP_ERRORS):
+            archive = zipfile.ZipFile(path)
+        with archive:
+            yield _npz(path, archive)
         return
     with suppress(ImportError):
         import ml_dtypes  # noqa: F401  (it teaches NumPy the name "bfloat16")
     with _explained(path, SafetensorError), safe_open(path, "np") as tensors:
         checksums = _checksums(path, tensors.metadata() or {})
+        if checksums is not None and checksums.keys() != set(tensors.keys()):
+            raise ValueError(f"{path} is damaged: its tensors are not those that it lists.")
 
         def read(name: str) -> Array:
             try:
@@ -81,12 +93,22 @@ def opened(path: Location) -> Iterator[TensorFile]:
         yield TensorFile(frozenset(tensors.keys()), read, checksums is not None)
 
 
-def _npz_reader(path: Location, archive: Mapping[str, Array]) -> Callable[[str], Array]:
-    def read(name: str) -> Array:
-        with _explained(path, ValueError):
-            return np.asarray(archive[name])
+def _npz(path: Location, archive: zipfile.ZipFile) -> TensorFile:
+    members = {member.filename.removesuffix(".npy"): member for member in archive.infolist()}
+    with _explained(path, *_ZIP_ERRORS):
+        # The directory has no checksum, and damage to it can rename a member or hide the next.
+        for member in archive.infolist():
+            archive.open(member).close()  # which compares the name with the member's own header
+            if b"PK\x01\x02" in member.comment + member.extra:
+                raise ValueError(f"the entry of {member.filename!r} runs into the next")
 
-    return read
+    def read(name: str) -> Array:
+        # zipfile verifies a member at its end, which NumPy does not reach if the header is wrong.
+        with _explained(path, *_ZIP_ERRORS):
+            content = io.BytesIO(archive.read(members[name]))
+            return np.asarray(np.lib.format.read_array(content, allow_pickle=False))
+
+    return TensorFile(frozenset(members), read, versioned=False)
 
 
 def _checksums(path: Location, metadata: Mapping[str, str]) -> dict[str, int] | None:

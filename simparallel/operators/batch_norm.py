@@ -27,7 +27,7 @@ from simparallel.operators.base import (
 )
 from simparallel.operators.channel import along_channels, other_than_channels, per_channel
 from simparallel.operators.reduce import ReduceMean
-from simparallel.operators.shape import Cast
+from simparallel.operators.shape import Cast, filled
 
 
 def _channel_rule(form: str, x: Value, kind: str = "") -> Rule:
@@ -176,7 +176,7 @@ class BatchNormGrad(Operator):
         sums = AffineGrad(self.epsilon)(dy, x, mean, variance)
         if self.is_training:
             return (NormalizeGrad(self.epsilon)(dy, x, gamma, mean, variance, *sums), *sums)
-        zero = mean * 0
+        zero = filled(mean, 0)
         return (Normalize(self.epsilon)(dy, gamma, zero, zero, variance), *sums)
 
 

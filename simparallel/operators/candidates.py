@@ -10,13 +10,13 @@ import numpy as np
 from simparallel import kernels
 from simparallel.graph import Rule, Spec, Value
 from simparallel.graph.dtypes import FLOAT32, INT32, INT64, DType
-from simparallel.host.buffers import frozen
 from simparallel.operators.base import Array, Domain, Draw, Sample, Shape, integers
 from simparallel.operators.random import _Random
 from simparallel.operators.shape import one_int
 
-# Two draws of 24 bits make one number, so that millions of classes are equally likely.
-_PLACES = np.array([1, 2.0**-24])
+# Four draws of 24 bits make one number, so that even 2**63 classes are equally likely.
+_DIGITS, _BITS = 4, 24
+_NONE = np.empty(0, INT64)
 
 
 class UniformCandidateSampler(_Random):
@@ -60,40 +60,38 @@ class UniformCandidateSampler(_Random):
     def dtypes(self, true_classes: Value, count: Value) -> tuple[DType, ...]:
         integers(true_classes, "true classes")
         integers(count, "counts")
+        if self.range_max - 1 > np.iinfo(true_classes.dtype).max:
+            raise ValueError(f"{true_classes.dtype} cannot hold {self.range_max} classes")
         return true_classes.dtype, FLOAT32, FLOAT32, count.dtype
 
-    def _classes(self, true_classes: Array) -> Array:
-        classes = np.arange(self.range_max)
-        if self.remove_accidental_hits:
-            classes = np.setdiff1d(classes, true_classes)
-        self._require(len(classes))
-        return classes
+    def _drawn(self, true_classes: Array, uniform: Array) -> Array:
+        """The classes that these rows of random digits pick. Nothing has the size of the range."""
+        hits = np.unique(true_classes).astype(INT64) if self.remove_accidental_hits else _NONE
+        hits = hits[(hits >= 0) & (hits < self.range_max)]
+        left = self.range_max - len(hits)
+        self._require(left)
+        places, moved = [], dict[int, int]()
+        for digits in (uniform * 2**_BITS).astype(INT64).tolist():
+            place = sum(digit << _BITS * i for i, digit in enumerate(digits)) % left
+            places.append(moved.get(place, place))
+            if self.unique:  # Fisher and Yates: the last class takes the place of the drawn one
+                left -= 1
+                moved[place] = moved.get(left, left)
+        skipped = np.searchsorted(hits - np.arange(len(hits)), places, side="right")
+        return np.array(places, INT64) + skipped
 
     def reference(self, true_classes: Array, count: Array) -> tuple[Array, ...]:
-        classes, expected = self._classes(true_classes), self.num_sampled / self.range_max
-        if self.unique:
-            keys = self.uniform(count, (len(classes), 2)) @ _PLACES
-            chosen = keys.argsort(kind="stable")[: self.num_sampled]
-        else:
-            keys = self.uniform(count, (self.num_sampled, 2)) @ _PLACES
-            chosen = (keys * len(classes)).astype(INT64)
-        counts = [np.full(shape, expected) for shape in (true_classes.shape, chosen.shape)]
-        return classes[chosen], *counts, count + 1
+        drawn = self._drawn(true_classes, self.uniform(count, (self.num_sampled, _DIGITS)))
+        expected = self.num_sampled / self.range_max
+        counts = [np.full(shape, expected) for shape in (true_classes.shape, drawn.shape)]
+        return drawn, *counts, count + 1
 
     def kernel(self, true_classes: Array, count: Array, drawn: Array, *rest: Any) -> None:
         of_true, of_drawn, following, at = rest
-        classes = self._classes(true_classes)
-        halves = np.empty((len(classes) if self.unique else len(drawn), 2))
-        kernels.random.uniform(
-            halves, self.stream(count, following, at, 2)[0], halves.shape, (0, 0)
-        )
-        keys = halves @ _PLACES
-        if self.unique:
-            least, chosen = np.empty((1, len(drawn), 1)), np.empty((1, len(drawn), 1), INT32)
-            kernels.indexed.rank(frozen(keys.reshape(1, -1, 1)), least, chosen, False)
-        else:
-            chosen = (keys * len(classes)).astype(INT64)
-        drawn[:] = classes[chosen.ravel()]
+        digits = np.empty((len(drawn), _DIGITS))
+        parts = self.stream(count, following, at, 2)[0]
+        kernels.random.uniform(digits, parts, digits.shape, (0, 0))
+        drawn[:] = self._drawn(true_classes, digits)
         for expected in (of_true, of_drawn):
             expected.fill(self.num_sampled / self.range_max)
 

@@ -37,6 +37,8 @@ class OneHot(Operator):
 
     axis: int = -1
     depth: int = 1
+    # Whether the indices are a loss's labels, of which one outside the classes is an error.
+    of_labels: bool = False
 
     exact = positional = True
     ndims = range(1, 3)
@@ -56,10 +58,14 @@ class OneHot(Operator):
         return on.dtype
 
     def reference(self, indices: Array, on: Array, off: Array) -> Array:
+        if self.of_labels:
+            require_labels(indices, self.depth)
         hot = np.where(indices[..., None] == np.arange(self.depth), on, off)
         return np.moveaxis(hot, -1, self.axis)
 
     def kernel(self, indices: Array, on: Array, off: Array, out: Array, at: Site) -> None:
+        if self.of_labels:
+            require_labels(indices, self.depth)
         axis = self.axis % out.ndim
         levels, first = fold(out, axis, axis + 1), at.offset(3)[axis]
         kernels.loss.one_hot(fold(indices, axis), on.ravel(), off.ravel(), levels, first)

@@ -86,7 +86,12 @@ class _Pool(Operator):
         return cls(size, strides, draw.choice(["valid", "same"])), [shape]
 
 
-class MaxPoolWithArgmax(_Pool):
+def _channel_starts(x: Shape, first: int, count: int) -> Array:
+    """Where each of `count` channels begins in a flattened sample, to add to NCHW places."""
+    return (np.arange(first, first + count, dtype=INT32) * (x[2] * x[3]))[:, None, None]
+
+
+class _MaxPool(_Pool):
     """Each window's maximum, and where its first occurrence is: `row * width + column`."""
 
     exact = True
@@ -119,7 +124,23 @@ class MaxPoolWithArgmax(_Pool):
         )
 
 
-class MaxPool(MaxPoolWithArgmax):
+class MaxPoolWithArgmax(_MaxPool):
+    """Each window's maximum, and the index of its first occurrence in the flattened sample."""
+
+    def reference(self, x: Array) -> tuple[Array, Array]:
+        best, argmax = super().reference(x)
+        return best, argmax + _channel_starts(x.shape, 0, x.shape[1])
+
+    def kernel(self, x: Array, y: Array, argmax: Array, at: Site) -> None:
+        super().kernel(x, y, argmax, at)
+        argmax += _channel_starts(at.shape(0), at.offset(0)[1], x.shape[1])
+
+    def gradient(self, x: Value, y: Value, argmax: Value, dy: Value, _: None) -> Value:
+        window = self.kernel_size, self.strides, self.pad_mode
+        return MaxPoolScatter(*window, shape=x.shape, in_sample=True)(dy, argmax)
+
+
+class MaxPool(_MaxPool):
     """Each window's maximum. A tie sends the gradient to the first element."""
 
     visible = 1
@@ -129,6 +150,8 @@ class MaxPoolScatter(_Pool):
     """The gradient of max pooling: adds each dy to the element of `shape` that won."""
 
     shape: Shape = ()
+    # Whether an argmax counts from the start of its sample, and not of its channel.
+    in_sample: bool = False
 
     public = False
     linear = True
@@ -138,10 +161,12 @@ class MaxPoolScatter(_Pool):
 
     def reference(self, dy: Array, argmax: Array) -> Array:
         planes, area = self.shape[0] * self.shape[1], self.shape[2] * self.shape[3]
-        places = argmax.reshape(planes, -1) + area * np.arange(planes)[:, None]
+        places = argmax.reshape(planes, -1) % area + area * np.arange(planes)[:, None]
         return np.bincount(places.ravel(), dy.ravel(), planes * area).reshape(self.shape)
 
     def kernel(self, dy: Array, argmax: Array, dx: Array, at: Site) -> None:
+        if self.in_sample:
+            argmax = argmax - _channel_starts(self.shape, at.offset(1)[1], argmax.shape[1])
         kernels.pool.maximum_gradient(dy, argmax, dx, *at.offset(2)[2:], self.shape[3])
 
 
@@ -162,6 +187,7 @@ class MaxPoolGradWithArgmax(_Pool):
         return MaxPoolScatter(shape=x.shape).reference(dy, argmax)
 
     def kernel(self, x: Array, dy: Array, argmax: Array, dx: Array, at: Site) -> None:
+        argmax = argmax - _channel_starts(at.shape(0), at.offset(2)[1], argmax.shape[1])
         # A place outside its window would reach its owner under some strategies only.
         places = np.divmod(argmax, at.shape(0)[3])
         for dim, slide, place in zip((2, 3), self.slides(at.shape(0)), places):
@@ -178,6 +204,7 @@ class MaxPoolGradWithArgmax(_Pool):
         rows, columns = self.slides(x.shape)
         top, left = (np.arange(s.count) * s.stride - s.before for s in (rows, columns))
         row = (np.minimum(top + rows.taps, rows.size) - 1)[:, None] * columns.size
+        row = row + _channel_starts(x.shape, 0, x.shape[1])
         low: Any = row + np.maximum(left, 0)
         return None, None, Domain(low, row + np.minimum(left + columns.taps, columns.size))
 

@@ -16,6 +16,12 @@ from simparallel.operators.pointwise import promoted
 from simparallel.operators.shape import Cast, same_shape
 
 
+def _two(op: Operator, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+    if len(inputs) != 2 or not isinstance(inputs[0], Value):
+        raise TypeError(f"{type(op).__name__} takes the tensor to write to, and then a value.")
+    return inputs
+
+
 class Assign(Operator):
     """Writes a value to a parameter, and returns it. No gradient flows through the write."""
 
@@ -24,7 +30,7 @@ class Assign(Operator):
     conventional = (0, 1)
 
     def __call__(self, *inputs: Any) -> Any:
-        variable, value = inputs
+        variable, value = _two(self, inputs)
         if not isinstance(value, Value):
             value = promoted(inputs)[1]
         return super().__call__(variable, Cast(variable.dtype)(value))
@@ -55,7 +61,8 @@ class AssignAdd(Operator):
     sign: ClassVar[int] = 1
 
     def __call__(self, *inputs: Any) -> Any:
-        return super().__call__(inputs[0], Cast(inputs[0].dtype)(promoted(inputs)[1]))
+        variable, _ = _two(self, inputs)
+        return super().__call__(variable, Cast(variable.dtype)(promoted(inputs)[1]))
 
     def rule(self, variable: Value, value: Value) -> Rule:
         dims = letters(variable.ndim)

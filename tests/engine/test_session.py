@@ -186,7 +186,7 @@ def test_check_graph_finds_a_faulty_reduction(session, monkeypatch):
         session.check_graph("summed", [X])
 
 
-def test_check_graph_keeps_a_constant_variable():
+def test_check_graph_replaces_a_constant_variable_unless_told_not_to():
     variance = Variable("variance", (8, 8))
     with Graph() as init:
         Assign(variance, Constant(np.ones((8, 8), np.float32)))
@@ -196,7 +196,8 @@ def test_check_graph_keeps_a_constant_variable():
     session.add_graph("init", init)
     session.add_graph("scale", scale)
     session.run_graph("init")
-    assert session.check_graph("scale", [X]).randomized == ()
+    assert session.check_graph("scale", [X]).randomized == ("variance",)
+    assert session.check_graph("scale", [X], randomize=False).randomized == ()
 
 
 def test_two_cells_never_share_a_weight_by_accident():

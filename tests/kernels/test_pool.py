@@ -16,4 +16,5 @@ def test_ties_nan_and_infinities_go_to_the_first(stride, dtype):
     down, across = np.divmod(windows.reshape(*y.shape, 9).argmax(-1), 3)
     rows, columns = np.indices(y.shape[2:]) * stride
     np.testing.assert_array_equal(y, windows.max((-2, -1)))
-    np.testing.assert_array_equal(argmax, (rows + down) * 300 + columns + across)
+    channels = np.arange(2).reshape(-1, 1, 1)
+    np.testing.assert_array_equal(argmax, (channels * 9 + rows + down) * 300 + columns + across)

@@ -7,6 +7,7 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
+from simparallel.errors import Unsupported
 from simparallel.frontend.initializer import initializer
 from simparallel.frontend.nn.optim import Optimizer, Update
 from simparallel.frontend.nn.schedules import number
@@ -147,6 +148,7 @@ class LazyAdam(Adam):
 class AdamWeightDecay(_Moments):
     """`w -= learning_rate * (m / (sqrt(v) + eps) + weight_decay * w)`, with no bias correction."""
 
+    _centralises = False
     _support_parallel_optimizer = True
 
     def __init__(
@@ -252,6 +254,7 @@ class AdaFactor(Optimizer):
     """
 
     _decays_all = _support_parallel_optimizer = True
+    _centralises = False
 
     def __init__(
         self,
@@ -275,6 +278,8 @@ class AdaFactor(Optimizer):
         super().__init__(0.0 if relative_step else learning_rate, params, weight_decay, loss_scale)
         if relative_step and self.is_group_lr:
             raise ValueError("With relative_step a parameter group takes no 'lr'.")
+        # As in MindSpore, the groups' own decays do not count.
+        self._groups = [group._replace(decay=self.weight_decay) for group in self._groups]
         if len(eps) != 2:
             raise ValueError(f"eps must be two numbers, not {eps!r}.")
         self.eps = number("eps[0]", eps[0]), number("eps[1]", eps[1])
@@ -287,7 +292,14 @@ class AdaFactor(Optimizer):
         self._squares = [_mean_squares(parameter, compression) for parameter in self.parameters]
         self.exp_avg_sq = ParameterTuple([x for states in self._squares for x in states])
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "learning_rate" and vars(self).get("relative_step"):
+            raise Unsupported("With relative_step, AdaFactor has no learning_rate to change.")
+        super().__setattr__(name, value)
+
     def construct(self, gradients: Sequence[Tensor]) -> bool:
+        if self.beta1 and not self.exp_avg:
+            raise Unsupported("This AdaFactor was made without beta1. Make a new optimizer.")
         t, as_scalar = self._update_number(), functools.cache(scalar)
         fresh = Pow()(t, -self.decay_rate)
         relative = Minimum()(t * 1e-6 if self.warmup_init else scalar(0.01, FLOAT64), 1 / Sqrt()(t))

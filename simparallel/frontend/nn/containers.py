@@ -16,6 +16,9 @@ _OF_CALLS = {"pipeline_stage": "pipeline_stage", "_strategies": "shard"}
 class CellList(Cell):
     """A list of cells, whose parameters are named by position."""
 
+    _unlisted = Cell._unlisted | {"_entries"}
+    _has_names = False
+
     def __init__(self, cells: Iterable[Cell] = (), auto_prefix: bool = True) -> None:
         super().__init__(auto_prefix)
         # Each cell with its name, or None if it is named by its position.
@@ -29,7 +32,7 @@ class CellList(Cell):
 
     def _names(self, start: int = 0) -> list[str]:
         """Each cell's name, or its position, which gives way to a name that is the same."""
-        taken = set(map(itemgetter(0), self._entries))
+        taken = set(map(itemgetter(0), self._entries)) if self._has_names else ()
         names = []
         for index, (name, _) in enumerate(self._entries[start:], start):
             free = str(index)
@@ -59,6 +62,7 @@ class CellList(Cell):
     def _entry(self, cell: Cell, name: str | None = None) -> tuple[str | None, Cell]:
         if not isinstance(cell, Cell):
             raise TypeError(f"{type(self).__name__} holds Cells, not {type(cell).__name__}.")
+        self._has_names = self._has_names or bool(name)
         return name, cell
 
     def _rename(self, start: int = 0) -> None:
@@ -106,6 +110,7 @@ class CellList(Cell):
             return self._entries[int(index)][1]
         part = (SequentialCell if isinstance(self, SequentialCell) else CellList)()
         part._auto_prefix, part._entries = False, self._entries[index]
+        part._has_names = self._has_names
         part._training, part._precision = self._training, self._precision
         if isinstance(part, SequentialCell):
             part.pipeline_stage = self.pipeline_stage

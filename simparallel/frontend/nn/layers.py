@@ -10,6 +10,7 @@ from simparallel.frontend.initializer import initializer
 from simparallel.frontend.nn.activations import get_activation
 from simparallel.frontend.parameter import Parameter
 from simparallel.frontend.tensor import Tensor
+from simparallel.operators.shape import one_int
 
 
 def require_positive(**sizes: Any) -> None:
@@ -21,10 +22,20 @@ def require_positive(**sizes: Any) -> None:
 
 
 class Flatten(Cell):
-    """Reshapes to (batch, -1)."""
+    """Merges the dimensions from `start_dim` to `end_dim`. By default it gives (batch, -1)."""
+
+    def __init__(self, start_dim: int = 1, end_dim: int = -1) -> None:
+        super().__init__()
+        self.start_dim, self.end_dim = one_int(start_dim, "start_dim"), one_int(end_dim, "end_dim")
 
     def construct(self, x: Tensor) -> Any:
-        return x.reshape(x.shape[0], -1)
+        if x.ndim == 1 and (self.start_dim, self.end_dim) == (1, -1):  # as in MindSpore 1.7
+            return x.reshape(-1, 1)
+        shape, ends = x.shape or (1,), (self.start_dim, self.end_dim)
+        first, last = (end + len(shape) if end < 0 else end for end in ends)
+        if not 0 <= first <= last < len(shape):
+            raise ValueError(f"Flatten cannot merge dimensions {ends} of the shape {x.shape}.")
+        return x.reshape(*shape[:first], -1, *shape[last + 1 :])
 
 
 class Dense(Cell):
@@ -48,6 +59,10 @@ class Dense(Cell):
         self.activation = get_activation(activation) if isinstance(activation, str) else activation
 
     def construct(self, x: Tensor) -> Any:
+        if x.ndim == 0:
+            raise ValueError(
+                f"Dense needs a last dimension of {self.in_channels}, not a 0-d input."
+            )
         y = self.matmul(x if x.ndim == 2 else x.reshape(-1, x.shape[-1]), self.weight)
         if self.has_bias:
             y = self.bias_add(y, self.bias)

@@ -150,11 +150,13 @@ class SoftmaxCrossEntropyWithLogits(LossBase):
     def __init__(self, sparse: bool = False, reduction: str = "none") -> None:
         super().__init__(reduction)
         self.sparse = sparse
-        self.one_hot = ops.OneHot()
+        self.one_hot = ops.OneHot().add_prim_attr("of_labels", value=True)
         self.softmax_cross_entropy = ops.SoftmaxCrossEntropyWithLogits()
         self.sparse_softmax_cross_entropy = ops.SparseSoftmaxCrossEntropyWithLogits()
 
     def construct(self, logits: Tensor, labels: Tensor) -> Any:
+        if logits.ndim != 2:
+            raise ValueError(f"The logits must be (batch, classes), not of shape {logits.shape}.")
         if self.sparse and self.reduction == "mean":
             return self.sparse_softmax_cross_entropy(logits, labels)
         if self.sparse:

@@ -54,8 +54,11 @@ class Optimizer(Cell):
     per update, or a schedule; a weight decay is a number or a cell of the step.
     """
 
+    _unlisted = Cell._unlisted | {"_groups", "_squares"}
     # Whether, without groups, names with "beta" or "gamma" are decayed too.
     _decays_all: ClassVar[bool] = False
+    # Whether it heeds a group's "grad_centralization". In MindSpore not all do.
+    _centralises: ClassVar[bool] = True
     # Whether MindSpore shards it in data_parallel mode.
     _support_parallel_optimizer: ClassVar[bool] = False
 
@@ -120,7 +123,12 @@ class Optimizer(Cell):
             if "lr" in given:
                 setattr(self, name, rate := _rate(given["lr"], name))
             decay = _decay(given.get("weight_decay", self.weight_decay))
-            group = Group(rate, decay, bool(given.get("grad_centralization")))
+            if isinstance(decay, Cell):  # so that its own parameters are saved
+                setattr(self, f"weight_decay_group_{index}", decay)
+            centralised = given.get("grad_centralization", False)
+            if centralised not in (True, False):
+                raise TypeError(f"grad_centralization must be True or False, not {centralised!r}.")
+            group = Group(rate, decay, centralised and self._centralises)
             pairs += [
                 (parameter, group) for parameter in _listed(given["params"], f"Group {index}")
             ]
@@ -329,6 +337,8 @@ class SGD(Optimizer):
         self.accum = self.parameters.clone("accum", "zeros") if momentum else ParameterTuple(())
 
     def construct(self, gradients: Sequence[Tensor]) -> bool:
+        if self.momentum and not self.accum:
+            raise Unsupported("This SGD was made without momentum. Make a new optimizer.")
         begun = scalar(self.global_step, BOOL)
         for index, update in enumerate(self._updates(gradients, l2=True)):
             direction = gradient = update.gradient

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import numbers
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -32,6 +33,18 @@ class _Wrapper(Optimizer):
         self._groups, self.loss_scale = optimizer._groups, optimizer.loss_scale
         self.global_step = optimizer.global_step
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        """A hyperparameter of the wrapped optimizer is set there, where it is read."""
+        if "global_step" in vars(self) and isinstance(value, numbers.Real) and self._defers(name):
+            setattr(self.optimizer, name, value)
+        super().__setattr__(name, value)
+
+    def _defers(self, name: str) -> bool:
+        if name in ("clip_norm", "steps", "epsilon", "coefficient", "use_clip"):  # a wrapper's own
+            return False
+        inner = self.optimizer
+        return name in vars(inner) or (isinstance(inner, _Wrapper) and inner._defers(name))
+
 
 class ClippedOptimizer(_Wrapper):
     """Scales all gradients down together until their global norm is at most `clip_norm`.
@@ -44,7 +57,8 @@ class ClippedOptimizer(_Wrapper):
         self.clip_norm = number("clip_norm", clip_norm, positive=True)
 
     def construct(self, gradients: Sequence[Tensor]) -> Any:
-        return self.optimizer(clip_by_global_norm(gradients, self.clip_norm * self.loss_scale))
+        limit = self.clip_norm * self.optimizer.loss_scale
+        return self.optimizer(clip_by_global_norm(gradients, limit))
 
 
 class AccumulatingOptimizer(_Wrapper):
@@ -98,6 +112,9 @@ class LARS(_Wrapper):
             if not isinstance(inner, _Wrapper):
                 break
             inner = inner.optimizer
+
+    def _defers(self, name: str) -> bool:
+        return name != "loss_scale" and super()._defers(name)
 
     def _count(self) -> None:
         """The update is counted once the wrapped optimizer has read the step too."""

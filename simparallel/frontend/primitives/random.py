@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-import itertools
+from collections.abc import Container
 from typing import Any
 
 import numpy as np
@@ -11,34 +11,70 @@ import numpy as np
 from simparallel.frontend.parameter import Parameter
 from simparallel.frontend.primitive import Primitive
 from simparallel.frontend.tensor import Tensor
-from simparallel.frontend.tracer import Tracer
+from simparallel.frontend.tracer import Tracer, active
 from simparallel.graph.dtypes import INT64
 from simparallel.operators import random
 from simparallel.operators.base import int_tuple
 
 __all__ = ["Dropout", "DropoutGenMask", "UniformReal"]
+DRAWS = ".draws"
+
+
+def new_count(start: int) -> Parameter:
+    return Parameter(Tensor(start, INT64), requires_grad=False)
+
+
+def made_draws(cell: Any) -> dict[str, Parameter]:
+    """The counts of the random primitives that a cell's `construct` makes, as "Dropout#2"."""
+    counts: dict[str, Parameter] = vars(cell).setdefault("_made_draws", {})
+    return counts
+
+
+def numbered(path: str, number: int) -> str:
+    return path if number == 1 else f"{path}#{number}"
+
+
+def free_name(path: str, taken: Container[str], numbers: dict[str, int]) -> str:
+    """A name for a count at `path`. `numbers` has the last number given for each path."""
+    while True:
+        numbers[path] = numbers.get(path, 0) + 1
+        if (name := numbered(path, numbers[path]) + DRAWS) not in taken:
+            return name
 
 
 class _Random(Primitive):
     """If both seeds are 0, the count starts at a random number, which `set_seed` fixes.
 
     The count is state, named "<path>.draws". So a failed step leaves it as it was, a checkpoint
-    resumes the same stream, and MPI processes compare it.
+    resumes the same stream, and MPI processes compare it. A primitive that is made in `construct`
+    lasts for one call, so its cell keeps the count.
     """
 
     _op: Any
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        start = 0 if any(self._op.seeds) else int(np.random.randint(1, 2**31)) << 21
-        self._draws = Parameter(Tensor(start, INT64), requires_grad=False)
+        tracer = active()
+        if tracer is None or tracer.cell is None:
+            self._draws = self._first_count()
+            return
+        tracer.made[self.name] = number = tracer.made.get(self.name, 0) + 1
+        kept, key = made_draws(tracer.cell), numbered(self.name, number)
+        if key not in kept:
+            kept[key] = self._first_count()
+        self._draws = kept[key]
+
+    def _first_count(self) -> Parameter:
+        return new_count(0 if any(self._op.seeds) else int(np.random.randint(1, 2**31)) << 21)
+
+    def _targets(self) -> tuple[()]:
+        return ()
 
     def _count(self, tracer: Tracer) -> Parameter:
-        state, draws = tracer.graph.state, self._draws
-        if draws.name not in state or state[draws.name].variable is not draws:
+        draws = self._draws
+        if not tracer.uses(draws):
             path = tracer.graph.scope + (self._label or self.name)
-            names = (f"{path}{f'#{n}' if n > 1 else ''}.draws" for n in itertools.count(1))
-            draws.name = next(name for name in names if name not in state)
+            draws.name = free_name(path, tracer.graph.state, tracer.numbers)
         return draws
 
     def _shaped(self, shape: Any) -> Any:

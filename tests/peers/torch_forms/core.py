@@ -39,7 +39,8 @@ def _pooled(op, x, value):
 def max_pool_with_argmax(op, x):
     y, index = F.max_pool2d(*_pooled(op, x, -torch.inf), return_indices=True)
     places = torch.arange(x[0, 0].numel(), dtype=x.dtype).reshape(1, 1, *x.shape[2:])
-    return y, _pooled(op, places, -1)[0].flatten()[index].long()
+    channels = torch.arange(x.shape[1]).reshape(-1, 1, 1) * places.numel()
+    return y, _pooled(op, places, -1)[0].flatten()[index].long() + channels
 
 
 def max_pool_gradient(op, x, dy, argmax):
@@ -48,7 +49,14 @@ def max_pool_gradient(op, x, dy, argmax):
     padded, kernel, stride = _pooled(op, places[None, None], -1)
     inside = (padded.flatten() >= 0).nonzero()[:, 0]
     dx = torch.ops.aten.max_pool2d_with_indices_backward(
-        dy, _pooled(op, x, 0)[0], kernel, stride, 0, 1, False, inside[argmax.long()]
+        dy,
+        _pooled(op, x, 0)[0],
+        kernel,
+        stride,
+        0,
+        1,
+        False,
+        inside[argmax.long() % places.numel()],
     )
     return dx.flatten(2)[..., inside].reshape(x.shape)
 
