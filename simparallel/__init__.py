@@ -27,21 +27,21 @@ from simparallel.foreign import (
 )
 from simparallel.frontend import amp, callback, communication, context, dtype, nn, ops, parallel
 from simparallel.frontend import initializer as initializers
-from simparallel.frontend.comm import Comm, spmd
 from simparallel.frontend.custom import define_operator
 from simparallel.frontend.dtype import bool_, float16, float32, float64, int32, int64
 from simparallel.frontend.initializer import initializer, set_seed
 from simparallel.frontend.model import Model
-from simparallel.frontend.parameter import Parameter, ParameterTuple
-from simparallel.frontend.tensor import Tensor
 from simparallel.layout import Layout
 from simparallel.layout.mesh import Mesh, Strided
 from simparallel.planner import Plan
 from simparallel.planner.cluster import Cluster
 from simparallel.planner.rulebook import Hazard
 from simparallel.report import Explanation, explain
-from simparallel.runtime import Run, ShardedArray
-from simparallel.runtime.sharded import shard
+from simparallel.runtime import Run
+from simparallel.sharded.array import ShardedArray, shard
+from simparallel.tracing.comm import Comm, spmd
+from simparallel.tracing.parameter import Parameter, ParameterTuple
+from simparallel.tracing.tensor import Tensor
 
 __version__ = "0.1.0"
 

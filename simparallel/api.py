@@ -6,19 +6,19 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
+from simparallel import driver
+from simparallel.arguments import at_least, one_of, require_positive
 from simparallel.checking import Report
-from simparallel.frontend import context, driver
+from simparallel.frontend import context
 from simparallel.frontend.cell import Cell
 from simparallel.frontend.grad import differentiate, traced_call
-from simparallel.frontend.job import Job, as_input, is_data, require_flat
-from simparallel.frontend.nn.layers import require_positive
 from simparallel.frontend.nn.optim import Optimizer
 from simparallel.frontend.state import state_of
-from simparallel.frontend.tracer import active
 from simparallel.host import collector
 from simparallel.planner import Plan, Settings
-from simparallel.planner.settings import at_least, one_of
 from simparallel.runtime import Run
+from simparallel.tracing.job import Job, as_input, is_data, require_flat
+from simparallel.tracing.tracer import active
 
 Network = Callable[..., Any]
 _OPTIONS = frozenset(field.name for field in dataclasses.fields(Settings))

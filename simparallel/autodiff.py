@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from simparallel.dtypes import is_float
 from simparallel.graph import Adjoint, Graph, Node, Value
-from simparallel.graph.dtypes import is_float
 from simparallel.operators.accumulate import total
 from simparallel.operators.shape import Cast, filled
 

@@ -10,14 +10,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from simparallel.api import Simulation
+from simparallel.dtypes import is_float
 from simparallel.frontend.cell import Cell
-from simparallel.frontend.parameter import Parameter
 from simparallel.frontend.primitives.random import DRAWS, new_count
 from simparallel.frontend.state import made_counts, made_places, state_of
-from simparallel.graph.dtypes import is_float
 from simparallel.host import tensor_files
-from simparallel.host.buffers import Array
 from simparallel.host.tensor_files import Location, TensorFile
+from simparallel.host.types import Array
+from simparallel.tracing.parameter import Parameter
 
 
 class _Entry(NamedTuple):

@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
 
 import numpy as np
 from numpy import ndarray
-from numpy.typing import NDArray
 
+from simparallel.dtypes import wide, widened
 from simparallel.graph import Node, Value
-from simparallel.graph.dtypes import FLOAT64, widened
+from simparallel.host.types import Array
 
-Array = NDArray[Any]
 # Sees (node, inputs, outputs), and returns the outputs to go on with.
 Adjust = Callable[[Node, Sequence[Array], Sequence[Array]], Sequence[Array]]
 
@@ -34,13 +32,6 @@ def evaluate(node: Node, inputs: Sequence[Array]) -> list[Array]:
             f"{node.rule} gives {[value.shape for value in node.outputs]}."
         )
     return outputs
-
-
-def wide(array: Array) -> Array:
-    """The array as the reference takes it."""
-    if type(array) is ndarray and array.dtype is FLOAT64:
-        return array
-    return np.asarray(array, widened(array.dtype))
 
 
 def rounded(node: Node, inputs: Sequence[Array], outputs: Sequence[Array]) -> list[Array]:

@@ -40,7 +40,7 @@ BUGS: dict[str, list[Bug]] = {
         Bug("softmax-gradient-off-by-1e-9", "kernels/softmax.py",
             "total += p[i * step] * q[i * step]",
             "total += p[i * step] * q[i * step] * (1 + 1e-9)"),
-        Bug("every-turn-reads-the-first-weights", "kernels/blas.py",
+        Bug("every-turn-reads-the-first-weights", "kernels/products/blas.py",
             "picks[turn, 1] * k * n", "picks[0, 1] * k * n"),
         Bug("turns-read-their-own-row", "kernels/loops.py",
             "picks[turn, operand - 1]", "min(turn, picks[-1, operand - 1])"),

@@ -15,8 +15,8 @@ from typing import Any, TypeVar
 import numpy as np
 
 from simparallel import Unsupported
+from simparallel.dtypes import FLOAT32, is_float
 from simparallel.graph import Blocks, Graph, Node, Spec, Value, Window
-from simparallel.graph.dtypes import FLOAT32, is_float
 from simparallel.operators import REGISTRY, Operator
 from simparallel.planner.rulebook import entries
 

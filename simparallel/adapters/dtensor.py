@@ -13,11 +13,11 @@ from torch.distributed.tensor.placement_types import _StridedShard
 
 from simparallel.errors import Inconclusive, Mismatch, Unsupported
 from simparallel.foreign.shards import judge_of, require_right
-from simparallel.host.buffers import Array
+from simparallel.host.types import Array
 from simparallel.layout import Layout
 from simparallel.layout.mesh import Mesh, Strided, mesh_of
-from simparallel.runtime.arrays import as_array
-from simparallel.runtime.sharded import require_layout
+from simparallel.sharded.array import require_layout
+from simparallel.sharded.conversion import as_array
 
 __all__ = ["check", "from_layout", "to_layout", "to_mesh"]
 

@@ -16,7 +16,7 @@ from simparallel.errors import Unsupported
 from simparallel.foreign import assert_shards
 from simparallel.layout import Layout
 from simparallel.layout.mesh import Mesh, mesh_of
-from simparallel.runtime.sharded import require_layout
+from simparallel.sharded.array import require_layout
 
 __all__ = ["check", "from_layout", "to_layout", "to_mesh"]
 

@@ -13,7 +13,7 @@ from typing import Any
 from simparallel.errors import Unsupported
 from simparallel.layout import Axis, Layout, ways
 from simparallel.layout.mesh import Mesh, mesh_of
-from simparallel.runtime.sharded import require_layout
+from simparallel.sharded.array import require_layout
 
 __all__ = ["from_layout", "to_layout"]
 

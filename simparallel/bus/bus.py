@@ -9,8 +9,9 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
-from simparallel.host.buffers import Array, Buffers
-from simparallel.layout import Move, Route, Shape, routes
+from simparallel.host.buffers import Buffers
+from simparallel.host.types import Array, Shape
+from simparallel.layout import Move, Route, routes
 from simparallel.layout.layout import Groups
 from simparallel.layout.redistribute import EXCHANGES
 

@@ -7,8 +7,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from simparallel.host.buffers import Array, Buffers, frozen
+from simparallel.host.buffers import Buffers, frozen
 from simparallel.host.threads import run_all
+from simparallel.host.types import Array
 
 REDUCTIONS = {"sum": np.add, "max": np.maximum, "min": np.minimum, "prod": np.multiply}
 # A running sum of this many elements stays in a core's cache while the terms stream past.

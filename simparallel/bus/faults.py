@@ -12,7 +12,8 @@ import numpy as np
 
 from simparallel.bus.bus import KINDS, Bus, Cause, Collective, Event, Shards, interceptor
 from simparallel.errors import Unsupported
-from simparallel.host.buffers import Array, frozen
+from simparallel.host.buffers import frozen
+from simparallel.host.types import Array
 from simparallel.layout import part
 
 FAULTS = ("drop", "duplicate", "reorder", "wrong_group", "wrong_reduction", "corrupt")

@@ -13,7 +13,8 @@ import numpy as np
 from simparallel.bus import collectives, processes, transfers
 from simparallel.bus.bus import Bus, Collective, Shards
 from simparallel.bus.simulated import SimulatedBus
-from simparallel.host.buffers import Array, frozen
+from simparallel.host.buffers import frozen
+from simparallel.host.types import Array
 from simparallel.layout import Route, part
 
 Group = tuple[int, ...]

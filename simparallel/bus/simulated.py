@@ -8,8 +8,9 @@ from simparallel.bus import collectives, stacked
 from simparallel.bus.bus import Bus, Collective, Shards
 from simparallel.bus.collectives import Copies
 from simparallel.bus.stack import Stack
-from simparallel.host.buffers import Array, frozen
+from simparallel.host.buffers import frozen
 from simparallel.host.threads import run_all
+from simparallel.host.types import Array
 from simparallel.layout import Route
 
 # Copying this many elements takes about as long as making a view of them.

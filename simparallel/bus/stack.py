@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import count, repeat
 from typing import Any
 
-from simparallel.host.buffers import Array
+from simparallel.host.types import Array
 
 Rows = tuple[int, ...]
 

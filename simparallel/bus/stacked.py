@@ -12,7 +12,7 @@ from simparallel import kernels
 from simparallel.bus import collectives
 from simparallel.bus.bus import Collective
 from simparallel.bus.stack import Rows, Stack, numbered
-from simparallel.host.buffers import Array
+from simparallel.host.types import Array
 from simparallel.layout.layout import Groups
 
 # These copy more often, and on one thread. Past this many elements that outweighs the Python saved.

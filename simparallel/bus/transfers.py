@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from simparallel.host.buffers import Array, frozen
+from simparallel.host.buffers import frozen
+from simparallel.host.types import Array
 
 Form = tuple[tuple[int, ...], np.dtype[Any]]
 

@@ -9,13 +9,14 @@ from __future__ import annotations
 import math
 from collections import Counter
 
-from simparallel.checking import diagnosis
-from simparallel.checking.diagnosis import Subject
 from simparallel.checking.shards import describe
+from simparallel.dtypes import FLOAT64
 from simparallel.errors import Mismatch
 from simparallel.graph import Graph, Node, Value
-from simparallel.graph.dtypes import FLOAT64
-from simparallel.layout import Layout, Shape
+from simparallel.host.types import Shape
+from simparallel.judging import diagnosis
+from simparallel.judging.diagnosis import Subject
+from simparallel.layout import Layout
 from simparallel.planner import Settings
 from simparallel.planner.program import Compute, Finished, Program, Slot, Transfer
 

@@ -8,11 +8,12 @@ from collections.abc import Sequence
 import numpy as np
 
 from simparallel import reference
-from simparallel.checking.compare import identical, within
-from simparallel.checking.tolerance import EXACT, Tolerance, magnitudes
+from simparallel.checking.tolerance import magnitudes
+from simparallel.dtypes import widened
 from simparallel.graph import Node
-from simparallel.graph.dtypes import widened
-from simparallel.host.buffers import Array
+from simparallel.host.types import Array
+from simparallel.judging.compare import identical, within
+from simparallel.judging.tolerance import EXACT, Tolerance
 
 # A band has about this many elements, so that its temporaries stay in cache. A result is large
 # from this many bands on.

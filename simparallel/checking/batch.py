@@ -9,10 +9,11 @@ from collections.abc import Sequence
 
 from simparallel import reference
 from simparallel.checking.bands import Errors
-from simparallel.checking.compare import identical, within
 from simparallel.checking.local import LocalCheck
-from simparallel.checking.tolerance import EXACT, magnitudes
+from simparallel.checking.tolerance import magnitudes
 from simparallel.errors import Mismatch
+from simparallel.judging.compare import identical, within
+from simparallel.judging.tolerance import EXACT
 from simparallel.planner.program import Finished, Mark, Moved
 from simparallel.runtime.executor import Held
 

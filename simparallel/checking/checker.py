@@ -10,16 +10,18 @@ import numpy as np
 
 from simparallel import reference
 from simparallel.bus import Bus, Shards
-from simparallel.checking import audit, diagnosis, wiring
+from simparallel.checking import audit, chain
 from simparallel.checking.batch import BatchedCheck
-from simparallel.checking.compare import compare, within
 from simparallel.checking.data import Revealer, generator, is_constant, is_filler, replaceable
+from simparallel.checking.result import Report
 from simparallel.checking.shards import describe
-from simparallel.checking.tolerance import EXACT, Tolerance, magnitudes
-from simparallel.checking.verdict import Report
+from simparallel.checking.tolerance import magnitudes
 from simparallel.errors import Inconclusive
 from simparallel.graph import Node, Value
-from simparallel.host.buffers import Array
+from simparallel.host.types import Array
+from simparallel.judging import diagnosis
+from simparallel.judging.compare import compare, within
+from simparallel.judging.tolerance import EXACT, Tolerance
 from simparallel.planner import Plan
 from simparallel.runtime import Outcome, Stepper
 
@@ -81,7 +83,7 @@ class Checker:
         }
         self.local.begin_step(due)
         if not self._steps:
-            wiring.require_faithful(self.stepper.program, self.graph, self.local.step)
+            chain.require_faithful(self.stepper.program, self.graph, self.local.step)
             settings = self.stepper.plan._partition.settings
             audit.require_as_asked(self.stepper.program, self.graph, settings, self.local.step)
         return self.stepper.attempt(self.initial if self._steps == 0 else {}, self.local)

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 from numpy.random.bit_generator import ISeedSequence
 
+from simparallel.dtypes import is_float
 from simparallel.graph import Graph, Leaf, Value
-from simparallel.graph.dtypes import is_float
-from simparallel.host.buffers import Array
+from simparallel.host.types import Array
 from simparallel.operators.base import Domain
 
 # Values that are uniform here have a variance near 1.

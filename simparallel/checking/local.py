@@ -7,21 +7,22 @@ from collections.abc import Sequence
 import numpy as np
 
 from simparallel import reference
-from simparallel.checking import bands, diagnosis
+from simparallel.checking import bands
 from simparallel.checking.bands import Errors
-from simparallel.checking.compare import compare, identical, within
 from simparallel.checking.shards import ShardCheck, Where
 from simparallel.checking.tolerance import (
-    EXACT,
-    Tolerance,
     could_hide_a_term,
     magnitudes,
     reduction_tolerance,
     tolerance,
 )
+from simparallel.dtypes import FLOAT64, DType, is_float
 from simparallel.graph import Node, Value
-from simparallel.graph.dtypes import FLOAT64, DType, is_float
-from simparallel.host.buffers import Array, Buffers
+from simparallel.host.buffers import Buffers
+from simparallel.host.types import Array
+from simparallel.judging import diagnosis
+from simparallel.judging.compare import compare, identical, within
+from simparallel.judging.tolerance import EXACT, Tolerance
 from simparallel.layout import ways
 from simparallel.planner.program import Finished, Slot
 from simparallel.runtime.executor import Held

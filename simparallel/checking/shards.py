@@ -9,8 +9,14 @@ import numpy as np
 
 from simparallel import reference
 from simparallel.bus import Shards
-from simparallel.checking import diagnosis, patterns, stacks
-from simparallel.checking.compare import (
+from simparallel.checking import stacks
+from simparallel.checking.tolerance import reduction_tolerance
+from simparallel.dtypes import is_float
+from simparallel.graph import Node, Result
+from simparallel.host.buffers import Buffers
+from simparallel.host.types import Array
+from simparallel.judging import diagnosis, patterns
+from simparallel.judging.compare import (
     Difference,
     Dissent,
     assemble,
@@ -19,11 +25,7 @@ from simparallel.checking.compare import (
     misplaced,
     pending,
 )
-from simparallel.checking.diagnosis import Subject
-from simparallel.checking.tolerance import reduction_tolerance
-from simparallel.graph import Node, Result
-from simparallel.graph.dtypes import is_float
-from simparallel.host.buffers import Array, Buffers
+from simparallel.judging.diagnosis import Subject
 from simparallel.layout import part
 from simparallel.planner.program import Moved, Slot
 from simparallel.runtime.executor import Held

@@ -9,8 +9,8 @@ import numpy as np
 from simparallel import kernels
 from simparallel.bus import Shards
 from simparallel.bus.stack import Rows, Stack
-from simparallel.graph.dtypes import FLOAT64
-from simparallel.host.buffers import Array
+from simparallel.dtypes import FLOAT64
+from simparallel.host.types import Array
 from simparallel.layout import Layout, ways
 from simparallel.layout.layout import coordinates
 from simparallel.layout.tiling import Tiling

@@ -3,29 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any
 
 import numpy as np
 
+from simparallel.dtypes import DType, computable, is_float, limits
 from simparallel.graph import Node
-from simparallel.graph.dtypes import DType, computable, is_float, limits
-from simparallel.host.buffers import POOLED, Array, Buffers
-
-
-@dataclass(frozen=True, slots=True)
-class Tolerance:
-    """An element may be off by `relative * magnitude + floor`. The floor covers underflow."""
-
-    relative: float
-    floor: float
-
-    def of(self, magnitude: Any) -> Any:
-        return self.relative * magnitude + self.floor
-
-
-EXACT = Tolerance(0.0, 0.0)
+from simparallel.host.buffers import POOLED, Buffers
+from simparallel.host.types import Array
+from simparallel.judging.tolerance import EXACT, Tolerance
 
 
 @lru_cache(maxsize=1024)
@@ -82,9 +68,3 @@ def magnitudes(
 def could_hide_a_term(terms: int, allowed: Tolerance) -> bool:
     """Whether a result could lack a term of average size and still be within tolerance."""
     return allowed.relative * terms >= 1
-
-
-def largest_finite(array: Any) -> float:
-    """The largest finite element of an array that has no negative ones."""
-    peak = float(np.max(array, initial=0))
-    return peak if peak < np.inf else float(np.max(array, where=np.isfinite(array), initial=0))

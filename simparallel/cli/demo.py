@@ -8,9 +8,9 @@ import pkgutil
 
 from rich.console import Console
 
+from simparallel.arguments import require_positive
 from simparallel.cli import _demos
 from simparallel.cli._training import train_and_check
-from simparallel.frontend.nn.layers import require_positive
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

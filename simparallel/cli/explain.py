@@ -18,10 +18,10 @@ from rich.console import Console
 from rich.text import Text
 
 from simparallel import api
+from simparallel.arguments import require_positive
 from simparallel.cli._models import MODELS
 from simparallel.cli._script import run_script
 from simparallel.frontend import context, nn, parallel
-from simparallel.frontend.nn.layers import require_positive
 from simparallel.host.files import write_atomically
 from simparallel.planner import Plan, Settings
 from simparallel.planner.cluster import Cluster

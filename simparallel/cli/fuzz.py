@@ -25,10 +25,10 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 from rich.table import Table
 
+from simparallel.arguments import require_positive
 from simparallel.bus import processes
 from simparallel.bus.bus import KINDS as COLLECTIVES
 from simparallel.errors import Inconclusive, Unsupported
-from simparallel.frontend.nn.layers import require_positive
 from simparallel.host.files import write_atomically
 from simparallel.planner.settings import BUSES, RULEBOOKS
 from simparallel.testing.campaign import KINDS, Campaign, Failure, Tally

@@ -10,9 +10,9 @@ import numpy as np
 
 from simparallel.errors import missing_name
 from simparallel.frontend import context
-from simparallel.frontend.tensor import Tensor
 from simparallel.layout import Layout
 from simparallel.layout.mesh import Mesh
+from simparallel.tracing.tensor import Tensor
 
 
 def _reset_op_id() -> None:

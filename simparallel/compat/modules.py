@@ -19,15 +19,21 @@ def _frontend(names: str) -> list[str]:
     return [f"frontend.{name}" for name in names.split()]
 
 
-_COMMON = _frontend("tensor parameter dtype initializer primitives.composite")
+_COMMON = [
+    "tracing.tensor",
+    "tracing.parameter",
+    *_frontend("dtype initializer primitives.composite"),
+]
 _NN = ["frontend.nn", *(f"frontend.nn.{info.name}" for info in pkgutil.iter_modules(nn.__path__))]
 _TRAIN = [*_frontend("model amp callback"), *_NN]
 
 _group("", "", *_COMMON, *_frontend("context parallel"), *_TRAIN)
 _group("common", "", *_COMMON)
 _group("common.api", "", *_frontend("launch primitives.composite"))
-for _name in ("dtype", "initializer", "parameter", "tensor"):
-    _group(f"common.{_name}", "", f"frontend.{_name}")
+_group("common.dtype", "", "frontend.dtype")
+_group("common.initializer", "", "frontend.initializer")
+_group("common.parameter", "", "tracing.parameter")
+_group("common.tensor", "", "tracing.tensor")
 _group("common.seed", "", "frontend.initializer")
 _group("communication", "_comm_helper management", "frontend.communication")
 _group("context", "", "frontend.context")

@@ -8,15 +8,15 @@ from typing import Any
 import numpy as np
 
 from simparallel import graph as ir
+from simparallel.dtypes import FLOAT32, is_float
 from simparallel.errors import Unsupported
 from simparallel.frontend import ops
-from simparallel.frontend.parameter import Parameter
 from simparallel.frontend.primitives.backward import BACKWARD
-from simparallel.frontend.tensor import Tensor
-from simparallel.frontend.tracer import Tracer, active
-from simparallel.graph.dtypes import FLOAT32, is_float
-from simparallel.host.buffers import Array
+from simparallel.host.types import Array
 from simparallel.planner import Settings
+from simparallel.tracing.parameter import Parameter
+from simparallel.tracing.tensor import Tensor
+from simparallel.tracing.tracer import Tracer, active
 
 _open: ContextVar[Graph | None] = ContextVar("explicit graph", default=None)
 

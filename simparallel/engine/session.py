@@ -11,25 +11,26 @@ from typing import Any
 
 import numpy as np
 
+from simparallel import driver
 from simparallel import graph as ir
+from simparallel.arguments import require_positive
 from simparallel.bus import Collective, Shards, SimulatedBus
 from simparallel.checking import Report
+from simparallel.dtypes import checked
 from simparallel.engine.building import Graph, Variable
 from simparallel.errors import Unsupported
-from simparallel.frontend import driver
-from simparallel.frontend.job import Job, Traced, as_input, is_data, load
-from simparallel.frontend.nn.layers import require_positive
-from simparallel.frontend.parameter import Edits
-from simparallel.graph.dtypes import checked
 from simparallel.host import collector
-from simparallel.host.buffers import Array
+from simparallel.host.types import Array
 from simparallel.layout import Layout, redistribute
 from simparallel.planner import Plan, Settings
 from simparallel.planner.lower import lower
 from simparallel.planner.program import Slot
-from simparallel.runtime import Run, ShardedArray
+from simparallel.runtime import Run
 from simparallel.runtime.executor import Executor
-from simparallel.runtime.sharded import scatter
+from simparallel.runtime.scattering import scatter
+from simparallel.sharded.array import ShardedArray
+from simparallel.tracing.job import Job, Traced, as_input, is_data, load
+from simparallel.tracing.parameter import Edits
 
 Inputs = Mapping[str, Any] | Sequence[Any]
 

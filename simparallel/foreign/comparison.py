@@ -11,20 +11,20 @@ import numpy as np
 
 from simparallel.bus import Bus
 from simparallel.checking import Report
-from simparallel.checking.diagnosis import Subject
+from simparallel.dtypes import FLOAT32, FLOAT64, is_float, limits
 from simparallel.errors import Inconclusive, Mismatch
-from simparallel.foreign.expectation import Disturb, Expectation, Results, coarsest
-from simparallel.foreign.judge import Finding, Held, Judge
 from simparallel.foreign.narrow import lenient
 from simparallel.foreign.shards import as_shards
 from simparallel.foreign.sides import Key, Sides, settled
-from simparallel.frontend.comm import run_ranks
-from simparallel.graph.dtypes import FLOAT32, FLOAT64, is_float, limits
-from simparallel.host.buffers import Array
+from simparallel.host.types import Array
+from simparallel.judging.diagnosis import Subject
+from simparallel.judging.expectation import Disturb, Expectation, Results, coarsest
+from simparallel.judging.judge import Finding, Held, Judge
 from simparallel.layout import Layout
 from simparallel.layout.mesh import Mesh
 from simparallel.layout.names import show_ranks
-from simparallel.runtime.sharded import ShardedArray
+from simparallel.sharded.array import ShardedArray
+from simparallel.tracing.comm import run_ranks
 
 _PHASES = {"output": "forward", "gradient": "backward", "state": "update"}
 _REMEDY = 'To tell, let all work follow the dtypes of the inputs, and leave out precision="native".'

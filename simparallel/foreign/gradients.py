@@ -8,10 +8,10 @@ from collections.abc import Iterator, Mapping
 from types import ModuleType
 from typing import Any
 
+from simparallel.dtypes import is_float
 from simparallel.errors import Unsupported
-from simparallel.frontend.parameter import Parameter
-from simparallel.frontend.tensor import Tensor
-from simparallel.graph.dtypes import is_float
+from simparallel.tracing.parameter import Parameter
+from simparallel.tracing.tensor import Tensor
 
 
 def refuse_torch_gradients(item: Any, what: str) -> None:

@@ -11,11 +11,11 @@ from typing import Any
 
 import numpy as np
 
-from simparallel.foreign.doubts import rms
-from simparallel.foreign.expectation import relative_tolerance
-from simparallel.foreign.judge import Judge
-from simparallel.graph.dtypes import FLOAT64, DType, is_float, limits
-from simparallel.host.buffers import Array
+from simparallel.dtypes import FLOAT64, DType, is_float, limits
+from simparallel.host.types import Array
+from simparallel.judging.doubts import rms
+from simparallel.judging.expectation import relative_tolerance
+from simparallel.judging.judge import Judge
 
 # How many times the reference's own error in these dtypes the ranks may be off.
 _MARGIN = 4

@@ -7,8 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from simparallel.arguments import one_of, require_positive
 from simparallel.checking import Report
 from simparallel.checking.data import is_constant
+from simparallel.dtypes import FLOAT64, is_float
 from simparallel.errors import Mismatch, Unsupported
 from simparallel.foreign.comparison import Comparison
 from simparallel.foreign.gradients import (
@@ -18,18 +20,15 @@ from simparallel.foreign.gradients import (
 )
 from simparallel.foreign.sides import Operand, Sides, outputs_of
 from simparallel.frontend.cell import Cell
-from simparallel.frontend.comm import bus_for
-from simparallel.frontend.nn.layers import require_positive
-from simparallel.frontend.parameter import UNNAMED, Parameter
-from simparallel.frontend.tensor import Tensor
-from simparallel.graph.dtypes import FLOAT64, is_float
-from simparallel.host.buffers import Array
+from simparallel.host.types import Array
 from simparallel.layout import Layout
 from simparallel.layout.mesh import Mesh
 from simparallel.layout.names import show_ranks
-from simparallel.planner.settings import one_of
-from simparallel.runtime.arrays import as_array
-from simparallel.runtime.sharded import require_layout
+from simparallel.sharded.array import require_layout
+from simparallel.sharded.conversion import as_array
+from simparallel.tracing.comm import bus_for
+from simparallel.tracing.parameter import UNNAMED, Parameter
+from simparallel.tracing.tensor import Tensor
 
 
 def check_spmd(

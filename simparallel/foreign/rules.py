@@ -10,10 +10,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from simparallel.arguments import one_of
 from simparallel.checking.data import is_constant
-from simparallel.checking.diagnosis import Subject
+from simparallel.dtypes import wide
 from simparallel.errors import Inconclusive, Mismatch, TooLarge
-from simparallel.foreign.expectation import (
+from simparallel.foreign.sides import outputs_of
+from simparallel.host.types import Array, Shape
+from simparallel.judging.diagnosis import Subject
+from simparallel.judging.expectation import (
     Disturb,
     Expectation,
     Results,
@@ -21,16 +25,12 @@ from simparallel.foreign.expectation import (
     prepared,
     undisturbed,
 )
-from simparallel.foreign.judge import Held, Judge
-from simparallel.foreign.sides import outputs_of
-from simparallel.host.buffers import Array
-from simparallel.layout import Layout, Shape
+from simparallel.judging.judge import Held, Judge
+from simparallel.layout import Layout
 from simparallel.layout.mesh import PENDING, Mesh
 from simparallel.operators.custom import without_kernels
-from simparallel.planner.settings import one_of
-from simparallel.reference import wide
-from simparallel.runtime.arrays import as_array
-from simparallel.runtime.sharded import ShardedArray, require_layout, shard
+from simparallel.sharded.array import ShardedArray, require_layout, shard
+from simparallel.sharded.conversion import as_array
 
 _TRIALS = 72
 _MOST_CANDIDATES = 200_000

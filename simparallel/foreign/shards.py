@@ -7,9 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from simparallel.checking.diagnosis import Subject
+from simparallel.dtypes import DType
 from simparallel.errors import Inconclusive, Mismatch
-from simparallel.foreign.expectation import (
+from simparallel.host.types import Array
+from simparallel.judging.diagnosis import Subject
+from simparallel.judging.expectation import (
     Disturb,
     Expectation,
     Results,
@@ -18,14 +20,12 @@ from simparallel.foreign.expectation import (
     snapshot,
     undisturbed,
 )
-from simparallel.foreign.judge import Judge
-from simparallel.graph.dtypes import DType
-from simparallel.host.buffers import Array
+from simparallel.judging.judge import Judge
 from simparallel.layout import Layout
 from simparallel.layout.names import show_ranks
 from simparallel.operators.custom import without_kernels
-from simparallel.runtime.arrays import as_array
-from simparallel.runtime.sharded import ShardedArray, require_layout
+from simparallel.sharded.array import ShardedArray, require_layout
+from simparallel.sharded.conversion import as_array
 
 
 def assert_shards(

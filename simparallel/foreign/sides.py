@@ -10,25 +10,24 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from simparallel import autodiff
+from simparallel.dtypes import DType, is_float, wide
 from simparallel.errors import Mismatch, Unsupported
-from simparallel.foreign.expectation import Disturb, kept, prepared, snapshot, undisturbed
 from simparallel.foreign.gradients import refuse_torch_gradients
 from simparallel.frontend.cell import Cell
-from simparallel.frontend.comm import Comm, evaluate_with
-from simparallel.frontend.eager import KernelValues, Values
 from simparallel.frontend.nn.optim import Optimizer
-from simparallel.frontend.parameter import Parameter
-from simparallel.frontend.tensor import Tensor
-from simparallel.frontend.tracer import Tracer
 from simparallel.graph import Graph, Spec, Value
-from simparallel.graph.dtypes import DType, is_float
-from simparallel.host.buffers import Array
-from simparallel.layout import Layout, Shape
+from simparallel.host.types import Array, Shape
+from simparallel.judging.expectation import Disturb, kept, prepared, snapshot, undisturbed
+from simparallel.layout import Layout
 from simparallel.operators.custom import without_kernels
 from simparallel.planner import Settings
-from simparallel.reference import wide
-from simparallel.runtime.arrays import as_array, read_only
-from simparallel.runtime.sharded import ShardedArray, shard
+from simparallel.sharded.array import ShardedArray, shard
+from simparallel.sharded.conversion import as_array, read_only
+from simparallel.tracing.comm import Comm, evaluate_with
+from simparallel.tracing.evaluate import KernelValues, Values
+from simparallel.tracing.parameter import Parameter
+from simparallel.tracing.tensor import Tensor
+from simparallel.tracing.tracer import Tracer
 
 
 class Key(NamedTuple):

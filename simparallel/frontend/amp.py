@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
+from simparallel.arguments import one_of
+from simparallel.dtypes import FLOAT16, FLOAT32, checked
 from simparallel.errors import Unsupported, missing_name
 from simparallel.frontend import context
 from simparallel.frontend.cell import Cell
@@ -15,9 +17,7 @@ from simparallel.frontend.nn.loss_scale import (
 )
 from simparallel.frontend.nn.normalization import BatchNorm1d, BatchNorm2d
 from simparallel.frontend.nn.wrap import TrainOneStepCell, WithLossCell, floats_as_float32
-from simparallel.frontend.tensor import Tensor
-from simparallel.graph.dtypes import FLOAT16, FLOAT32, checked
-from simparallel.planner.settings import one_of
+from simparallel.tracing.tensor import Tensor
 
 __all__ = [
     "DynamicLossScaleManager",

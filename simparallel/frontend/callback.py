@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from simparallel.arguments import at_least
 from simparallel.errors import missing_name
-from simparallel.planner.settings import at_least
 
 __all__ = ["Callback", "LossMonitor", "RunContext", "TimeMonitor"]
 

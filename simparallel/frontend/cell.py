@@ -7,21 +7,21 @@ from collections import Counter, deque
 from collections.abc import Iterator
 from typing import Any, ClassVar, TypeVar
 
+from simparallel.arguments import at_least
+from simparallel.dtypes import FLOAT16, FLOAT32, checked, is_float
 from simparallel.errors import Unsupported
 from simparallel.frontend import context, inspection, launch
-from simparallel.frontend.holding import contained, is_contained, is_container
-from simparallel.frontend.job import map_nested
 from simparallel.frontend.lacking import marked
 from simparallel.frontend.options import require_known
-from simparallel.frontend.parameter import UNNAMED, Parameter, ParameterTuple
 from simparallel.frontend.primitive import Primitive, primitive_for
-from simparallel.frontend.tensor import Tensor
-from simparallel.frontend.tracer import Call, Tracer, active
-from simparallel.graph.dtypes import FLOAT16, FLOAT32, checked, is_float
 from simparallel.operators.shape import Cast, Identity
 from simparallel.operators.state import Assign
 from simparallel.planner import strategy
-from simparallel.planner.settings import at_least
+from simparallel.tracing.holding import contained, is_contained, is_container
+from simparallel.tracing.job import map_nested
+from simparallel.tracing.parameter import UNNAMED, Parameter, ParameterTuple
+from simparallel.tracing.tensor import Tensor
+from simparallel.tracing.tracer import Call, Tracer, active
 
 C = TypeVar("C", bound="Cell")
 _PLAIN = frozenset([bool, int, float, str])

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from simparallel.frontend import context
-from simparallel.frontend.comm import named_groups, running
+from simparallel.tracing.comm import named_groups, running
 
 __all__ = [
     "HCCL_WORLD_COMM_GROUP",

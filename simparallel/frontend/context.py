@@ -7,10 +7,11 @@ from contextlib import contextmanager
 from functools import lru_cache
 from typing import Any
 
+from simparallel.arguments import one_of
 from simparallel.errors import Unsupported, missing_name
 from simparallel.frontend.options import require_known
 from simparallel.planner import Settings
-from simparallel.planner.settings import MODES, one_of
+from simparallel.planner.settings import MODES
 
 __all__ = [
     "GRAPH_MODE",

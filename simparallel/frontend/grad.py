@@ -9,18 +9,18 @@ from typing import Any
 import numpy as np
 
 from simparallel import autodiff
+from simparallel.dtypes import is_float
 from simparallel.frontend import launch
 from simparallel.frontend.cell import Cell
-from simparallel.frontend.job import flatten
-from simparallel.frontend.parameter import Parameter
-from simparallel.frontend.tensor import Tensor
-from simparallel.frontend.tracer import Call, Tracer, active
-from simparallel.frontend.values import tracing
-from simparallel.frontend.writes import mark_views
 from simparallel.graph import Graph, Result, Value
-from simparallel.graph.dtypes import is_float
 from simparallel.operators.shape import Cast, Identity, Reshape, filled
 from simparallel.operators.state import MeanOverCopies
+from simparallel.tracing.job import flatten
+from simparallel.tracing.parameter import Parameter
+from simparallel.tracing.tensor import Tensor
+from simparallel.tracing.tracer import Call, Tracer, active
+from simparallel.tracing.values import tracing
+from simparallel.tracing.writes import mark_views
 
 
 class GradOperation:

@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
+from simparallel.dtypes import FLOAT32, DType
 from simparallel.errors import Unsupported, missing_name
-from simparallel.frontend.tensor import Tensor
-from simparallel.graph.dtypes import FLOAT32, DType
-from simparallel.host.buffers import Array, frozen
+from simparallel.host.buffers import frozen
+from simparallel.host.types import Array, Shape
+from simparallel.tracing.tensor import Tensor
 
-Shape = tuple[int, ...]
 Generator = np.random.Generator
 
 

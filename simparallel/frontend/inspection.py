@@ -7,10 +7,10 @@ import itertools
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from simparallel.frontend.job import input_name
 from simparallel.graph import Value
 from simparallel.layout import Axis, Layout
 from simparallel.planner import Plan
+from simparallel.tracing.job import input_name
 
 
 def device_matrix(layout: Layout, others: Iterable[Axis] = ()) -> tuple[list[int], list[Any]]:

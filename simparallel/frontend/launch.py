@@ -8,15 +8,15 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from simparallel.driver import Driver
 from simparallel.errors import StrategyError, missing_name
 from simparallel.frontend import context, inspection
-from simparallel.frontend.driver import Driver
-from simparallel.frontend.job import Job, as_input, is_data, load, map_nested, require_flat
-from simparallel.frontend.tensor import Tensor
 from simparallel.graph import Graph
 from simparallel.planner import Plan, Settings
 from simparallel.planner.rulebook import wiring
-from simparallel.runtime import ShardedArray
+from simparallel.sharded.array import ShardedArray
+from simparallel.tracing.job import Job, as_input, is_data, load, map_nested, require_flat
+from simparallel.tracing.tensor import Tensor
 
 
 class Watcher(Protocol):

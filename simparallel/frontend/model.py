@@ -8,15 +8,15 @@ from contextlib import ExitStack
 from types import SimpleNamespace
 from typing import Any
 
+from simparallel.arguments import at_least, one_of
+from simparallel.driver import Driver
 from simparallel.errors import Unsupported
 from simparallel.frontend import context, launch, nn
 from simparallel.frontend.amp import build_train_network
 from simparallel.frontend.callback import Callback, RunContext
 from simparallel.frontend.cell import Cell
-from simparallel.frontend.driver import Driver
 from simparallel.frontend.lacking import marked
 from simparallel.frontend.nn.metrics import Loss, get_metrics
-from simparallel.planner.settings import at_least, one_of
 
 Batch = tuple[Any, ...]
 

@@ -8,10 +8,10 @@ from typing import Any
 from simparallel.errors import missing_name
 from simparallel.frontend import primitives
 from simparallel.frontend.grad import GradOperation
-from simparallel.frontend.job import map_nested
 from simparallel.frontend.primitive import Primitive, primitive_for
-from simparallel.frontend.tracer import Tracer
 from simparallel.operators import REGISTRY, loss
+from simparallel.tracing.job import map_nested
+from simparallel.tracing.tracer import Tracer
 
 __all__ = ["GradOperation", "OneHot", "Primitive", "StopGradient"]
 

@@ -11,18 +11,19 @@ from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 
+from simparallel.arguments import one_of
+from simparallel.dtypes import FLOAT64
 from simparallel.errors import Unsupported, missing_name
-from simparallel.frontend import launch, writes
-from simparallel.frontend.parameter import Parameter
-from simparallel.frontend.tensor import Tensor
-from simparallel.frontend.tracer import Tracer, active
-from simparallel.graph.dtypes import FLOAT64
-from simparallel.graph.ir import show_site, user_site
+from simparallel.frontend import launch
+from simparallel.host.sites import show_site, user_site
 from simparallel.operators import Operator
 from simparallel.operators.pointwise import promoted
 from simparallel.operators.shape import Fill
 from simparallel.planner import given_layouts
-from simparallel.planner.settings import one_of
+from simparallel.tracing import writes
+from simparallel.tracing.parameter import Parameter
+from simparallel.tracing.tensor import Tensor
+from simparallel.tracing.tracer import Tracer, active
 
 P = TypeVar("P", bound="Primitive")
 

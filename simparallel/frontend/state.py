@@ -6,9 +6,9 @@ import re
 from collections.abc import Iterable, Iterator
 
 from simparallel.frontend.cell import Cell
-from simparallel.frontend.holding import is_contained
-from simparallel.frontend.parameter import Parameter
 from simparallel.frontend.primitives.random import DRAWS, _Random, free_name, made_draws
+from simparallel.tracing.holding import is_contained
+from simparallel.tracing.parameter import Parameter
 
 _MADE = re.compile(r"(.*\.)?((?:Dropout(?:GenMask)?|UniformReal|UniformCandidateSampler)(?:#\d+)?)")
 _CONTAINER = re.compile(r"\w+(\[.*?\])+\.")

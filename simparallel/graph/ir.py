@@ -2,20 +2,17 @@
 
 from __future__ import annotations
 
-import os
-import sys
 from collections.abc import Callable, Container, Sequence
 from contextvars import ContextVar, Token
 from dataclasses import dataclass
 from operator import attrgetter
 from typing import Any, ClassVar, NamedTuple, Protocol
 
-from numpy.typing import NDArray
+from simparallel.dtypes import DType
+from simparallel.graph.rule import MAX_NDIM, Rule
+from simparallel.host.sites import show_site
+from simparallel.host.types import Array, Shape
 
-from simparallel.graph.dtypes import DType
-from simparallel.graph.rule import MAX_NDIM, Rule, Shape
-
-Array = NDArray[Any]
 MAX_NODES = 500_000
 _KIND = attrgetter("kind")
 
@@ -354,25 +351,3 @@ def check_shape(shape: Shape) -> None:
     for size in shape:
         if size < 1:
             raise ValueError(f"a tensor of shape {shape} would be empty")
-
-
-_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_MODELS = _PACKAGE + "models"
-
-
-def user_site(ours: int = 1) -> tuple[str, int] | None:
-    """The file and line of the innermost caller that describes a network.
-
-    The innermost `ours` callers are known not to, and need no frame objects.
-    """
-    frame: Any = sys._getframe(ours + 1)
-    while frame is not None:
-        path = frame.f_code.co_filename
-        if not path.startswith(_PACKAGE) or path.startswith(_MODELS):
-            return path, frame.f_lineno
-        frame = frame.f_back
-    return None
-
-
-def show_site(site: tuple[str, int] | None) -> str:
-    return f" at {os.path.basename(site[0])}:{site[1]}" if site else ""

@@ -10,7 +10,8 @@ from functools import lru_cache, partial
 from operator import itemgetter
 from typing import Any, NamedTuple
 
-Shape = tuple[int, ...]
+from simparallel.host.types import Shape
+
 MAX_NDIM = 16
 _ALPHABETS = (string.ascii_lowercase, string.ascii_uppercase, "αβγδεζηθικλμνξοπ")
 _IDEOGRAPHS = 0x4E00  # the start of some 20,000 consecutive letters

@@ -7,9 +7,8 @@ from collections import defaultdict
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-Array = NDArray[Any]
+from simparallel.host.types import Array
 
 # Below this many bytes the system allocator already reuses memory.
 POOLED = 1 << 18

@@ -15,8 +15,8 @@ from typing import NamedTuple
 import numpy as np
 
 from simparallel.errors import Unsupported
-from simparallel.host.buffers import Array
 from simparallel.host.files import replacing
+from simparallel.host.types import Array
 
 FORMAT, VERSION = "simparallel.checkpoint", 1
 Location = str | os.PathLike[str]

@@ -7,13 +7,6 @@ One that takes `picks` serves several ranks in turn. Each operand is then a stac
 reads shard `picks[t, i]` of input i, and nothing else, and writes shard t of each output.
 """
 
-from __future__ import annotations
+from simparallel.host.lazy import submodules
 
-import importlib.util
-from typing import Any
-
-
-def __getattr__(name: str) -> Any:
-    if name.startswith("_") or not importlib.util.find_spec(f"{__name__}.{name}"):
-        raise AttributeError(name)
-    return importlib.import_module(f"{__name__}.{name}")
+__getattr__ = submodules(__name__)

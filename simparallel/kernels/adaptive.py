@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from simparallel.kernels.jit import Array, kernel
+from simparallel.host.types import Array
+from simparallel.kernels.jit import kernel
 
 
 @kernel

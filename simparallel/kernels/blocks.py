@@ -9,7 +9,8 @@ from __future__ import annotations
 import numba
 import numpy as np
 
-from simparallel.kernels.jit import READ, Array, at, compile_once, helper, kernel
+from simparallel.host.types import Array
+from simparallel.kernels.jit import READ, at, compile_once, helper, kernel
 
 
 @helper

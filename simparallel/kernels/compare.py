@@ -7,7 +7,8 @@ from typing import Any
 import numba
 import numpy as np
 
-from simparallel.kernels.jit import READ, Array, compile_once, helper, kernel
+from simparallel.host.types import Array
+from simparallel.kernels.jit import READ, compile_once, helper, kernel
 
 _NORMAL = float(np.finfo(np.float64).smallest_normal)
 

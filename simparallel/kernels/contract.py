@@ -8,10 +8,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from simparallel.kernels.blas import gemm
-from simparallel.kernels.jit import Array, at, kernel
-
-Shape = tuple[int, ...]
+from simparallel.host.types import Array, Shape
+from simparallel.kernels.jit import at, kernel
+from simparallel.kernels.products.blas import gemm
 
 
 class _Stack(NamedTuple):

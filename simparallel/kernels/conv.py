@@ -6,11 +6,11 @@ Python walks the tiles; only the copying and the products are compiled. A large 
 
 from __future__ import annotations
 
-from simparallel.kernels import shifted, tiles
+from simparallel.host.types import Array, Shape
+from simparallel.kernels import tiles
 from simparallel.kernels.im2col import Operand
-from simparallel.kernels.jit import Array
-from simparallel.kernels.panels import product
-from simparallel.kernels.tiles import Shape
+from simparallel.kernels.products import shifted
+from simparallel.kernels.products.panels import product
 
 
 def forward(x: Array, w: Array, y: Array, geometry: Shape) -> None:

@@ -10,8 +10,9 @@ from typing import NamedTuple
 import numpy as np
 
 from simparallel.host.buffers import frozen
+from simparallel.host.types import Array
 from simparallel.kernels import runs
-from simparallel.kernels.jit import Array, at, helper, kernel
+from simparallel.kernels.jit import at, helper, kernel
 
 
 class Sweep(NamedTuple):

@@ -13,7 +13,8 @@ from typing import Any
 
 import numpy as np
 
-from simparallel.kernels.jit import Array, helper, kernel, specialise
+from simparallel.host.types import Array
+from simparallel.kernels.jit import helper, kernel, specialise
 from simparallel.kernels.strided import bits
 
 SCALAR: Any = None  # bound by `specialise`

@@ -11,12 +11,10 @@ import numba
 import numpy as np
 from numba.core import event
 from numba.extending import intrinsic, register_jitable
-from numpy.typing import NDArray
 
 from simparallel.host import collector
+from simparallel.host.types import Array
 from simparallel.kernels import stored
-
-Array = NDArray[Any]
 
 # With NUMBA_BOUNDSCHECK or NUMBA_DISABLE_JIT, kernels index arrays where they would use pointers.
 CHECKED = bool(numba.config.BOUNDSCHECK or numba.config.DISABLE_JIT)

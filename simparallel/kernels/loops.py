@@ -16,10 +16,10 @@ import numpy as np
 from numba import types
 from numba.extending import overload
 
+from simparallel.host.types import Array, Shape
 from simparallel.kernels import vectorised  # noqa: F401  (scalars may call its functions)
-from simparallel.kernels.jit import ALONE, Array, at, helper, specialise
+from simparallel.kernels.jit import ALONE, at, helper, specialise
 
-Shape = tuple[int, ...]
 SCALAR: Any = None  # bound by `specialise`
 
 

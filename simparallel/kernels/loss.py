@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 
-from simparallel.kernels.jit import Array, kernel
+from simparallel.host.types import Array
+from simparallel.kernels.jit import kernel
 from simparallel.kernels.softmax import peak_of
 from simparallel.kernels.vectorised import exp
 

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 
-from simparallel.kernels.jit import Array, at, kernel
+from simparallel.host.types import Array
+from simparallel.kernels.jit import at, kernel
 
 # Each kernel rounds its coefficients to `real`, so that float32 loops stay float32.
 

@@ -10,8 +10,9 @@ import math
 
 import numpy as np
 
+from simparallel.host.types import Array
 from simparallel.kernels import runs
-from simparallel.kernels.jit import Array, at, helper, kernel
+from simparallel.kernels.jit import at, helper, kernel
 
 Sweep = tuple[int, int, int, int, int]
 

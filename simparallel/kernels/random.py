@@ -10,9 +10,9 @@ from functools import lru_cache
 
 import numpy as np
 
-from simparallel.kernels.jit import Array, helper, kernel
+from simparallel.host.types import Array, Shape
+from simparallel.kernels.jit import helper, kernel
 
-Shape = tuple[int, ...]
 Parts = tuple[int, int, int]
 
 _GAMMA = np.uint64(0x9E3779B97F4A7C15)

@@ -11,9 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from simparallel.kernels.jit import Array, kernel
-
-Shape = tuple[int, ...]
+from simparallel.host.types import Array, Shape
+from simparallel.kernels.jit import kernel
 
 
 def forward(x: Array, y: Array, rows: Shape, columns: Shape, at_x: Shape, at_y: Shape) -> None:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from simparallel.kernels.jit import Array, at, kernel
+from simparallel.host.types import Array
+from simparallel.kernels.jit import at, kernel
 
 
 @kernel

@@ -11,8 +11,9 @@ from typing import Any
 from numba.core import cgutils, types
 from numba.extending import intrinsic
 
-from simparallel.kernels.jit import CHECKED, Array, helper
-from simparallel.kernels.vectors import Vectors
+from simparallel.host.types import Array
+from simparallel.kernels.jit import CHECKED, helper
+from simparallel.kernels.products.vectors import Vectors
 
 _LANES = (8, 4, 1)
 

@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from simparallel.kernels.jit import Array, kernel, specialise
+from simparallel.host.types import Array
+from simparallel.kernels.jit import kernel, specialise
 
 SCALAR: Any = None  # bound by `specialise`
 

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 
-from simparallel.kernels.jit import Array, at, helper, kernel
+from simparallel.host.types import Array
+from simparallel.kernels.jit import at, helper, kernel
 from simparallel.kernels.vectorised import exp
 
 

@@ -23,7 +23,8 @@ from numba.core.caching import FunctionCache, IndexDataCacheFile
 from numba.core.compiler_lock import global_compiler_lock
 from numba.core.runtime import rtsys
 
-_IMPORT = re.compile(rb"^from simparallel\.kernels(?:\.(\w+) import| import ([\w, ]+))", re.M)
+_KERNELS = Path(__file__).parent
+_IMPORT = re.compile(r"^from simparallel\.kernels\.?([\w.]*) import (\([^)]*\)|.*)", re.M)
 
 
 def attach(dispatcher: Any) -> None:
@@ -91,12 +92,16 @@ def digest(*parts: Any) -> str:
 @cache
 def imported(path: str) -> str:
     """A digest of a source file and, in turn, of the kernel modules that it imports."""
-    pending, sources = [Path(path)], dict[Path, bytes]()
+    pending, sources = [Path(path)], dict[Path, str]()
     while pending:
-        if (file := pending.pop()) not in sources and file.is_file():
-            sources[file] = file.read_bytes()
-            names = b",".join(map(b"".join, _IMPORT.findall(sources[file]))).decode()
-            pending += [Path(__file__).with_name(f"{x.strip()}.py") for x in names.split(",")]
+        file = pending.pop()
+        if file in sources or not file.is_file():
+            continue
+        sources[file] = file.read_text("utf-8")
+        for module, names in _IMPORT.findall(sources[file]):
+            place = _KERNELS.joinpath(*module.split("."))
+            pending.append(place.with_suffix(".py"))
+            pending += [place / f"{name}.py" for name in re.findall(r"\w+", names)]
     return digest(*sources.values())
 
 

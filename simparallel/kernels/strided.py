@@ -13,9 +13,9 @@ from functools import lru_cache
 
 import numpy as np
 
-from simparallel.kernels.jit import Array, kernel
+from simparallel.host.types import Array, Shape
+from simparallel.kernels.jit import kernel
 
-Shape = tuple[int, ...]
 # For each dimension, what a part takes of a whole: a range, one index (which drops the
 # dimension), or None (a dimension of size 1 that the whole lacks).
 Picks = tuple[range | int | None, ...]

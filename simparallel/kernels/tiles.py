@@ -16,11 +16,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from simparallel.host.buffers import frozen
+from simparallel.host.types import Array, Shape
 from simparallel.kernels.im2col import Matrix, Sweep
-from simparallel.kernels.jit import Array
-from simparallel.kernels.panels import even_length
+from simparallel.kernels.products.panels import even_length
 
-Shape = tuple[int, ...]
 # Positions per tile: enough to amortise reading the filter for each product.
 TILE = 800
 # The bytes of one slab of an im2col matrix.

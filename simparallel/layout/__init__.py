@@ -1,6 +1,6 @@
 """Who holds what, as integer arithmetic."""
 
-from simparallel.layout.layout import SPLITS, Axes, Axis, Box, Layout, Shape, extent, part, ways
+from simparallel.layout.layout import SPLITS, Axes, Axis, Box, Layout, extent, part, ways
 from simparallel.layout.redistribute import Move, Policy, redistribute
 from simparallel.layout.routes import Piece, Route, lacking, routes
 
@@ -14,7 +14,6 @@ __all__ = [
     "Piece",
     "Policy",
     "Route",
-    "Shape",
     "extent",
     "lacking",
     "part",

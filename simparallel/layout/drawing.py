@@ -7,7 +7,8 @@ import math
 from collections.abc import Sequence
 from html import escape
 
-from simparallel.layout.layout import Layout, Shape
+from simparallel.host.types import Shape
+from simparallel.layout.layout import Layout
 
 # Beyond this many slices only the first are drawn, and a grid wider or taller is wrapped.
 _MOST, _SIDE = 256, 16

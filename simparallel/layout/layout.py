@@ -10,6 +10,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from simparallel.host.types import Shape
+
 if TYPE_CHECKING:
     from simparallel.layout.mesh import Mesh
 
@@ -31,7 +33,6 @@ class Axis(NamedTuple):
 
 
 Axes = tuple[Axis, ...]
-Shape = tuple[int, ...]
 Box = tuple[slice, ...]
 Spans = tuple[slice, ...]
 Ranges = tuple[tuple[int, int], ...]

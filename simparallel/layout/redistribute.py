@@ -9,7 +9,8 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Literal
 
-from simparallel.layout.layout import Axes, Axis, Layout, Shape, ways
+from simparallel.host.types import Shape
+from simparallel.layout.layout import Axes, Axis, Layout, ways
 from simparallel.layout.routes import lacking, most_lacking
 
 # "gather": all_gather and slices only. "alltoall": all_to_all too. "least": standard collectives

@@ -12,12 +12,12 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from simparallel.host.types import Shape
 from simparallel.layout.layout import (
     Axes,
     Box,
     Layout,
     Ranges,
-    Shape,
     Spans,
     coordinates,
     cut,

@@ -9,7 +9,7 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from simparallel.layout.layout import Shape
+from simparallel.host.types import Shape
 
 
 class Tiling:

@@ -6,7 +6,7 @@ from typing import Any
 
 from simparallel.frontend import nn
 from simparallel.frontend.initializer import HeNormal
-from simparallel.frontend.tensor import Tensor
+from simparallel.tracing.tensor import Tensor
 
 
 class ConvNet(nn.Cell):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from simparallel.frontend import nn, ops
-from simparallel.frontend.tensor import Tensor
+from simparallel.tracing.tensor import Tensor
 
 
 class _Block(nn.Cell):

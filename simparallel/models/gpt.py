@@ -7,15 +7,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from simparallel.arguments import require_positive
+from simparallel.dtypes import FLOAT32, computable
 from simparallel.frontend import nn, ops
 from simparallel.frontend.initializer import Normal, initializer
 from simparallel.frontend.nn.dropout import Dropout
-from simparallel.frontend.nn.layers import require_positive
 from simparallel.frontend.nn.schedules import number
 from simparallel.frontend.nn.wrap import sum_over_micro_batches
-from simparallel.frontend.parameter import Parameter
-from simparallel.frontend.tensor import Tensor
-from simparallel.graph.dtypes import FLOAT32, computable
+from simparallel.tracing.parameter import Parameter
+from simparallel.tracing.tensor import Tensor
 
 # Added to the scores of later tokens. Its exponential is 0, and float16 can hold it.
 _MASKED = -30000.0

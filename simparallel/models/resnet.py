@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from simparallel.arguments import require_positive
 from simparallel.frontend import nn, ops
 from simparallel.frontend.initializer import HeNormal
-from simparallel.frontend.nn.layers import require_positive
-from simparallel.frontend.tensor import Tensor
+from simparallel.tracing.tensor import Tensor
 
 _EXPANSION = 4
 

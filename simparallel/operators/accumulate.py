@@ -9,7 +9,8 @@ import numpy as np
 
 from simparallel import kernels
 from simparallel.graph import Rule, Value, letters
-from simparallel.operators.base import Array, Draw, Operator, Sample, Shape, Site
+from simparallel.host.types import Array, Shape
+from simparallel.operators.base import Draw, Operator, Sample, Site
 from simparallel.operators.reduce import plus
 
 

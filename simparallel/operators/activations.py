@@ -7,11 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from simparallel.dtypes import BOOL, DType
 from simparallel.graph import Rule, Value
-from simparallel.graph.dtypes import BOOL, DType
+from simparallel.host.types import Array, Shape
 from simparallel.kernels.scalars import exp, tanh
 from simparallel.operators.arithmetic import LIBRARY, Abs, Exp
-from simparallel.operators.base import Array, Draw, Operator, Sample, Shape, floats
+from simparallel.operators.base import Draw, Operator, Sample, floats
 from simparallel.operators.channel import ReLU
 from simparallel.operators.functions import function
 from simparallel.operators.logic import Greater, Less, LogicalAnd, NotEqual, where

@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 
 from simparallel import kernels
+from simparallel.dtypes import FLOAT64, INT32, DType, computable
 from simparallel.graph import Rule, Spec, Value, letters
-from simparallel.graph.dtypes import FLOAT64, INT32, DType, computable
-from simparallel.operators.base import Array, Domain, Draw, Operator, Sample, Shape, floats
+from simparallel.host.types import Array, Shape
+from simparallel.operators.base import Domain, Draw, Operator, Sample, floats
 
 
 class AdamDirection(Operator):

@@ -9,7 +9,8 @@ import numpy as np
 
 from simparallel import kernels
 from simparallel.graph import letters
-from simparallel.operators.base import Array, Domain, Shape, dimension, fold
+from simparallel.host.types import Array, Shape
+from simparallel.operators.base import Domain, dimension, fold
 
 
 class Letters(NamedTuple):

@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 
 from simparallel.graph import Rule, Value
+from simparallel.host.types import Array, Shape
 from simparallel.kernels.scalars import exp
-from simparallel.operators.base import POSITIVE, Array, Draw, Operator, Sample, Shape
+from simparallel.operators.base import POSITIVE, Draw, Operator, Sample
 from simparallel.operators.pointwise import flat, pointwise, promoted
 from simparallel.operators.shape import same_shape
 

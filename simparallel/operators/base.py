@@ -9,11 +9,11 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol, TypeVar
 
 import numpy as np
-from numpy.typing import NDArray
 
+from simparallel.dtypes import DType, is_float, promote
 from simparallel.errors import Unsupported
 from simparallel.graph import Rule, Spec, Value, current
-from simparallel.graph.dtypes import DType, is_float, promote
+from simparallel.host.types import Array, Shape
 
 if TYPE_CHECKING:
     from typing_extensions import dataclass_transform
@@ -23,8 +23,6 @@ else:
         return lambda cls: cls
 
 
-Array = NDArray[Any]
-Shape = tuple[int, ...]
 # An operator and its inputs. A bare shape stands for a float tensor.
 Sample = tuple["Operator", list[Any]]
 T = TypeVar("T")

@@ -9,16 +9,15 @@ from typing import Any, ClassVar
 import numpy as np
 
 from simparallel import kernels
+from simparallel.dtypes import DType, computable
 from simparallel.graph import Rule, Value
-from simparallel.graph.dtypes import DType, computable
+from simparallel.host.types import Array, Shape
 from simparallel.operators.base import (
     POSITIVE,
-    Array,
     Domain,
     Draw,
     Operator,
     Sample,
-    Shape,
     Site,
     floats,
     fold,

@@ -8,9 +8,10 @@ from typing import Any, ClassVar
 import numpy as np
 
 from simparallel import kernels
+from simparallel.dtypes import FLOAT32, INT32, INT64, DType
 from simparallel.graph import Rule, Spec, Value
-from simparallel.graph.dtypes import FLOAT32, INT32, INT64, DType
-from simparallel.operators.base import Array, Domain, Draw, Sample, Shape, integers
+from simparallel.host.types import Array, Shape
+from simparallel.operators.base import Domain, Draw, Sample, integers
 from simparallel.operators.random import _Random
 from simparallel.operators.shape import one_int
 

@@ -7,18 +7,10 @@ from typing import Any
 import numpy as np
 
 from simparallel import kernels
+from simparallel.dtypes import DType
 from simparallel.graph import Rule, Value, letters
-from simparallel.graph.dtypes import DType
-from simparallel.operators.base import (
-    Array,
-    Draw,
-    Operator,
-    Sample,
-    Shape,
-    floats,
-    fold,
-    require_nchw,
-)
+from simparallel.host.types import Array, Shape
+from simparallel.operators.base import Draw, Operator, Sample, floats, fold, require_nchw
 from simparallel.operators.pointwise import pointwise
 from simparallel.operators.reduce import ReduceSum, Spread, plus
 from simparallel.operators.shape import Reshape

@@ -9,19 +9,11 @@ from typing import Any
 import numpy as np
 
 from simparallel import kernels
+from simparallel.dtypes import DType
 from simparallel.graph import Rule, Value, letters
-from simparallel.graph.dtypes import DType
+from simparallel.host.types import Array, Shape
 from simparallel.operators.arithmetic import Abs, Indicator, Sign, Sqrt
-from simparallel.operators.base import (
-    Array,
-    Draw,
-    Operator,
-    Sample,
-    Shape,
-    dimension,
-    floats,
-    int_tuple,
-)
+from simparallel.operators.base import Draw, Operator, Sample, dimension, floats, int_tuple
 from simparallel.operators.division import DivNoNan, Pow
 from simparallel.operators.logic import Greater, where
 from simparallel.operators.matmul import MatMul, product_dtype

@@ -9,21 +9,12 @@ from typing import Any
 import numpy as np
 
 from simparallel import kernels
+from simparallel.dtypes import DType
 from simparallel.errors import Unsupported
 from simparallel.graph import Blocks, Rule, Value, Window
-from simparallel.graph.dtypes import DType
+from simparallel.host.types import Array, Shape
 from simparallel.operators import sliding
-from simparallel.operators.base import (
-    Array,
-    Draw,
-    Operator,
-    Sample,
-    Shape,
-    Site,
-    floats,
-    int_tuple,
-    require_nchw,
-)
+from simparallel.operators.base import Draw, Operator, Sample, Site, floats, int_tuple, require_nchw
 from simparallel.operators.sliding import Slide
 
 # The references take as many images at once as have about this many elements in their patches.

@@ -5,10 +5,11 @@ from __future__ import annotations
 import dataclasses
 from typing import Any
 
+from simparallel.dtypes import DType
 from simparallel.errors import Unsupported
 from simparallel.graph import Rule, Value
-from simparallel.graph.dtypes import DType
-from simparallel.operators.base import Array, Draw, Operator, Sample, Shape, floats, int_tuple
+from simparallel.host.types import Array, Shape
+from simparallel.operators.base import Draw, Operator, Sample, floats, int_tuple
 from simparallel.operators.conv import Conv2D, Conv2DBackpropInput
 
 

@@ -8,18 +8,17 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from simparallel.dtypes import INT32, DType, computable
 from simparallel.graph import Rule, Spec, Value, letters
-from simparallel.graph.dtypes import INT32, DType, computable
+from simparallel.host.types import Array, Shape
 from simparallel.operators.activations import Sigmoid, Softplus, logistic
 from simparallel.operators.arithmetic import Log, Square
 from simparallel.operators.base import (
     POSITIVE,
-    Array,
     Domain,
     Draw,
     Operator,
     Sample,
-    Shape,
     floats,
     integers,
     only_first,

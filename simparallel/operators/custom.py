@@ -11,9 +11,10 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from simparallel.dtypes import INT32, DType, is_float, promote, widened
 from simparallel.graph import Rule, Spec, Value, letters
-from simparallel.graph.dtypes import INT32, DType, is_float, promote, widened
-from simparallel.operators.base import REGISTRY, Array, Domain, Draw, Operator, Sample, Shape, Site
+from simparallel.host.types import Array, Shape
+from simparallel.operators.base import REGISTRY, Domain, Draw, Operator, Sample, Site
 from simparallel.operators.shape import filled
 
 Function = Callable[..., Any]

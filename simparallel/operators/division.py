@@ -8,8 +8,9 @@ import numpy as np
 
 from simparallel import kernels
 from simparallel.graph import Value
+from simparallel.host.types import Array
 from simparallel.operators.arithmetic import LIBRARY, Log, RealDiv
-from simparallel.operators.base import POSITIVE, Array
+from simparallel.operators.base import POSITIVE
 from simparallel.operators.logic import Equal, Greater, NotEqual, where
 from simparallel.operators.pointwise import _Pointwise, flat, pointwise
 from simparallel.operators.reduce import truncated

@@ -7,19 +7,10 @@ from typing import Any, ClassVar
 import numpy as np
 
 from simparallel import kernels
+from simparallel.dtypes import INT32, INT64, DType, checked
 from simparallel.graph import Rule, Value, letters
-from simparallel.graph.dtypes import INT32, INT64, DType, checked
-from simparallel.operators.base import (
-    Array,
-    Draw,
-    Operator,
-    Sample,
-    Shape,
-    Site,
-    dimension,
-    fold,
-    int_tuple,
-)
+from simparallel.host.types import Array, Shape
+from simparallel.operators.base import Draw, Operator, Sample, Site, dimension, fold, int_tuple
 from simparallel.operators.loss import OneHot
 from simparallel.operators.reduce import ReduceMax, ReduceMin, Spread
 from simparallel.operators.shape import Cast, Fill, Reshape, require_flags

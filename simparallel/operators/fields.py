@@ -9,11 +9,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from simparallel import kernels
+from simparallel.dtypes import INT32, DType
 from simparallel.graph import Blocks, Rule, Spec, Value
-from simparallel.graph.dtypes import INT32, DType
 from simparallel.graph.rule import Parts
+from simparallel.host.types import Array, Shape
 from simparallel.operators.addressing import SLICES
-from simparallel.operators.base import Array, Domain, Draw, Operator, Sample, Shape, Site, integers
+from simparallel.operators.base import Domain, Draw, Operator, Sample, Site, integers
 from simparallel.operators.reduce import plus
 
 

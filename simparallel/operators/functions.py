@@ -11,8 +11,9 @@ from typing import Any
 import numpy as np
 
 from simparallel.graph import Value
+from simparallel.host.types import Array
 from simparallel.operators.arithmetic import LIBRARY, Exp, Rsqrt, Sign
-from simparallel.operators.base import POSITIVE, Array, Domain
+from simparallel.operators.base import POSITIVE, Domain
 from simparallel.operators.logic import Equal, where
 from simparallel.operators.pointwise import pointwise
 

@@ -12,22 +12,12 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 
 from simparallel import kernels
+from simparallel.dtypes import BOOL, INT32, INT64, DType
 from simparallel.graph import Rule, Spec, Value
-from simparallel.graph.dtypes import BOOL, INT32, INT64, DType
+from simparallel.host.types import Array, Shape
 from simparallel.operators.addressing import POINTS, SLICES, Address
 from simparallel.operators.arithmetic import Indicator
-from simparallel.operators.base import (
-    Array,
-    Domain,
-    Draw,
-    Operator,
-    Sample,
-    Shape,
-    Site,
-    T,
-    int_tuple,
-    integers,
-)
+from simparallel.operators.base import Domain, Draw, Operator, Sample, Site, T, int_tuple, integers
 from simparallel.operators.reduce import larger, plus
 from simparallel.operators.shape import one_int
 

@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 
 from simparallel import kernels
+from simparallel.dtypes import DType
 from simparallel.graph import Rule, Value, Window, letters
-from simparallel.graph.dtypes import DType
 from simparallel.graph.rule import nth_letter
-from simparallel.operators.base import Array, Draw, Operator, Sample, Shape, dimension
+from simparallel.host.types import Array, Shape
+from simparallel.operators.base import Draw, Operator, Sample, dimension
 from simparallel.operators.shape import filled, one_int
 from simparallel.operators.slicing import Cut, along
 

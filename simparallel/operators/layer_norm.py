@@ -9,19 +9,11 @@ from typing import Any
 import numpy as np
 
 from simparallel import kernels
+from simparallel.dtypes import DType, computable
 from simparallel.graph import Rule, Value, letters
-from simparallel.graph.dtypes import DType, computable
+from simparallel.host.types import Array, Shape
 from simparallel.operators.arithmetic import Sqrt
-from simparallel.operators.base import (
-    Array,
-    Draw,
-    Operator,
-    Sample,
-    Shape,
-    dimension,
-    floats,
-    fold,
-)
+from simparallel.operators.base import Draw, Operator, Sample, dimension, floats, fold
 from simparallel.operators.reduce import ReduceMean, sum_to
 from simparallel.operators.shape import Cast, filled
 

@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from simparallel.dtypes import BOOL, DType
 from simparallel.graph import Spec, Value
-from simparallel.graph.dtypes import BOOL, DType
-from simparallel.operators.base import Array, Domain, Draw, Operator, Sample, Shape
+from simparallel.host.types import Array, Shape
+from simparallel.operators.base import Domain, Draw, Operator, Sample
 from simparallel.operators.pointwise import _Pointwise, _Tuned, broadcastable, pointwise, promoted
 from simparallel.operators.reduce import larger, smaller
 

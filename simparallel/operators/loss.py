@@ -8,17 +8,16 @@ from typing import Any
 import numpy as np
 
 from simparallel import kernels
+from simparallel.dtypes import INT32, DType, computable
 from simparallel.errors import Unsupported
 from simparallel.graph import Rule, Spec, Value, letters
-from simparallel.graph.dtypes import INT32, DType, computable
+from simparallel.host.types import Array, Shape
 from simparallel.operators.arithmetic import Exp, Log
 from simparallel.operators.base import (
-    Array,
     Domain,
     Draw,
     Operator,
     Sample,
-    Shape,
     Site,
     dimension,
     floats,

@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from simparallel.dtypes import BOOL, DType
 from simparallel.graph import Spec, Value
-from simparallel.graph.dtypes import BOOL, DType
-from simparallel.operators.base import Array, Draw, Operator, Sample, Shape
+from simparallel.host.types import Array, Shape
+from simparallel.operators.base import Draw, Operator, Sample
 from simparallel.operators.logic import routed
 from simparallel.operators.pointwise import _Pointwise, broadcastable, promoted
 from simparallel.operators.shape import Cast, Fill

@@ -5,9 +5,10 @@ from __future__ import annotations
 from functools import cache
 
 from simparallel import kernels
+from simparallel.dtypes import DType
 from simparallel.graph import Rule, Value
-from simparallel.graph.dtypes import DType
-from simparallel.operators.base import Array, Draw, Operator, Sample, Shape, floats, in_turn, wanted
+from simparallel.host.types import Array, Shape
+from simparallel.operators.base import Draw, Operator, Sample, floats, in_turn, wanted
 
 
 def product_dtype(a: Value, b: Value) -> DType:
@@ -44,7 +45,7 @@ class MatMul(Operator):
         return a @ b if 1 in a.shape or 1 in b.shape else a.dot(b)  # type: ignore[no-any-return]
 
     def _in_turn(self, picks: Array, a: Array, b: Array, out: Array) -> None:
-        kernels.panels.matmul_in_turn(picks, a, b, out, self.transpose_a, self.transpose_b)
+        kernels.products.panels.matmul_in_turn(picks, a, b, out, self.transpose_a, self.transpose_b)
 
     @in_turn(_in_turn)
     def kernel(self, a: Array, b: Array, out: Array) -> None:

@@ -9,10 +9,11 @@ from typing import Any, ClassVar
 import numpy as np
 
 from simparallel import kernels
+from simparallel.dtypes import BOOL, INT32, INT64, DType, checked, is_float
 from simparallel.graph import Rule, Value, letters
-from simparallel.graph.dtypes import BOOL, INT32, INT64, DType, checked, is_float
+from simparallel.host.types import Array, Shape
 from simparallel.operators.addressing import Address
-from simparallel.operators.base import Array, Draw, Operator, Sample, Shape, Site, dimension, fold
+from simparallel.operators.base import Draw, Operator, Sample, Site, dimension, fold
 from simparallel.operators.gather import Collect
 from simparallel.operators.shape import one_int, require_flags
 

@@ -11,9 +11,10 @@ from typing import Any, ClassVar
 import numpy as np
 
 from simparallel import kernels
+from simparallel.dtypes import BOOL, FLOAT32, INT32, DType, computable, is_float, promote
 from simparallel.graph import Rule, Spec, Value, letters
-from simparallel.graph.dtypes import BOOL, FLOAT32, INT32, DType, computable, is_float, promote
-from simparallel.operators.base import Array, Domain, Draw, Operator, Sample, Shape, floats, in_turn
+from simparallel.host.types import Array, Shape
+from simparallel.operators.base import Domain, Draw, Operator, Sample, floats, in_turn
 from simparallel.operators.reduce import sum_to
 from simparallel.operators.shape import Cast, Fill, same_shape
 

@@ -8,16 +8,15 @@ from typing import Any
 import numpy as np
 
 from simparallel import kernels
+from simparallel.dtypes import INT32, DType
 from simparallel.graph import Rule, Spec, Value
-from simparallel.graph.dtypes import INT32, DType
+from simparallel.host.types import Array, Shape
 from simparallel.operators import sliding
 from simparallel.operators.base import (
-    Array,
     Domain,
     Draw,
     Operator,
     Sample,
-    Shape,
     Site,
     floats,
     integers,

@@ -13,15 +13,14 @@ from typing import Any, ClassVar
 import numpy as np
 
 from simparallel import kernels
+from simparallel.dtypes import BOOL, FLOAT32, INT64, DType, computable
 from simparallel.graph import Rule, Spec, Value, letters
-from simparallel.graph.dtypes import BOOL, FLOAT32, INT64, DType, computable
+from simparallel.host.types import Array, Shape
 from simparallel.operators.base import (
-    Array,
     Domain,
     Draw,
     Operator,
     Sample,
-    Shape,
     Site,
     floats,
     int_tuple,

@@ -9,16 +9,8 @@ import numpy as np
 
 from simparallel import kernels
 from simparallel.graph import Blocks, Rule, Value, letters
-from simparallel.operators.base import (
-    Array,
-    Draw,
-    Operator,
-    Sample,
-    Shape,
-    Site,
-    dimension,
-    int_tuple,
-)
+from simparallel.host.types import Array, Shape
+from simparallel.operators.base import Draw, Operator, Sample, Site, dimension, int_tuple
 from simparallel.operators.reduce import ReduceSum, sum_to
 from simparallel.operators.shape import Reshape, dimensions, one_int
 

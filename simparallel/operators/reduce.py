@@ -8,14 +8,13 @@ from typing import Any, ClassVar
 import numpy as np
 
 from simparallel import kernels
+from simparallel.dtypes import BOOL, FLOAT32, INT64, DType, is_float
 from simparallel.graph import Rule, Spec, Value, letters
-from simparallel.graph.dtypes import BOOL, FLOAT32, INT64, DType, is_float
+from simparallel.host.types import Array, Shape
 from simparallel.operators.base import (
-    Array,
     Draw,
     Operator,
     Sample,
-    Shape,
     Site,
     dimension,
     floats,

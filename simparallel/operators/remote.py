@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+from simparallel.dtypes import DType
 from simparallel.graph import Rule, Value, letters
-from simparallel.graph.dtypes import DType
-from simparallel.operators.base import Array, Operator, Shape
+from simparallel.host.types import Array, Shape
+from simparallel.operators.base import Operator
 
 
 class _Remote(Operator):

@@ -8,9 +8,10 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 
 from simparallel import kernels
+from simparallel.dtypes import DType
 from simparallel.graph import Rule, Value, Window
-from simparallel.graph.dtypes import DType
-from simparallel.operators.base import Array, Draw, Operator, Sample, Shape, Site, floats, int_tuple
+from simparallel.host.types import Array, Shape
+from simparallel.operators.base import Draw, Operator, Sample, Site, floats, int_tuple
 from simparallel.operators.shape import require_flags
 
 

@@ -8,16 +8,15 @@ from typing import Any, ClassVar
 import numpy as np
 
 from simparallel import kernels
+from simparallel.dtypes import DType
 from simparallel.graph import Rule, Value, Window, letters
-from simparallel.graph.dtypes import DType
+from simparallel.host.types import Array, Shape
 from simparallel.operators.arithmetic import Indicator
 from simparallel.operators.base import (
-    Array,
     Domain,
     Draw,
     Operator,
     Sample,
-    Shape,
     Site,
     dimension,
     fold,

@@ -12,21 +12,12 @@ from typing import Any, ClassVar
 import numpy as np
 
 from simparallel import kernels
+from simparallel.dtypes import BOOL, INT64, DType, is_float, promote
 from simparallel.graph import Rule, Spec, Value, letters
-from simparallel.graph.dtypes import BOOL, INT64, DType, is_float, promote
+from simparallel.host.types import Array, Shape
 from simparallel.operators.addressing import POINTS, SLICES, Address
 from simparallel.operators.arithmetic import Indicator
-from simparallel.operators.base import (
-    Array,
-    Domain,
-    Draw,
-    Operator,
-    Sample,
-    Shape,
-    Site,
-    int_tuple,
-    integers,
-)
+from simparallel.operators.base import Domain, Draw, Operator, Sample, Site, int_tuple, integers
 from simparallel.operators.gather import MERGES, Collect, Merge, Take, some_indices
 from simparallel.operators.order import Indices, Range
 from simparallel.operators.shape import Cast, Fill, Reshape, filled

@@ -10,9 +10,10 @@ from typing import Any
 import numpy as np
 
 from simparallel import kernels
+from simparallel.dtypes import FLOAT32, FLOAT64, DType, checked, is_float
 from simparallel.graph import Blocks, Rule, Value, letters
-from simparallel.graph.dtypes import FLOAT32, FLOAT64, DType, checked, is_float
-from simparallel.operators.base import Array, Draw, Operator, Sample, Shape, dimension, int_tuple
+from simparallel.host.types import Array, Shape
+from simparallel.operators.base import Draw, Operator, Sample, dimension, int_tuple
 
 
 def unchanged(x: Any) -> Any:

@@ -12,15 +12,8 @@ import numpy as np
 
 from simparallel import kernels
 from simparallel.graph import Rule, Value, Window, letters
-from simparallel.operators.base import (
-    Array,
-    Draw,
-    Operator,
-    Sample,
-    Shape,
-    Site,
-    int_tuple,
-)
+from simparallel.host.types import Array, Shape
+from simparallel.operators.base import Draw, Operator, Sample, Site, int_tuple
 from simparallel.operators.shape import dimensions, one_int
 
 # A NumPy index of slices, ints and None, which names every dimension.

@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 
 from simparallel.graph import Window
-from simparallel.operators.base import Array, int_tuple
+from simparallel.host.types import Array
+from simparallel.operators.base import int_tuple
 
 
 @dataclass(frozen=True)

@@ -8,20 +8,11 @@ from typing import Any, ClassVar
 import numpy as np
 
 from simparallel import kernels
+from simparallel.dtypes import DType
 from simparallel.graph import Rule, Value, letters
-from simparallel.graph.dtypes import DType
+from simparallel.host.types import Array, Shape
 from simparallel.operators.arithmetic import Exp, Log, Sqrt
-from simparallel.operators.base import (
-    Array,
-    Draw,
-    Operator,
-    Sample,
-    Shape,
-    dimension,
-    floats,
-    fold,
-    int_tuple,
-)
+from simparallel.operators.base import Draw, Operator, Sample, dimension, floats, fold, int_tuple
 from simparallel.operators.logic import Greater, Maximum, where
 from simparallel.operators.pointwise import real, widest
 from simparallel.operators.reduce import ReduceMax, ReduceSum

@@ -9,9 +9,10 @@ from typing import Any, ClassVar
 import numpy as np
 
 from simparallel import kernels
+from simparallel.dtypes import DType
 from simparallel.graph import Rule, Value, letters
-from simparallel.graph.dtypes import DType
-from simparallel.operators.base import Array, Draw, Operator, Sample, Shape, floats, in_turn
+from simparallel.host.types import Array, Shape
+from simparallel.operators.base import Draw, Operator, Sample, floats, in_turn
 from simparallel.operators.pointwise import promoted
 from simparallel.operators.shape import Cast, same_shape
 

@@ -9,7 +9,8 @@ from typing import NamedTuple
 import numpy as np
 
 from simparallel.graph import Node, Value
-from simparallel.layout import Axes, Layout, Move, Policy, Shape, redistribute, ways
+from simparallel.host.types import Shape
+from simparallel.layout import Axes, Layout, Move, Policy, redistribute, ways
 from simparallel.layout.redistribute import EXCHANGES, REDUCTIONS
 from simparallel.planner.cluster import Cluster
 from simparallel.planner.placement import Placement

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from simparallel.graph.dtypes import is_float
+from simparallel.dtypes import is_float
 from simparallel.operators.accumulate import MicroBatch
 from simparallel.operators.adaptive import SquareSum
 from simparallel.operators.state import MeanOverCopies

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from simparallel.bus import Cause, Collective
+from simparallel.dtypes import widened
 from simparallel.graph import Graph, Node, Value
-from simparallel.graph.dtypes import widened
 from simparallel.layout import Layout, redistribute
 from simparallel.operators.accumulate import Accumulate, total
 from simparallel.planner.partition import Partition

@@ -8,9 +8,10 @@ from functools import cached_property
 from typing import ClassVar
 
 from simparallel.bus import Cause, Collective, Event
+from simparallel.dtypes import DType
 from simparallel.graph import Node, Value
-from simparallel.graph.dtypes import DType
-from simparallel.layout import Layout, Move, Shape, ways
+from simparallel.host.types import Shape
+from simparallel.layout import Layout, Move, ways
 from simparallel.layout.tiling import tiling
 from simparallel.planner.placement import Placement
 

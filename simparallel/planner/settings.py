@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+from simparallel.arguments import at_least, one_of
 from simparallel.layout import SPLITS, Policy
 from simparallel.planner.cluster import Cluster, as_bytes, require_amount
 from simparallel.planner.strategy_file import named
@@ -122,18 +123,6 @@ class Settings:
         if not self.mindspore:
             return "least"
         return "alltoall" if self.enable_alltoall else "gather"
-
-
-def one_of(name: str, value: Any, options: tuple[str, ...]) -> None:
-    if not isinstance(value, str) or value not in options:
-        raise ValueError(f"{name} must be one of {', '.join(map(repr, options))}, not {value!r}.")
-
-
-def at_least(name: str, value: Any, least: int) -> None:
-    if type(value) is not int:
-        raise TypeError(f"{name} must be an int, not {value!r}.")
-    if value < least:
-        raise ValueError(f"{name} must be at least {least}, not {value}.")
 
 
 def is_strategy(strategy: Any) -> bool:

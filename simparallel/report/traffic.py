@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from simparallel.layout import Move, Shape
+from simparallel.host.types import Shape
+from simparallel.layout import Move
 from simparallel.layout.layout import Groups
 from simparallel.layout.redistribute import EXCHANGES
 from simparallel.layout.routes import flows

@@ -1,6 +1,5 @@
 """Runs programs."""
 
-from simparallel.runtime.sharded import ShardedArray
 from simparallel.runtime.stepper import Outcome, Run, Stepper
 
-__all__ = ["Outcome", "Run", "ShardedArray", "Stepper"]
+__all__ = ["Outcome", "Run", "Stepper"]

@@ -9,10 +9,11 @@ import numpy as np
 
 from simparallel.bus import Bus, Shards
 from simparallel.bus.stack import Rows, Stack, numbered, views
-from simparallel.graph.dtypes import FLOAT32, FLOAT64, computable, is_float, promote
+from simparallel.dtypes import FLOAT32, FLOAT64, computable, is_float, promote
 from simparallel.host import threads
-from simparallel.host.buffers import Array, frozen
-from simparallel.layout import Shape, extent
+from simparallel.host.buffers import frozen
+from simparallel.host.types import Array, Shape
+from simparallel.layout import extent
 from simparallel.planner.program import Compute, Slot
 from simparallel.runtime.turns import DENSE_SPEEDUP, shared_rows
 

@@ -8,12 +8,12 @@ from collections.abc import Sequence
 import numpy as np
 
 from simparallel.bus import Bus, Shards
-from simparallel.graph.dtypes import DType
-from simparallel.host.buffers import Array
-from simparallel.layout import Layout, Shape
+from simparallel.dtypes import DType
+from simparallel.host.types import Array, Shape
+from simparallel.layout import Layout
 from simparallel.planner.program import Compute, Mark, Program
 from simparallel.runtime.executor import Held, Observer
-from simparallel.runtime.sharded import ShardedArray
+from simparallel.sharded.array import ShardedArray
 
 
 def require_same_program(program: Program, bus: Bus) -> None:

@@ -8,14 +8,15 @@ from typing import Any, NamedTuple
 
 from simparallel.bus import Bus, Event, Shards
 from simparallel.graph import Leaf, Value
-from simparallel.host.buffers import Array
+from simparallel.host.types import Array
 from simparallel.planner import Plan
 from simparallel.planner.lower import lower
 from simparallel.planner.program import Slot
 from simparallel.planner.rulebook import Hazard
 from simparallel.runtime.executor import Executor, Observer
 from simparallel.runtime.hosted import GatheringObserver, HostedArray, require_same_program
-from simparallel.runtime.sharded import ShardedArray, scatter
+from simparallel.runtime.scattering import scatter
+from simparallel.sharded.array import ShardedArray
 
 
 @dataclass(frozen=True)

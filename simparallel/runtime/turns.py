@@ -9,9 +9,10 @@ import numpy as np
 
 from simparallel.bus import Shards
 from simparallel.bus.stack import Rows, Stack, numbered
-from simparallel.graph.dtypes import FLOAT32, FLOAT64
+from simparallel.dtypes import FLOAT32, FLOAT64
 from simparallel.host import threads
-from simparallel.host.buffers import Array, Buffers
+from simparallel.host.buffers import Buffers
+from simparallel.host.types import Array
 from simparallel.planner.program import Compute, Slot
 
 # Multiply-adds in a matrix product cost about this many times less than visiting an element.

@@ -10,13 +10,13 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from simparallel.checking import Report
-from simparallel.checking.derivatives import compare_with_differences
 from simparallel.errors import Mismatch, StrategyError
 from simparallel.planner.program import Compute
 from simparallel.testing import coverage
 from simparallel.testing.cases import Case, build, catalogue, products, scales
 from simparallel.testing.cases.case import attempt
 from simparallel.testing.cases.draws import Replayed, Seeded, Source, Tape
+from simparallel.testing.derivatives import compare_with_differences
 
 KINDS = ("operator", "network", "illegal")
 _CYCLE = (*KINDS[:2] * 10, *[KINDS[1]] * 4, KINDS[2])

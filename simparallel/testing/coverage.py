@@ -8,8 +8,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from simparallel.checking import Report
+from simparallel.dtypes import is_float
 from simparallel.graph import Blocks, Node, Window
-from simparallel.graph.dtypes import is_float
 from simparallel.layout import Layout
 from simparallel.planner import given_layouts
 from simparallel.planner.partition import Partition

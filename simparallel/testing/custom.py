@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
+from simparallel.arguments import require_positive
 from simparallel.errors import Inconclusive, Mismatch
-from simparallel.frontend.nn.layers import require_positive
 from simparallel.frontend.primitive import Primitive
 from simparallel.testing.campaign import Campaign
 from simparallel.testing.cases import catalogue, splits

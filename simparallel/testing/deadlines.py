@@ -38,7 +38,7 @@ class _Pauses(event.Listener):
 @cache
 def exempt_compilation() -> None:
     """Also does now the slow imports that the first step would do."""
-    importlib.import_module("simparallel.kernels.blas")
+    importlib.import_module("simparallel.kernels.products.blas")
     with single_threaded_blas, suppress(ImportError):
         books = importlib.import_module("hypothesis.internal.conjecture.junkdrawer")
         if hasattr(books, "_gc_cumulative_time"):

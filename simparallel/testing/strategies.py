@@ -12,11 +12,12 @@ from typing import Any, TypeVar
 
 from hypothesis import strategies as st
 
+from simparallel.arguments import one_of, require_positive
 from simparallel.errors import StrategyError
-from simparallel.frontend.nn.layers import require_positive
-from simparallel.layout import SPLITS, Layout, Shape
+from simparallel.host.types import Shape
+from simparallel.layout import SPLITS, Layout
 from simparallel.layout.mesh import Mesh
-from simparallel.planner.settings import RULEBOOKS, one_of
+from simparallel.planner.settings import RULEBOOKS
 from simparallel.testing.cases import Case, build, catalogue, scales, splits
 from simparallel.testing.cases import layouts as placing
 from simparallel.testing.cases.draws import Replayed, Source

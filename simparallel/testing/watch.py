@@ -6,16 +6,17 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
+from simparallel import driver
+from simparallel.arguments import one_of
 from simparallel.checking import Report
 from simparallel.errors import Inconclusive, Mismatch, StrategyError, TooLarge, Unsupported
-from simparallel.frontend import driver, launch
-from simparallel.frontend.job import Job
-from simparallel.frontend.tensor import Tensor
-from simparallel.frontend.tracer import Seen, active
+from simparallel.frontend import launch
 from simparallel.graph import Graph
 from simparallel.operators.adaptive import ScheduleEnded
 from simparallel.planner import Plan
-from simparallel.planner.settings import one_of
+from simparallel.tracing.job import Job
+from simparallel.tracing.tensor import Tensor
+from simparallel.tracing.tracer import Seen, active
 
 Record = dict[str, Any]
 # When one test has several jobs, the earliest of these is its verdict. "none" is a job whose

@@ -11,7 +11,7 @@ from simparallel.bus import Collective, SimulatedBus, stacked
 from simparallel.bus.stack import Stack, numbered
 from simparallel.layout import Layout, redistribute
 from simparallel.planner.program import Slot
-from simparallel.runtime.sharded import scatter
+from simparallel.runtime.scattering import scatter
 from simparallel.testing import strategies
 
 quick = settings(derandomize=True, deadline=None, max_examples=300, database=None)

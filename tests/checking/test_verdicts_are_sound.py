@@ -6,10 +6,10 @@ import pytest
 
 import simparallel as sp
 from simparallel import engine, nn, ops
-from simparallel.checking.compare import within
 from simparallel.checking.data import spaced
-from simparallel.checking.tolerance import Tolerance
 from simparallel.graph import Rule
+from simparallel.judging.compare import within
+from simparallel.judging.tolerance import Tolerance
 from simparallel.operators import REGISTRY
 from simparallel.runtime import stepper
 from simparallel.testing.cases import check_derivatives

@@ -10,7 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from simparallel.host.buffers import frozen
-from simparallel.kernels import conv, panels, registers, shifted, tiles
+from simparallel.kernels import conv, tiles
+from simparallel.kernels.products import panels, registers, shifted
 
 
 def by_definition(x, w, dy, geometry):

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from simparallel.layout.mesh import Mesh, Strided
-from simparallel.runtime.sharded import shard
+from simparallel.sharded.array import shard
 
 MESH = Mesh(dp=2, tp=4)
 

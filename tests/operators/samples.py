@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from simparallel import Unsupported, autodiff, reference
+from simparallel.dtypes import FLOAT64, is_float
 from simparallel.graph import Graph, Spec
-from simparallel.graph.dtypes import FLOAT64, is_float
 from simparallel.operators import REGISTRY
 
 

@@ -8,7 +8,7 @@ import pytest
 
 import simparallel as sp
 from simparallel import ops
-from simparallel.graph.dtypes import is_float
+from simparallel.dtypes import is_float
 from simparallel.operators import REGISTRY
 from simparallel.operators.pointwise import _Pointwise
 from simparallel.testing.cases import primitive

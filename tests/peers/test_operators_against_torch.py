@@ -13,8 +13,8 @@ import pytest
 import torch
 
 from simparallel import Tensor, ops, reference
+from simparallel.dtypes import BOOL, FLOAT64, INT32, INT64, widened
 from simparallel.graph import Graph
-from simparallel.graph.dtypes import BOOL, FLOAT64, INT32, INT64, widened
 from simparallel.operators import REGISTRY, Operator
 from tests.operators.samples import SAMPLED, Draw, Unsharded, sample
 

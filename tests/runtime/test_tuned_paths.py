@@ -8,14 +8,15 @@ import pytest
 import simparallel as sp
 from simparallel.bus import collectives, stacked
 from simparallel.checking import bands, stacks, tolerance
-from simparallel.frontend.job import flatten
 from simparallel.host import buffers, threads
-from simparallel.kernels import panels, registers, shifted, tiles
+from simparallel.kernels import tiles
+from simparallel.kernels.products import panels, registers, shifted
 from simparallel.models import ConvNet
 from simparallel.operators import conv as convolutions
 from simparallel.planner import program, propagate, strategy
 from simparallel.runtime import turns
 from simparallel.testing.campaign import Campaign
+from simparallel.tracing.job import flatten
 from tests.operators.test_every_operator import checks
 
 TUNED = ["AvgPool", "BatchNorm", "BiasAdd", "Conv2D", "LayerNorm", "MatMul", "MaxPool", "ReduceMax"]

@@ -5,9 +5,9 @@ import pytest
 
 import simparallel as sp
 from simparallel import ops
-from simparallel.frontend.job import flatten
 from simparallel.testing.campaign import Campaign
 from simparallel.testing.cases import check_derivatives
+from simparallel.tracing.job import flatten
 from tests.networks import normal
 
 

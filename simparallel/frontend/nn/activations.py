@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from typing import Any, ClassVar
 
+from simparallel.arguments import at_least
 from simparallel.errors import Unsupported
 from simparallel.frontend import ops
 from simparallel.frontend.cell import Cell
 from simparallel.frontend.initializer import initializer
-from simparallel.frontend.parameter import Parameter
-from simparallel.frontend.tensor import Tensor
-from simparallel.planner.settings import at_least
+from simparallel.tracing.parameter import Parameter
+from simparallel.tracing.tensor import Tensor
 
 
 class _Activation(Cell):

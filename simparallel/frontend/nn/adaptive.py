@@ -7,16 +7,13 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
+from simparallel.dtypes import FLOAT16, FLOAT64
 from simparallel.errors import Unsupported
 from simparallel.frontend.initializer import initializer
 from simparallel.frontend.nn.optim import Optimizer, Update
 from simparallel.frontend.nn.schedules import number
-from simparallel.frontend.parameter import Parameter, ParameterTuple
 from simparallel.frontend.primitive import Primitive
-from simparallel.frontend.tensor import Tensor
-from simparallel.frontend.values import scalar, tracing, wide, write
 from simparallel.graph import Value
-from simparallel.graph.dtypes import FLOAT16, FLOAT64
 from simparallel.operators.accumulate import total
 from simparallel.operators.adaptive import AdamDirection, SquareSum
 from simparallel.operators.arithmetic import Exp, Sqrt
@@ -25,6 +22,9 @@ from simparallel.operators.logic import Greater, LogicalOr, Maximum, Minimum, No
 from simparallel.operators.reduce import ReduceMean
 from simparallel.operators.shape import Identity, filled
 from simparallel.operators.state import Choose
+from simparallel.tracing.parameter import Parameter, ParameterTuple
+from simparallel.tracing.tensor import Tensor
+from simparallel.tracing.values import scalar, tracing, wide, write
 
 # The operators whose gradient MindSpore keeps as rows with their indices.
 _SPARSE = ("SparseGatherV2", "EmbeddingLookup")

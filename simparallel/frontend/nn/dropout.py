@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
+from simparallel.dtypes import FLOAT32, checked
 from simparallel.frontend import ops
 from simparallel.frontend.cell import Cell
-from simparallel.frontend.tensor import Tensor
-from simparallel.graph.dtypes import FLOAT32, checked
+from simparallel.tracing.tensor import Tensor
 
 
 class Dropout(Cell):

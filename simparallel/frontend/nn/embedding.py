@@ -6,15 +6,14 @@ from typing import Any
 
 import numpy as np
 
+from simparallel.arguments import one_of, require_positive
+from simparallel.dtypes import FLOAT32
 from simparallel.errors import Unsupported
 from simparallel.frontend import context, ops
 from simparallel.frontend.cell import Cell
 from simparallel.frontend.initializer import initializer
-from simparallel.frontend.nn.layers import require_positive
-from simparallel.frontend.parameter import Parameter
-from simparallel.frontend.tensor import Tensor
-from simparallel.graph.dtypes import FLOAT32
-from simparallel.planner.settings import one_of
+from simparallel.tracing.parameter import Parameter
+from simparallel.tracing.tensor import Tensor
 
 
 class Embedding(Cell):

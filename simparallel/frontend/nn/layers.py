@@ -4,21 +4,14 @@ from __future__ import annotations
 
 from typing import Any
 
+from simparallel.arguments import require_positive
 from simparallel.frontend import ops
 from simparallel.frontend.cell import Cell
 from simparallel.frontend.initializer import initializer
 from simparallel.frontend.nn.activations import get_activation
-from simparallel.frontend.parameter import Parameter
-from simparallel.frontend.tensor import Tensor
 from simparallel.operators.shape import one_int
-
-
-def require_positive(**sizes: Any) -> None:
-    for name, size in sizes.items():
-        if isinstance(size, bool) or not hasattr(size, "__index__"):
-            raise TypeError(f"{name} must be an int, not {size!r}.")
-        if size < 1:
-            raise ValueError(f"{name} must be positive, not {size}.")
+from simparallel.tracing.parameter import Parameter
+from simparallel.tracing.tensor import Tensor
 
 
 class Flatten(Cell):

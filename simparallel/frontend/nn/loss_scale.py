@@ -5,15 +5,22 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from simparallel.arguments import at_least
+from simparallel.dtypes import BOOL, FLOAT32, INT32
 from simparallel.frontend.cell import Cell
 from simparallel.frontend.grad import remembered
-from simparallel.frontend.job import map_nested
 from simparallel.frontend.lacking import marked
 from simparallel.frontend.nn.schedules import number
 from simparallel.frontend.nn.wrap import TrainOneStepCell
-from simparallel.frontend.parameter import Parameter
-from simparallel.frontend.tensor import Tensor
-from simparallel.frontend.values import (
+from simparallel.operators.accumulate import total
+from simparallel.operators.adaptive import SquareSum
+from simparallel.operators.logic import Greater, IsFinite, LogicalNot, Maximum
+from simparallel.operators.shape import Cast
+from simparallel.operators.state import Choose
+from simparallel.tracing.job import map_nested
+from simparallel.tracing.parameter import Parameter
+from simparallel.tracing.tensor import Tensor
+from simparallel.tracing.values import (
     scalar,
     tensor_of,
     undone_if,
@@ -22,13 +29,6 @@ from simparallel.frontend.values import (
     wide,
     write,
 )
-from simparallel.graph.dtypes import BOOL, FLOAT32, INT32
-from simparallel.operators.accumulate import total
-from simparallel.operators.adaptive import SquareSum
-from simparallel.operators.logic import Greater, IsFinite, LogicalNot, Maximum
-from simparallel.operators.shape import Cast
-from simparallel.operators.state import Choose
-from simparallel.planner.settings import at_least
 
 
 def _scale(name: str, value: float) -> float:

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
+from simparallel.arguments import one_of
+from simparallel.dtypes import computable
 from simparallel.frontend import ops
 from simparallel.frontend.cell import Cell
-from simparallel.frontend.tensor import Tensor
-from simparallel.graph.dtypes import computable
-from simparallel.planner.settings import one_of
+from simparallel.tracing.tensor import Tensor
 
 
 class LossBase(Cell):

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from simparallel.arguments import one_of
 from simparallel.errors import Unsupported
 from simparallel.frontend.lacking import marked
-from simparallel.host.buffers import Array
-from simparallel.planner.settings import one_of
+from simparallel.host.types import Array
 
 
 @marked

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from typing import Any, ClassVar
 
+from simparallel.arguments import require_positive
 from simparallel.frontend import ops
 from simparallel.frontend.cell import Cell
 from simparallel.frontend.initializer import initializer
-from simparallel.frontend.nn.layers import require_positive
-from simparallel.frontend.parameter import Parameter
-from simparallel.frontend.tensor import Tensor
+from simparallel.tracing.parameter import Parameter
+from simparallel.tracing.tensor import Tensor
 
 
 class _BatchNorm(Cell):

@@ -7,19 +7,19 @@ import numbers
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, ClassVar, NamedTuple
 
+from simparallel.dtypes import BOOL, FLOAT64, INT32
 from simparallel.errors import StrategyError, Unsupported
 from simparallel.frontend import context
 from simparallel.frontend.cell import Cell
 from simparallel.frontend.nn.schedules import Listed, number
-from simparallel.frontend.parameter import Parameter, ParameterTuple
-from simparallel.frontend.tensor import Tensor
-from simparallel.frontend.tracer import Tracer
-from simparallel.frontend.values import scalar, tensor_of, tracing, updating, value_of, wide, write
 from simparallel.graph import Value
-from simparallel.graph.dtypes import BOOL, FLOAT64, INT32
 from simparallel.operators.reduce import ReduceMean
 from simparallel.operators.shape import Cast
 from simparallel.operators.state import ApplyMomentum, Choose
+from simparallel.tracing.parameter import Parameter, ParameterTuple
+from simparallel.tracing.tensor import Tensor
+from simparallel.tracing.tracer import Tracer
+from simparallel.tracing.values import scalar, tensor_of, tracing, updating, value_of, wide, write
 
 _GROUP_KEYS = ("params", "lr", "weight_decay", "grad_centralization")
 _NO_STEPS = Tensor([0], INT32)

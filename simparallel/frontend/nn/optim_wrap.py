@@ -6,20 +6,20 @@ import numbers
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from simparallel.arguments import at_least
+from simparallel.dtypes import INT32, computable, is_float
 from simparallel.frontend import ops
 from simparallel.frontend.cell import Cell
 from simparallel.frontend.nn.adaptive import norm_of, one_unless_positive
 from simparallel.frontend.nn.optim import Optimizer
 from simparallel.frontend.nn.schedules import number
-from simparallel.frontend.parameter import Parameter
 from simparallel.frontend.primitives.clip import clip_by_global_norm
-from simparallel.frontend.tensor import Tensor
-from simparallel.frontend.values import scalar, tensor_of, undone_if, value_of, wide, write
-from simparallel.graph.dtypes import INT32, computable, is_float
 from simparallel.operators.logic import Greater, Minimum
 from simparallel.operators.shape import filled
 from simparallel.operators.state import Choose
-from simparallel.planner.settings import at_least
+from simparallel.tracing.parameter import Parameter
+from simparallel.tracing.tensor import Tensor
+from simparallel.tracing.values import scalar, tensor_of, undone_if, value_of, wide, write
 
 
 class _Wrapper(Optimizer):

@@ -8,13 +8,13 @@ from abc import abstractmethod
 from collections.abc import Iterable
 from typing import Any
 
+from simparallel.arguments import at_least
+from simparallel.dtypes import FLOAT32, FLOAT64, INT32
 from simparallel.frontend import ops
 from simparallel.frontend.cell import Cell
-from simparallel.frontend.tensor import Tensor
-from simparallel.frontend.values import scalar, tensor_of, tracing
-from simparallel.graph.dtypes import FLOAT32, FLOAT64, INT32
 from simparallel.operators.adaptive import Scheduled
-from simparallel.planner.settings import at_least
+from simparallel.tracing.tensor import Tensor
+from simparallel.tracing.values import scalar, tensor_of, tracing
 
 
 def number(name: str, value: Any, *, positive: bool = False, below: float = math.inf) -> float:

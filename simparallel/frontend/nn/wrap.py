@@ -7,15 +7,15 @@ from typing import Any
 
 import numpy as np
 
+from simparallel.arguments import at_least
+from simparallel.dtypes import FLOAT32, is_float
 from simparallel.frontend.cell import Cell
 from simparallel.frontend.grad import GradOperation, remembered
-from simparallel.frontend.job import flatten, map_nested
-from simparallel.frontend.parameter import ParameterTuple
-from simparallel.frontend.tensor import Tensor
-from simparallel.frontend.values import tensor_of, value_of
-from simparallel.graph.dtypes import FLOAT32, is_float
 from simparallel.operators.accumulate import MicroBatch, total
-from simparallel.planner.settings import at_least
+from simparallel.tracing.job import flatten, map_nested
+from simparallel.tracing.parameter import ParameterTuple
+from simparallel.tracing.tensor import Tensor
+from simparallel.tracing.values import tensor_of, value_of
 
 
 class WithLossCell(Cell):

@@ -8,16 +8,16 @@ from typing import Any
 
 import numpy as np
 
+from simparallel.dtypes import BOOL, is_float, limits
 from simparallel.errors import StrategyError, Unsupported
-from simparallel.frontend.parameter import Parameter
 from simparallel.frontend.primitive import Primitive
 from simparallel.frontend.primitives.random import _Random
-from simparallel.frontend.tensor import Tensor
-from simparallel.frontend.tracer import Tracer
-from simparallel.graph.dtypes import BOOL, is_float, limits
 from simparallel.operators import Operator, candidates, gather, joining, order, shape
 from simparallel.operators.fields import Field, FieldLookup
 from simparallel.operators.shape import one_int
+from simparallel.tracing.parameter import Parameter
+from simparallel.tracing.tensor import Tensor
+from simparallel.tracing.tracer import Tracer
 
 __all__ = [
     "Cast",

@@ -7,9 +7,9 @@ from typing import Any, ClassVar
 
 from simparallel.errors import Unsupported
 from simparallel.frontend.primitive import Primitive
-from simparallel.frontend.tracer import Tracer
 from simparallel.operators import batch_norm, channel, conv, pool
 from simparallel.operators.base import int_tuple, require_nchw
+from simparallel.tracing.tracer import Tracer
 
 __all__ = [
     "BatchNormGrad",

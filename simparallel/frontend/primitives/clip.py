@@ -5,16 +5,16 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
+from simparallel.dtypes import promote
 from simparallel.frontend import launch
-from simparallel.frontend.tensor import Tensor
-from simparallel.frontend.tracer import active
-from simparallel.frontend.values import tensor_of, updating, value_of, wide
-from simparallel.graph.dtypes import promote
 from simparallel.operators.accumulate import total
 from simparallel.operators.adaptive import SquareSum
 from simparallel.operators.arithmetic import Sqrt
 from simparallel.operators.logic import Maximum
 from simparallel.operators.shape import Cast
+from simparallel.tracing.tensor import Tensor
+from simparallel.tracing.tracer import active
+from simparallel.tracing.values import tensor_of, updating, value_of, wide
 
 __all__ = ["clip_by_global_norm"]
 

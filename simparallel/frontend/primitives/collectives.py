@@ -9,19 +9,19 @@ from typing import Any, NoReturn
 
 import numpy as np
 
+from simparallel.arguments import one_of, whole_number
+from simparallel.dtypes import checked
 from simparallel.errors import CollectiveError, Unsupported
-from simparallel.frontend.comm import Comm, running, with_local_gradient
 from simparallel.frontend.communication import GlobalComm, for_comm, get_group_size, require_name
-from simparallel.frontend.eager import arrival
 from simparallel.frontend.primitive import Primitive
-from simparallel.frontend.tensor import Tensor
-from simparallel.frontend.tracer import Tracer
 from simparallel.graph import Spec, Value
-from simparallel.graph.dtypes import checked
-from simparallel.graph.ir import show_site, user_site
-from simparallel.layout import Shape
-from simparallel.planner.settings import one_of
-from simparallel.runtime.ranks.wire import dimension, shares, whole_number
+from simparallel.host.sites import show_site, user_site
+from simparallel.host.types import Shape
+from simparallel.ranks.wire import dimension, shares
+from simparallel.tracing.comm import Comm, running, with_local_gradient
+from simparallel.tracing.evaluate import arrival
+from simparallel.tracing.tensor import Tensor
+from simparallel.tracing.tracer import Tracer
 
 __all__ = [
     "AllGather",

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from simparallel.errors import Unsupported
-from simparallel.frontend.tensor import Tensor
+from simparallel.tracing.tensor import Tensor
 
 __all__ = ["HyperMap", "Map", "MultitypeFuncGraph", "constexpr", "ms_function"]
 

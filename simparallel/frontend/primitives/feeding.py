@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from simparallel.dtypes import checked
 from simparallel.errors import Unsupported
 from simparallel.frontend.primitive import Primitive
-from simparallel.frontend.tensor import Tensor
-from simparallel.frontend.tracer import Tracer
 from simparallel.graph import Result, Spec
-from simparallel.graph.dtypes import checked
 from simparallel.operators.base import int_tuple
 from simparallel.operators.shape import Fill
+from simparallel.tracing.tensor import Tensor
+from simparallel.tracing.tracer import Tracer
 
 __all__ = ["GetNext", "Print", "_VirtualDataset"]
 

@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
+from simparallel.dtypes import FLOAT32
 from simparallel.frontend import ops
 from simparallel.frontend.primitive import Primitive
-from simparallel.frontend.tensor import Tensor
-from simparallel.graph.dtypes import FLOAT32
+from simparallel.tracing.tensor import Tensor
 
 # The primitives whose function is their name in snake case.
 _REGULAR = """

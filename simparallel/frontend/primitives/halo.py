@@ -6,11 +6,11 @@ from typing import Any
 
 from simparallel.errors import CollectiveError
 from simparallel.frontend import ops
-from simparallel.frontend.comm import Comm
 from simparallel.frontend.communication import GlobalComm, require_name
 from simparallel.frontend.primitives.collectives import _Collective
-from simparallel.frontend.tensor import Tensor
-from simparallel.layout import Shape
+from simparallel.host.types import Shape
+from simparallel.tracing.comm import Comm
+from simparallel.tracing.tensor import Tensor
 
 __all__ = ["NeighborExchangeV2"]
 

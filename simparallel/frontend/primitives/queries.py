@@ -6,10 +6,10 @@ import functools
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from simparallel.dtypes import FLOAT32, INT32
 from simparallel.frontend.primitive import Primitive, primitive_for
-from simparallel.frontend.tensor import Tensor
-from simparallel.graph.dtypes import FLOAT32, INT32
 from simparallel.operators.shape import Fill
+from simparallel.tracing.tensor import Tensor
 
 __all__ = [
     "DType",

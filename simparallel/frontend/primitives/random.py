@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from simparallel.frontend.parameter import Parameter
+from simparallel.dtypes import INT64
 from simparallel.frontend.primitive import Primitive
-from simparallel.frontend.tensor import Tensor
-from simparallel.frontend.tracer import Tracer, active
-from simparallel.graph.dtypes import INT64
 from simparallel.operators import random
 from simparallel.operators.base import int_tuple
+from simparallel.tracing.parameter import Parameter
+from simparallel.tracing.tensor import Tensor
+from simparallel.tracing.tracer import Tracer, active
 
 __all__ = ["Dropout", "DropoutGenMask", "UniformReal"]
 DRAWS = ".draws"

@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 from simparallel.frontend.primitive import Primitive
-from simparallel.frontend.tracer import Tracer
 from simparallel.operators import arithmetic
+from simparallel.tracing.tracer import Tracer
 
 __all__ = ["AddN"]
 

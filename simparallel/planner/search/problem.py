@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from simparallel.graph import Graph, Node, Value
-from simparallel.layout import Layout, Shape
+from simparallel.host.types import Shape
+from simparallel.layout import Layout
 from simparallel.planner import cost
 from simparallel.planner.demand import Demand, Lifetimes, Recorder
 from simparallel.planner.program import Slot

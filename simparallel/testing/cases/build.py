@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from simparallel.checking.data import SIGNED
-from simparallel.graph.dtypes import FLOAT16, FLOAT32, is_float
+from simparallel.dtypes import FLOAT16, FLOAT32, is_float
 from simparallel.operators.shape import Reshape
 from simparallel.testing.cases import catalogue, products, scales, setting, splits, values
 from simparallel.testing.cases.builder import ATTEMPTS, Builder

@@ -11,11 +11,10 @@ import numpy as np
 
 from simparallel import reference
 from simparallel.checking.data import SIGNED
+from simparallel.dtypes import DType, is_float, limits
 from simparallel.errors import Unsupported
 from simparallel.graph import Graph, Node, Spec, Value
-from simparallel.graph.dtypes import DType, is_float, limits
-from simparallel.host.buffers import Array
-from simparallel.layout import Shape
+from simparallel.host.types import Array, Shape
 from simparallel.operators import REGISTRY, Operator
 from simparallel.operators.base import Domain, Sample
 from simparallel.operators.shape import Reshape, StopGradient

@@ -8,17 +8,13 @@ from typing import Any, NamedTuple
 
 from simparallel import api
 from simparallel.checking import Report
-from simparallel.checking.derivatives import compare_with_differences
+from simparallel.dtypes import FLOAT16
 from simparallel.errors import missing_name
 from simparallel.frontend import nn
 from simparallel.frontend.layouts import Layout
-from simparallel.frontend.parameter import Parameter
 from simparallel.frontend.primitive import Primitive
-from simparallel.frontend.tensor import Tensor
-from simparallel.frontend.tracer import Tracer
 from simparallel.graph import current
-from simparallel.graph.dtypes import FLOAT16
-from simparallel.host.buffers import Array
+from simparallel.host.types import Array
 from simparallel.operators import REGISTRY, Operator
 from simparallel.operators.base import Domain
 from simparallel.planner import Plan
@@ -26,6 +22,10 @@ from simparallel.planner.rulebook import Strategy
 from simparallel.runtime import Run
 from simparallel.testing.cases.training import Training
 from simparallel.testing.cases.verdicts import OF_CHECK, conclusive, report_of
+from simparallel.testing.derivatives import compare_with_differences
+from simparallel.tracing.parameter import Parameter
+from simparallel.tracing.tensor import Tensor
+from simparallel.tracing.tracer import Tracer
 
 
 class Operand(NamedTuple):

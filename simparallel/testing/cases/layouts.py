@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 
-from simparallel.layout import SPLITS, Layout, Shape
+from simparallel.host.types import Shape
+from simparallel.layout import SPLITS, Layout
 from simparallel.layout.mesh import Mesh
 from simparallel.planner.strategy import divisors
 from simparallel.testing.cases.draws import Source

@@ -7,7 +7,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from simparallel.graph import Node
-from simparallel.layout import Shape
+from simparallel.host.types import Shape
 from simparallel.planner.strategy import divisors
 from simparallel.testing.cases.draws import Source
 

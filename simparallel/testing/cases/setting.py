@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from simparallel.graph.dtypes import FLOAT16, FLOAT32, FLOAT64, DType, checked, is_float, limits
+from simparallel.dtypes import FLOAT16, FLOAT32, FLOAT64, DType, checked, is_float, limits
 from simparallel.operators.base import Domain
 from simparallel.planner import Settings
 from simparallel.planner.settings import SEARCH_MODES

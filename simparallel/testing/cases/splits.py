@@ -9,7 +9,8 @@ from typing import Any
 
 from simparallel.errors import StrategyError
 from simparallel.graph import Node
-from simparallel.layout import Shape, ways
+from simparallel.host.types import Shape
+from simparallel.layout import ways
 from simparallel.planner import Settings, given_layouts
 from simparallel.planner import strategy as strategies
 from simparallel.planner.rulebook import Strategy, entry_for

@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 
 from simparallel.checking.data import SIGNED, spaced
-from simparallel.graph.dtypes import checked, is_float
-from simparallel.host.buffers import Array, frozen
+from simparallel.dtypes import checked, is_float
+from simparallel.host.buffers import frozen
+from simparallel.host.types import Array
 
 
 def revealing(

@@ -12,7 +12,7 @@ import simparallel as sp
 from simparallel import nn
 from simparallel.bus import SimulatedBus, processes
 from simparallel.bus.bus import interceptor
-from simparallel.graph.dtypes import is_float, limits
+from simparallel.dtypes import is_float, limits
 from simparallel.models import GPT, ResNet50
 from simparallel.testing.campaign import Campaign
 from tests.networks import normal

@@ -1,0 +1,1 @@
+"""Says whether shards are right, and why not."""

@@ -1,0 +1,152 @@
+"""Thin matrix products, in `registers`.
+
+b is copied, a block at a time, into narrow panels that stay in the core's cache. a is read where it
+lies, unless it is transposed. gemm copies both and clears the result, which a thin product has too
+little work to repay.
+"""
+
+from __future__ import annotations
+
+import math
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+
+from simparallel.host.buffers import aligned, frozen
+from simparallel.host.types import Array
+from simparallel.kernels.jit import at, helper, kernel
+from simparallel.kernels.products import blas, registers
+from simparallel.kernels.products.registers import ROW_BYTES, ROWS
+
+Form = tuple[int, ...]
+# At most so many panels at a time, so many terms in each, and so many in all.
+BLOCK = 7, 400, 1024
+# A product gains from so many rows, columns, terms and multiply-adds on, unless both its rows and
+# its columns pass THIN.
+LEAST, THIN = (48, 64, 48, 3 << 20), 1000
+
+
+class Left(NamedTuple):
+    """a[i, k] is `flat[rows[i] + terms[k]]`. If it is `transposed`, `rows[i]` is i."""
+
+    flat: Array
+    rows: Array
+    terms: Array
+    transposed: bool = False
+
+
+class Right(NamedTuple):
+    """b[k, j] is `flat[terms[k] + j * step]`. Unless `step` is 1, `terms[k]` is k."""
+
+    flat: Array
+    terms: Array
+    columns: int
+    step: int = 1
+
+
+def matmul_in_turn(picks: Array, a: Array, b: Array, out: Array, ta: bool, tb: bool) -> None:
+    """As its namesake in `blas`, which it calls for the products that would not gain."""
+    (_, m, n), k = out.shape, a.shape[1 if ta else 2]
+    if m * n * k < LEAST[-1] or not _gains(m, n, k):
+        blas.matmul_in_turn(picks, a, b, out, ta, tb)
+        return
+    form = int(ta), int(tb), m, n, k, 0, a.shape[2], 0, b.shape[2], 0, 0, n
+    for (left, right, *_), result in zip(picks.tolist(), out):
+        _strided(a[left].ravel(), b[right].ravel(), result.ravel(), form)
+
+
+def product(a: Array, b: Array, c: Array, form: Form) -> None:
+    """As its namesake in `blas`, likewise."""
+    (_strided if _gains(*form[2:5]) else blas.product)(a, b, c, form)
+
+
+def _gains(m: int, n: int, k: int) -> bool:
+    return repays(m, n, k, LEAST) and min(m, n) <= THIN
+
+
+def repays(m: int, n: int, k: int, least: Form) -> bool:
+    """Whether a product of these sizes is as large as `least`, and the processor suits it."""
+    rows, columns, terms, work = least
+    return m * n * k >= work and m >= rows and n >= columns and k >= terms and registers.suffice()
+
+
+def _strided(a: Array, b: Array, c: Array, form: Form) -> None:
+    ta, tb, m, n, k, a_at, lda, b_at, ldb, adding, c_at, ldc = form
+    left = Left(a[a_at:], steps(m, 1 if ta else lda), steps(k, lda if ta else 1), bool(ta))
+    right = Right(b[b_at:], steps(k, 1 if tb else ldb), n, ldb if tb else 1)
+    multiply(left, right, c[c_at:], ldc, bool(adding))
+
+
+def multiply(a: Left, b: Right, c: Array, lead: int, adding: bool) -> None:
+    """Row i of the product goes to `c[i * lead:]`. b says how many terms it has: at least 1."""
+    width, terms = ROW_BYTES // c.itemsize, len(b.terms)
+    most_panels, most_each, most_in_all = BLOCK
+    count = min(most_panels, math.ceil(b.columns / width))
+    depth = even_length(terms, min(most_each, most_in_all // count))
+    panels = aligned((count + 1, depth, width), c.dtype)
+    _by_panels(*a, *b, c, lead, adding, panels, steps(depth, width))
+
+
+def even_length(size: int, most: int) -> int:
+    """The length of nearly equal parts of `size`, as few as have at most `most` each, or 1."""
+    return math.ceil(size / math.ceil(size / max(most, 1)))
+
+
+@lru_cache(maxsize=256)
+def steps(count: int, step: int) -> Array:
+    """The offsets of so many things that lie `step` apart."""
+    return frozen(np.arange(count) * step)
+
+
+@helper
+def _pack(panels: Array, b: Array, terms: Array, sizes: Form) -> None:
+    depth, columns, deepest, width = sizes
+    for term in range(depth):
+        ahead = terms[min(term + 3, depth - 1)] - terms[term]
+        for j in range(0, columns, width):
+            row = at(panels, j * deepest + term * width)
+            registers.copy_row(row, at(b, terms[term] + j), min(width, columns - j), ahead)
+
+
+@kernel
+def _by_panels(
+    a: Array,
+    rows: Array,
+    a_terms: Array,
+    transposed: bool,
+    b: Array,
+    b_terms: Array,
+    n: int,
+    step: int,
+    c: Array,
+    lead: int,
+    adding: bool,
+    panels: Array,
+    panel_terms: Array,
+) -> None:
+    """The last panel is for some rows of a `transposed` a, whose terms would evict each other."""
+    count, deepest, width = len(panels) - 1, panels.shape[1], panels.shape[2]
+    strip, group, m = at(panels, count * deepest * width), width - width % ROWS, len(rows)
+    for start in range(0, n, count * width):
+        stop = min(n, start + count * width)
+        for first in range(0, len(b_terms), deepest):
+            depth, begun = min(deepest, len(b_terms) - first), int(adding or first > 0)
+            if step == 1:
+                block = depth, stop - start, deepest, width
+                _pack(at(panels, 0), at(b, start), at(b_terms, first), block)
+            else:
+                for j in range(start, stop, width):
+                    panel, source = at(panels, (j - start) * deepest), at(b, j * step + first)
+                    registers.transpose(panel, width, source, step, min(width, stop - j), depth)
+            for i in range(0, m, ROWS):
+                left, starts, terms = at(a, 0), at(rows, i), at(a_terms, first)
+                if transposed:
+                    for term in range(0 if i % group else depth):
+                        row, source = at(strip, term * width), at(a, terms[term] + i)
+                        registers.copy_row(row, source, min(group, m - i), group)
+                    left, starts, terms = strip, at(rows, i % group), at(panel_terms, 0)
+                for j in range(start, stop, width):
+                    panel, result = at(panels, (j - start) * deepest), at(c, i * lead + j)
+                    sizes = min(ROWS, m - i), min(width, stop - j), depth, lead, begun
+                    registers.multiply(left, starts, terms, panel, result, sizes)

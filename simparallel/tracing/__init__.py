@@ -1,0 +1,1 @@
+"""Turns Python on Tensors into a Graph."""

@@ -1,0 +1,169 @@
+"""Parameters: named tensors that a step can write."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Container, Iterable, Mapping
+from typing import Any
+
+from simparallel.dtypes import is_float
+from simparallel.errors import Unsupported
+from simparallel.frontend.initializer import initializer
+from simparallel.graph import Value
+from simparallel.host.types import Array
+from simparallel.operators.shape import Cast
+from simparallel.operators.state import Assign
+from simparallel.tracing.tensor import Tensor
+from simparallel.tracing.tracer import Tracer, active
+
+UNNAMED = "Parameter"
+
+
+def _augmented(operator: Callable[..., Any], symbol: str) -> Callable[..., Any]:
+    """As in MindSpore, `p -= x` only gives the name `p` to a new tensor."""
+
+    def method(parameter: Parameter, other: Any) -> Any:
+        result = operator(parameter, other)
+        if (tracer := active()) and isinstance(result, Tensor):
+            refusal = f"`{symbol}` on a variable does not write to {parameter.name!r}. Use Assign."
+            tracer.require_use([result._lift(tracer)], refusal)
+        return result
+
+    return method
+
+
+class Parameter(Tensor):
+    """State of a network or an optimizer. Placing its cell in another prefixes its name."""
+
+    # The parameter whose layout this one takes, if this is optimizer state.
+    follows: Parameter | None = None
+    # How often its values were set, and how often a network's run has written them.
+    _edits = _steps = 0
+
+    def __init__(
+        self,
+        default_input: Any,
+        name: str | None = None,
+        requires_grad: bool = True,
+        layerwise_parallel: bool = False,
+        parallel_optimizer: bool = True,
+    ) -> None:
+        if layerwise_parallel:
+            raise Unsupported("layerwise_parallel=True is not supported.")
+        if tracer := active():
+            self._made_in = tracer.mark
+        self.name = name or UNNAMED
+        self.requires_grad = requires_grad
+        self.parallel_optimizer = parallel_optimizer
+        self._take(default_input if isinstance(default_input, Tensor) else Tensor(default_input))
+
+    def _take(self, data: Tensor) -> None:
+        super()._take(data)
+        self._edits += 1
+
+    def _advance(self, array: Array) -> None:
+        """Take the values that a network's step has left."""
+        super()._take(Tensor(array, self.dtype))
+        self._steps += 1
+
+    def load(self) -> Array:
+        """The current values, read-only."""
+        return self._load()
+
+    def _read(self) -> Array:
+        tracer = active()
+        return self._load() if tracer is None else tracer.peek(self)
+
+    @property
+    def drawn_per_slice(self) -> bool:
+        """Whether MindSpore would draw each slice by itself, as for a random initializer."""
+        return self._random
+
+    @property
+    def data(self) -> Parameter:
+        """This parameter, as in MindSpore."""
+        return self
+
+    def set_data(self, data: Any) -> Parameter:
+        """Replace the values. The shape must stay, and the dtype does.
+
+        In a run that has already used or read this parameter, it is a write, as Assign is.
+        """
+        tracer = active()
+        writes = tracer is not None and tracer.depends_on(self)
+        if not (isinstance(data, Tensor) and (writes or data.dtype == self.dtype)):
+            data = Tensor(data, self.dtype)
+        if data.shape != self.shape:
+            raise ValueError(
+                f"{self.name!r} has shape {self.shape}; the new data has {data.shape}."
+            )
+        if tracer and writes:
+            tracer.graph.write(self, Assign()(tracer.graph.read(self), data._lift(tracer, True)))
+        else:
+            self._take(data)
+        return self
+
+    def add_pipeline_stage(self, stage: int) -> None:
+        """Accepted as in MindSpore. A parameter lies on the first stage that uses it."""
+
+    def clone(self, init: Any = "same") -> Parameter:
+        """A new parameter of this shape, with these values or those of an initializer."""
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self))
+        if not (isinstance(init, str) and init == "same"):
+            twin._take(initializer(init, self.shape, self.dtype))
+        return twin
+
+    def _lift(self, tracer: Tracer, as_stored: bool = False) -> Value:
+        value = tracer.graph.read(self)
+        if tracer.precision is None or as_stored or not is_float(value.dtype):
+            return value
+        cast: Value = Cast(tracer.precision)(value)
+        return cast
+
+    __iadd__, __isub__ = _augmented(Tensor.__add__, "+="), _augmented(Tensor.__sub__, "-=")
+    __imul__, __itruediv__ = _augmented(Tensor.__mul__, "*="), _augmented(Tensor.__truediv__, "/=")
+
+    def __repr__(self) -> str:
+        return (
+            f"Parameter(name={self.name}, shape={self.shape}, dtype={self.dtype}, "
+            f"requires_grad={self.requires_grad})"
+        )
+
+
+class Edits:
+    """Tells a run that holds its own copy of the state which parameters have new values."""
+
+    def __init__(self) -> None:
+        self._seen: dict[str, tuple[Parameter, int, int]] = {}
+
+    def since(self, written: Container[str]) -> dict[str, Parameter]:
+        """Those that changed since `note`.
+
+        Where the run has `written` a parameter itself, another run's steps do not count.
+        """
+        return {
+            name: parameter
+            for name, (parameter, edits, steps) in self._seen.items()
+            if parameter._edits != edits or (parameter._steps != steps and name not in written)
+        }
+
+    def note(self, parameters: Mapping[str, Any]) -> None:
+        self._seen |= {name: (x, x._edits, x._steps) for name, x in parameters.items()}
+
+
+class ParameterTuple(tuple[Parameter, ...]):
+    """A tuple of parameters."""
+
+    def __new__(cls, iterable: Iterable[Parameter]) -> ParameterTuple:
+        items = tuple(iterable)
+        for item in items:
+            if not isinstance(item, Parameter):
+                raise TypeError(f"A ParameterTuple holds Parameters, not {type(item).__name__}.")
+        return super().__new__(cls, items)
+
+    def clone(self, prefix: str, init: Any = "same") -> ParameterTuple:
+        """A twin of each parameter, named "prefix.name", that lies on the ranks as it does."""
+        twins = [parameter.clone(init) for parameter in self]
+        for twin, parameter in zip(twins, self):
+            twin.name, twin.follows = f"{prefix}.{parameter.name}", parameter
+        return ParameterTuple(twins)

@@ -1,0 +1,215 @@
+"""The state of one trace, beside its graph."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from contextvars import ContextVar
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from simparallel import reference
+from simparallel.dtypes import DType
+from simparallel.graph import Graph, Result, Value, Variable
+from simparallel.host.buffers import frozen
+from simparallel.host.types import Array
+from simparallel.planner import Settings
+
+# Values of leaves by (kind, name), where they have moved on from what the leaves would load.
+# The kind "guard" gives what the ranks saw at the nth Python condition.
+Known = Mapping[tuple[str, str], Array]
+
+
+class Call(NamedTuple):
+    """A traced call: its result, its stretch of nodes, and the writes made by its end."""
+
+    args: tuple[Any, ...]
+    output: Any
+    start: int
+    stop: int
+    writes: int
+
+
+class Seen:
+    """The outcome of a guard on all of a parameter's values."""
+
+    def __init__(self, name: str, array: Array) -> None:
+        self.name, self.array = name, array
+
+    def __str__(self) -> str:
+        return "on a parameter's values"
+
+
+def flips(outcome: Any, found: Array) -> bool:
+    """Whether a guard that was traced with this outcome goes another way on these values."""
+    if isinstance(outcome, Seen):
+        return not np.array_equal(reference.wide(outcome.array), reference.wide(found), True)
+    return bool(type(outcome)(found.item()) != outcome)
+
+
+_active: ContextVar[Tracer | None] = ContextVar("tracer", default=None)
+
+
+def active() -> Tracer | None:
+    """The trace in progress on this thread."""
+    return _active.get()
+
+
+class Tracer:
+    """`training` overrides every cell's mode. `upstream` makes upstream gradients random.
+
+    `earlier` has, by name, the variables whose values the run holds and their Parameters do not.
+    """
+
+    # What messages call the tensors that keep a write.
+    state_class = "Parameter"
+
+    def __init__(
+        self,
+        settings: Settings,
+        training: bool | None,
+        upstream: bool,
+        known: Known,
+        earlier: Mapping[str, Variable],
+    ) -> None:
+        self.graph, self._earlier = Graph(), earlier
+        self.settings, self.training, self.upstream, self.known = (
+            settings,
+            training,
+            upstream,
+            known,
+        )
+        # The dtype to which the cell being traced casts its floats.
+        self.precision: DType | None = None
+        # By id of the cell: its path, and its latest call, which a gradient may reuse.
+        self.paths: dict[int, str] = {}
+        self.calls: dict[int, tuple[Any, Call]] = {}
+        # The cells with those paths, and the innermost call's cell with its random primitives.
+        self.cells: list[Any] = []
+        self.cell: Any = None
+        self.made: dict[str, int] = {}
+        # By path: how many counts of random draws have been named after it.
+        self.numbers: dict[str, int] = {}
+        # By (id of the cell, attribute): the cell, and the number or string that it had before.
+        self.assigned: dict[tuple[int, str], tuple[Any, Any]] = {}
+        # Tensors that are made during this trace carry it, and do not keep the trace alive.
+        self.mark = object()
+        self._needed: list[tuple[Sequence[Value], str]] = []
+        self._guards = 0
+        # Guards on parameters that the step had not used yet, by their place among the results.
+        self._early: dict[int, Variable] = {}
+        self._peeked: dict[int, Variable] = {}
+        self._constants: dict[int, tuple[Any, Value]] = {}
+
+    def __enter__(self) -> Tracer:
+        self._token = _active.set(self)
+        self.graph.__enter__()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.graph.__exit__()
+        _active.reset(self._token)
+        self.calls.clear()  # their tensors refer to this tracer
+
+    def constant(self, source: Any, load: Callable[[], Array]) -> Value:
+        if id(source) not in self._constants:
+            name = f"constant {len(self._constants)}"
+            self._constants[id(source)] = source, self.graph.leaf("constant", name, source, load)
+        return self._constants[id(source)][1]
+
+    def decide(self, value: Value, kind: type) -> Any:
+        """Evaluate a tensor for Python's control flow, and record the outcome as a guard."""
+        outcome = kind(self._at_next_guard(value).item())
+        self.graph.results.append(Result("guard", outcome, value))
+        return outcome
+
+    def _at_next_guard(self, value: Value) -> Array:
+        key = "guard", str(self._guards)
+        self._guards += 1
+        return self.known[key] if key in self.known else self._evaluate(value)
+
+    def uses(self, variable: Variable) -> bool:
+        """Whether a variable is state of this step, so far."""
+        leaf = self.graph.state.get(variable.name)
+        return leaf is not None and leaf.variable is variable
+
+    def _is_held(self, variable: Variable) -> bool:
+        return self._earlier.get(variable.name) is variable
+
+    def depends_on(self, variable: Variable) -> bool:
+        """Whether the run has taken a variable's values already, in this step or before it."""
+        if self._is_held(variable) or id(variable) in self._peeked:
+            return True
+        if not self.uses(variable):
+            return False
+        first, *later = self.graph.versions[variable.name]
+        return bool(later) or any(first in node.inputs for node in self.graph.nodes)
+
+    def sources(self) -> list[Any]:
+        """The cells and the constant tensors that this trace has read."""
+        return self.cells + [source for source, _ in self._constants.values()]
+
+    def returns(self, value: Value) -> bool:
+        """Whether a value is an input that the caller gets back once it is written."""
+        leaves = self.graph.leaves
+        return value.node is None and any(x.value is value and x.kind == "input" for x in leaves)
+
+    def require_use(self, values: Sequence[Value], refusal: str) -> None:
+        """Refuse this trace at its end if nothing has used any of these values."""
+        self._needed.append((values, refusal))
+
+    def refuse_lost_writes(self) -> None:
+        if not self._needed:
+            return
+        graph = self.graph
+        used = {value for node in graph.nodes for value in node.inputs}
+        used.update(graph.losses, [x.value for x in graph.results], *graph.versions.values())
+        for values, refusal in self._needed:
+            if used.isdisjoint(values):
+                raise TypeError(refusal)
+
+    def has_constant(self, source: Any) -> bool:
+        return id(source) in self._constants
+
+    def peek(self, variable: Variable) -> Array:
+        """A parameter's values at this point of the step. They are guarded, as a condition is."""
+        self._peeked[id(variable)] = variable
+        if self.uses(variable) or self._is_held(variable):
+            value = self.graph.read(variable)
+        else:  # it need not become state, and may share its name with what does
+            self._early[len(self.graph.results)] = variable
+            value = self.constant(variable, variable.load)
+        seen = Seen(variable.name, self._at_next_guard(value))
+        self.graph.results.append(Result("guard", seen, value))
+        return frozen(np.array(seen.array, variable.dtype))
+
+    def link_guards(self) -> None:
+        """Let a guard on a parameter that has become state since watch that state."""
+        graph = self.graph
+        for index, variable in self._early.items():
+            if self.uses(variable):
+                graph.results[index].value = graph.state_of(variable)
+
+    def finish(self, outputs: list[Value], inputs: Sequence[Value] = ()) -> None:
+        """The new values of written `inputs` become further outputs."""
+        graph = self.graph
+        self.link_guards()
+        like = {result.value: result.like for result in graph.results}
+        graph.results[:0] = [Result("output", i, x, like.get(x)) for i, x in enumerate(outputs)]
+        self.refuse_lost_writes()
+        count = len(outputs)
+        graph.results[count:count] = [Result("output", *pair) for pair in enumerate(inputs, count)]
+        graph.finish()
+
+    def _evaluate(self, value: Value) -> Array:
+        needed, nodes = {value}, []
+        for node in reversed(self.graph.nodes):
+            if not needed.isdisjoint(node.outputs):
+                nodes.append(node)
+                needed.update(node.inputs)
+        leaves = {
+            leaf.value: self.known[leaf.key] if leaf.key in self.known else leaf.load()
+            for leaf in self.graph.leaves
+            if leaf.value in needed
+        }
+        return reference.run(nodes[::-1], leaves, [value])[0]

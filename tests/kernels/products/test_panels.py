@@ -1,0 +1,58 @@
+"""Products in registers against NumPy's. Small integers make every order of summation exact."""
+
+from unittest import mock
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from simparallel.host.buffers import frozen
+from simparallel.kernels.products import panels, registers
+
+DTYPES = [np.float32, np.float64]
+
+
+def assert_exact(dtype, ta, tb, adding, m, n, k):
+    """Each operand is a window among NaN, so a stray read shows. So does a stray write."""
+    rng = np.random.default_rng(0)
+
+    def window(rows, columns):
+        whole = np.full((rows + 2, columns + 3), np.nan, dtype)
+        whole[1:-1, 2:-1] = rng.integers(-3, 4, (rows, columns))
+        return whole.ravel(), whole[1:-1, 2:-1], (columns + 5, columns + 3)
+
+    a, left, in_a = window(k, m) if ta else window(m, k)
+    b, right, in_b = window(n, k) if tb else window(k, n)
+    c, result, in_c = window(m, n)
+    c[np.isnan(c)] = 0.5
+    expected = (left.T if ta else left) @ (right.T if tb else right) + adding * result
+    if not adding:
+        result.fill(np.nan)
+    with (
+        mock.patch.object(registers, "suffice", lambda: True),
+        mock.patch.object(panels.blas, "product", None),
+    ):
+        panels.product(frozen(a), frozen(b), c, (ta, tb, m, n, k, *in_a, *in_b, adding, *in_c))
+    np.testing.assert_array_equal(result, expected)
+    result.fill(0.5)
+    assert (c == 0.5).all()
+
+
+@pytest.mark.parametrize("adding", [0, 1])
+@pytest.mark.parametrize(("ta", "tb"), [(0, 0), (0, 1), (1, 0), (1, 1)])
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_a_large_product_is_exact_and_stays_in_its_window(dtype, ta, tb, adding):
+    assert_exact(dtype, ta, tb, adding, 131, 531, 350)
+
+
+@settings(derandomize=True, deadline=None, max_examples=300, database=None)
+@given(
+    st.sampled_from(DTYPES),
+    st.tuples(*[st.integers(0, 1)] * 3),
+    st.tuples(st.integers(1, 130), st.integers(1, 200), st.integers(1, 40)),
+    st.sampled_from([(1, 1, 1), (2, 9, 18), panels.BLOCK]),
+)
+def test_any_remainder_of_rows_columns_and_terms_is_exact(dtype, flags, sizes, block):
+    with mock.patch.multiple(panels, LEAST=(1, 1, 1, 1), BLOCK=block):
+        assert_exact(dtype, *flags, *sizes)
