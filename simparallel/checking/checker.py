@@ -84,7 +84,7 @@ class Checker:
         self.local.begin_step(due)
         if not self._steps:
             chain.require_faithful(self.stepper.program, self.graph, self.local.step)
-            settings = self.stepper.plan._partition.settings
+            settings = self.stepper.plan.partition.settings
             audit.require_as_asked(self.stepper.program, self.graph, settings, self.local.step)
         return self.stepper.attempt(self.initial if self._steps == 0 else {}, self.local)
 
@@ -120,7 +120,7 @@ class Checker:
         return report
 
     def _doubt(self) -> str:
-        settings = self.stepper.plan._partition.settings
+        settings = self.stepper.plan.partition.settings
         if settings.devices < settings.devices_asked:
             return (
                 f"In stand_alone mode the step ran on 1 of the {settings.devices_asked} ranks, so "

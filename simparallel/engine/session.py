@@ -41,7 +41,7 @@ class _Added:
     def __init__(self, graph: ir.Graph, settings: Settings, bus: SimulatedBus) -> None:
         with collector.paused():
             self.graph, self.plan = graph, Plan(graph, settings)
-            self.program = lower(self.plan._partition)
+            self.program = lower(self.plan.partition)
             self.executor = Executor(self.program, bus)
         self.executor.require_memory("This graph")
         self.inputs = {leaf.name: leaf.value for leaf in graph.leaves if leaf.kind == "input"}

@@ -31,9 +31,9 @@ def device_matrix(layout: Layout, others: Iterable[Axis] = ()) -> tuple[list[int
 
 def parameter_layouts(plan: Plan | None, construct: Callable[..., Any]) -> dict[str, Any]:
     """`Cell.parameter_layout_dict`. Inputs take the names of `construct`'s arguments."""
-    if plan is None or not plan._partition.settings.partitions:
+    if plan is None or not plan.partition.settings.partitions:
         return {}
-    partition = plan._partition
+    partition = plan.partition
     arguments = inspect.getfullargspec(construct).args[1:]
     names = {input_name(index): name for index, name in enumerate(arguments)}
     axes: dict[Value, list[Axis]] = {}
@@ -63,7 +63,7 @@ def shard_strategies(plan: Plan | None) -> dict[str, list[list[int]]]:
     """
     if plan is None:
         raise ValueError("This cell has not been compiled.")
-    partition, graph = plan._partition, plan._partition.graph
+    partition, graph = plan.partition, plan.partition.graph
     if not partition.settings.partitions:
         return {}
     inputs = [partition.home(leaf.value).splits for leaf in graph.leaves if leaf.kind == "input"]

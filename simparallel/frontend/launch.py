@@ -175,7 +175,7 @@ def call_cell(cell: Any, inputs: Sequence[Any]) -> Any:
 def run_once(job: Job) -> Any:
     """Run one step, update the parameters, and return the outputs whole."""
     driver = Driver(job)
-    if watchers and job.settings.devices == 1 and _is_network(job, driver.plan._partition.graph):
+    if watchers and job.settings.devices == 1 and _is_network(job, driver.plan.partition.graph):
         _report_unsharded(job)
     output = driver.step().output
     driver.write_back()

@@ -72,7 +72,7 @@ class Model:
     @property
     def _train_network(self) -> Any:
         plan = self.train_network._plan
-        staged = plan is not None and plan._partition.settings.pipeline_stages > 1
+        staged = plan is not None and plan.partition.settings.pipeline_stages > 1
         return _StageView(self.train_network) if staged else self.train_network
 
     def train(
@@ -156,7 +156,7 @@ class _StageView:
         return getattr(self._cell, name)
 
     def parameters_and_names(self) -> Iterator[tuple[str, Any]]:
-        partition = self._cell._plan._partition
+        partition = self._cell._plan.partition
         rank = context.get_auto_parallel_context("global_rank")
         for path, parameter in self._cell.parameters_and_names():
             leaf = partition.graph.state.get(parameter.name)

@@ -40,7 +40,7 @@ class Plan:
         self._gap: float | None = None
         if settings.mode == "auto_parallel":
             chosen, self._gap = search.choose(graph, settings, chosen)
-        self._partition = Partition(graph, settings, chosen)
+        self.partition = Partition(graph, settings, chosen)
         if settings.memory_limit is not None and self.memory > settings.memory_limit:
             raise search.does_not_fit("This plan does not fit", "it", self.memory, settings)
         for observer in self._observers:
@@ -49,12 +49,12 @@ class Plan:
     @property
     def devices(self) -> int:
         """The number of ranks."""
-        return self._partition.settings.devices
+        return self.partition.settings.devices
 
     @cached_property
     def strategies(self) -> dict[str, Strategy]:
         """The strategy of each operator that takes one, by its path in the network."""
-        return {node.name: strategy for node, strategy in self._partition.chosen.items()}
+        return {node.name: strategy for node, strategy in self.partition.chosen.items()}
 
     @cached_property
     def collectives(self) -> tuple[Event, ...]:
@@ -65,7 +65,7 @@ class Plan:
     @cached_property
     def cost(self) -> float:
         """Modelled seconds per step on the `cluster`, on which nothing overlaps."""
-        cluster = self._partition.settings.cluster
+        cluster = self.partition.settings.cluster
         return sum(self._ledger.seconds.values()) + sum(
             cost.move_seconds(move, shift.tensor.shape, shift.tensor.dtype.itemsize, cluster)
             for shift in self._ledger.shifts
@@ -88,13 +88,13 @@ class Plan:
     @cached_property
     def hazards(self) -> tuple[Hazard, ...]:
         """Where MindSpore's own sharded numbers would differ from the unsharded ones."""
-        return tuple(hazards(self._partition))
+        return tuple(hazards(self.partition))
 
     def save_strategies(self, path: str | os.PathLike[str]) -> None:
         """Write the strategies as JSON, which `strategies=` and `--strategies` apply by name."""
-        read = _reads_out_strategies(self._partition.settings)
+        read = _reads_out_strategies(self.partition.settings)
         entries = []
-        for node, strategy in self._partition.chosen.items():
+        for node, strategy in self.partition.chosen.items():
             # One that this plan did not read is saved as removed, so that no other mode reads it.
             out = node.out_strategy if read or node.out_strategy is None else ()
             entries.append(strategy_file.Named(node.name, strategy, out))
@@ -102,11 +102,11 @@ class Plan:
 
     @cached_property
     def _program(self) -> Program:
-        return lower(self._partition)
+        return lower(self.partition)
 
     @cached_property
     def _ledger(self) -> Ledger:
-        return Ledger(self._partition)
+        return Ledger(self.partition)
 
     def __str__(self) -> str:
         return str(Plan._explain(self))

@@ -43,7 +43,7 @@ def notation(layout: Layout) -> str:
 
 class _Gatherer:
     def __init__(self, plan: Plan) -> None:
-        self.plan, self.partition, self.ledger = plan, plan._partition, plan._ledger
+        self.plan, self.partition, self.ledger = plan, plan.partition, plan._ledger
         self.graph, self.settings = self.partition.graph, self.partition.settings
         self.leaves = {leaf.value: leaf.name for leaf in self.graph.leaves}
         self.layouts: dict[Layout, int] = {}

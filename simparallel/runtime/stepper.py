@@ -62,8 +62,8 @@ class Stepper:
         spare: float = 0,
     ) -> None:
         """`spare` is the memory that the caller will need too, as a share of the simulation's."""
-        self.plan, self.graph, self.bus = plan, plan._partition.graph, bus
-        self.program = lower(plan._partition, float64=float64, observed=observed)
+        self.plan, self.graph, self.bus = plan, plan.partition.graph, bus
+        self.program = lower(plan.partition, float64=float64, observed=observed)
         share = (len(bus.hosted) / bus.devices + spare) * bus.neighbours
         self._executor = Executor(self.program, bus)
         self.small = self._executor.small

@@ -11,6 +11,7 @@ from typing import Any
 
 from simparallel.checking import Report
 from simparallel.errors import Mismatch, StrategyError
+from simparallel.planner.lower import lower
 from simparallel.planner.program import Compute
 from simparallel.testing import coverage
 from simparallel.testing.cases import Case, build, catalogue, products, scales
@@ -62,8 +63,12 @@ class Tally:
         self.verdicts[report.verdict] += 1
         self.communicating += bool(report.trace)
         self.collectives.update({event.kind for event in report.trace})
-        placements = report.plan._partition.placements
-        computed = [x.node for x in report._program.instructions if isinstance(x, Compute)]
+        placements = report.plan.partition.placements
+        computed = [
+            x.node
+            for x in lower(report.plan.partition, observed=True).instructions
+            if isinstance(x, Compute)
+        ]
         self.operators.update({node.kind for node in (*placements, *computed)})
         self.splits.update(coverage.split_kinds(report))
         self.features.update(coverage.features(case, report))
@@ -150,7 +155,7 @@ class Campaign:
             case = self._build(index, draw)
             if not case.illegal:
                 report = attempt(case)
-                confirmed = compare_with_differences(report.plan._partition.graph)
+                confirmed = compare_with_differences(report.plan.partition.graph)
                 tally.count(case, report)
                 tally.confirmed.update([] if confirmed is None else [confirmed])
                 return None

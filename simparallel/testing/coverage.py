@@ -58,7 +58,7 @@ FEATURES = (
 
 def split_kinds(report: Report) -> set[str]:
     """Which of SPLIT_KINDS a check had."""
-    partition = report.plan._partition
+    partition = report.plan.partition
     found = {kind for pair in partition.placements.items() for kind in _split_kinds(*pair)}
     if partition.settings.pipeline_stages > 1:
         found.add("pipeline stages")
@@ -69,7 +69,7 @@ def split_kinds(report: Report) -> set[str]:
 
 def features(case: Case, report: Report) -> set[str]:
     """Which of FEATURES a check had."""
-    settings, placements = report.plan._partition.settings, report.plan._partition.placements
+    settings, placements = report.plan.partition.settings, report.plan.partition.placements
     training, arrays = case._training, [x.array for x in case._operands]
     floats = [np.abs(x.astype(float)) for x in arrays if is_float(x.dtype)]
     size, peaks = max([x.size for x in arrays], default=0), [x.max() for x in floats]
@@ -78,7 +78,7 @@ def features(case: Case, report: Report) -> set[str]:
         for node, placement in placements.items()
         if node.op.linear
     ]
-    sharded = _shards_state(report.plan._partition)
+    sharded = _shards_state(report.plan.partition)
     had = {
         "over 2**14 elements": size > 2**14,
         "over 2**17 elements": size > 2**17,

@@ -160,7 +160,7 @@ def _check_steps(job: Job, graph: Graph, steps: int) -> Report:
     except Inconclusive:
         # Signed data can turn a whole network to NaN through one Log or Sqrt.
         report = driver.check(job, steps=steps, randomize=True, positive=True)
-    if _branches(report.plan._partition.graph) != _branches(graph):
+    if _branches(report.plan.partition.graph) != _branches(graph):
         # Random data went another way at some Python condition than the job's own data will.
         driver.check(job, steps=steps, randomize=False)
     return report

@@ -77,7 +77,7 @@ BATCH = np.random.default_rng(0).normal(size=(8, 8)).astype("f4"), np.arange(8, 
 def test_each_amp_level_casts_what_it_says(level, product, gamma, outputs):
     net, loss = classifier(), nn.SoftmaxCrossEntropyWithLogits(True, "mean")
     step = amp.build_train_network(net, nn.Adam(net.trainable_params()), loss, level)
-    graph = sp.plan(step, *BATCH, devices=4)._partition.graph
+    graph = sp.plan(step, *BATCH, devices=4).partition.graph
     operands = {node.kind: node.inputs for node in graph.nodes if node.phase == "forward"}
     assert operands["MatMul"][1].dtype == product
     assert operands["BatchNorm"][1].dtype == gamma

@@ -62,8 +62,8 @@ def generated(seed, most=7):
 
 def choices(plan):
     """By operator name, the strategies among which auto_parallel chooses."""
-    settings, found = plan._partition.settings, {}
-    for node in plan._partition.chosen:
+    settings, found = plan.partition.settings, {}
+    for node in plan.partition.chosen:
         searched = entry_for(node).searched
         among = searched(node) if searched and settings.mindspore else ""
         found[node.name] = strategies.legal(node, settings, settings.stage_devices, among)

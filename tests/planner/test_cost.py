@@ -112,7 +112,7 @@ def test_modelled_memory_is_no_less_than_the_program_holds():
     campaign = Campaign(seed=7, kinds=("network",), operators=("MatMul", "ReLU", "Conv2D"))
     for index in range(60):
         plan = campaign.case(index).plan(optimizer=None)
-        if not any(node.kind == "Accumulate" for node in plan._partition.graph.nodes):
+        if not any(node.kind == "Accumulate" for node in plan.partition.graph.nodes):
             assert plan.memory >= held_by_the_program(plan._program)
 
 

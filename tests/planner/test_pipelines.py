@@ -95,7 +95,7 @@ def test_an_operator_outside_the_stages_joins_its_latest_input():
         hidden = first(x * 2)
         return hidden + second(hidden) - y
 
-    partition = sp.plan(net, X, X, devices=8, pipeline_stages=2, rules="any")._partition
+    partition = sp.plan(net, X, X, devices=8, pipeline_stages=2, rules="any").partition
     starts = {node.kind: partition.ranks_of(node).start for node in partition.chosen}
     assert (starts["Mul"], starts["Add"], starts["Sub"]) == (0, 4, 4)
     inputs = [leaf.value for leaf in partition.graph.leaves if leaf.kind == "input"]
@@ -134,7 +134,7 @@ def test_a_search_divides_the_ranks_of_one_stage(search):
     net = nn.PipelineCell(nn.SequentialCell(Layer(0, None), Layer(1, None, seed=1)), 2)
     report = sp.check(net, X, devices=8, pipeline_stages=2, mode="auto_parallel", **search)
     assert report
-    partition = report.plan._partition
+    partition = report.plan.partition
     assert {partition.placements[node].ranks for node in partition.chosen} == {
         range(4),
         range(4, 8),

@@ -101,9 +101,9 @@ def test_the_search_prices_any_choice_as_the_real_plan_does(build, options):
         return sp.plan(net, x, devices=8, optimizer=optimizer, input_grads=True, **more)
 
     first, rng = plan(), random.Random(0)
-    graph, settings = first._partition.graph, first._partition.settings
+    graph, settings = first.partition.graph, first.partition.settings
     names = brute_force.choices(first)
-    candidates = {node: names[node.name] for node in first._partition.chosen}
+    candidates = {node: names[node.name] for node in first.partition.chosen}
     problem = Problem(graph, settings, candidates, 0.0, Clock())
     for _ in range(12):
         choice = [rng.randrange(min(size, rng.choice([2, 99]))) for size in problem.sizes]

@@ -132,7 +132,7 @@ def test_ranks_that_run_in_turn_give_the_bits_of_ranks_that_run_one_by_one(monke
 
 def test_a_plan_does_not_depend_on_the_plans_made_before_it(monkeypatch):
     def layouts(case):
-        placements = case.plan()._partition.placements
+        placements = case.plan().partition.placements
         return {node.name: (x.inputs, x.outputs) for node, x in placements.items()}
 
     cases = legal_cases(150, devices=8) + legal_cases(150, devices=12, rules="any")

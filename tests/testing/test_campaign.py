@@ -62,7 +62,7 @@ def test_a_case_depends_on_its_seed_and_index_alone():
 
 def test_a_script_checks_the_very_same_network_and_data(monkeypatch):
     def described(net, *inputs, optimizer=None, steps=1, randomize, seed, **options):
-        graph = sp.plan(net, *inputs, optimizer=optimizer, **options)._partition.graph
+        graph = sp.plan(net, *inputs, optimizer=optimizer, **options).partition.graph
         nodes = [(x.name, repr(x.op), x.strategy, x.out_strategy) for x in graph.nodes]
         data = [leaf.load().tobytes() for leaf in graph.leaves]
         raise StopIteration(nodes, data, steps, randomize, seed, options)

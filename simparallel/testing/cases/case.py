@@ -165,7 +165,7 @@ def check_derivatives(report: Report) -> bool:
     It returns False if it cannot judge either: at a kink, where rounding swamps the slope, or where
     a gradient is a convention.
     """
-    return bool(compare_with_differences(report.plan._partition.graph))
+    return bool(compare_with_differences(report.plan.partition.graph))
 
 
 class _Applied(Primitive):
