@@ -13,6 +13,7 @@ from threadpoolctl import threadpool_info
 from bench.measure import seconds
 from simparallel import Plan
 from simparallel.host import threads
+from simparallel.planner.lower import lower
 from simparallel.planner.program import Compute, Transfer
 
 # A shared machine can be at half its speed for seconds on end, so each rate is sought this long.
@@ -58,7 +59,7 @@ def demands(plan: Plan) -> tuple[float, float]:
     A product's result counts too if it is a partial sum, because every rank must write its own.
     """
     flops = moved = 0.0
-    for step in plan._program.instructions:
+    for step in lower(plan.partition).instructions:
         if isinstance(step, Compute) and step.node.kind.startswith(("MatMul", "Conv2D")):
             rule = step.node.rule
             sized = rule.outputs[0] if "Input" not in step.node.kind else rule.inputs[0]

@@ -8,6 +8,7 @@ from simparallel.bus import Event
 from simparallel.bus.faults import Injection, inject_fault
 from simparallel.checking import Report
 from simparallel.checkpoint import load, save
+from simparallel.driver import Run
 from simparallel.errors import (
     CollectiveError,
     Inconclusive,
@@ -33,11 +34,9 @@ from simparallel.frontend.initializer import initializer, set_seed
 from simparallel.frontend.model import Model
 from simparallel.layout import Layout
 from simparallel.layout.mesh import Mesh, Strided
-from simparallel.planner import Plan
 from simparallel.planner.cluster import Cluster
 from simparallel.planner.rulebook import Hazard
-from simparallel.report import Explanation, explain
-from simparallel.runtime import Run
+from simparallel.report import Explanation, Plan, explain
 from simparallel.sharded.array import ShardedArray, shard
 from simparallel.tracing.comm import Comm, spmd
 from simparallel.tracing.parameter import Parameter, ParameterTuple

@@ -9,14 +9,15 @@ from typing import Any
 from simparallel import driver
 from simparallel.arguments import at_least, one_of, require_positive
 from simparallel.checking import Report
+from simparallel.driver import Run
 from simparallel.frontend import context
 from simparallel.frontend.cell import Cell
 from simparallel.frontend.grad import differentiate, traced_call
 from simparallel.frontend.nn.optim import Optimizer
 from simparallel.frontend.state import state_of
 from simparallel.host import collector
-from simparallel.planner import Plan, Settings
-from simparallel.runtime import Run
+from simparallel.planner import Settings
+from simparallel.report import Plan
 from simparallel.tracing.job import Job, as_input, is_data, require_flat
 from simparallel.tracing.tracer import active
 
@@ -34,7 +35,7 @@ def plan(
     """
     job = _job(net, inputs, optimizer, input_grads, options)
     with collector.paused():
-        return Plan(job.trace().graph, job.settings)
+        return driver.plan(job.trace().graph, job.settings)
 
 
 class Simulation:

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-from simparallel.bus import Bus, SimulatedBus
+from simparallel.bus import Bus, Event, SimulatedBus
 from simparallel.bus.mpi import MpiBus
 from simparallel.checking import Checker, Report
 from simparallel.errors import Unsupported
@@ -16,8 +16,10 @@ from simparallel.graph import Graph
 from simparallel.host import collector
 from simparallel.host.threads import single_threaded_blas
 from simparallel.host.types import Array
-from simparallel.planner import Plan
-from simparallel.runtime import Outcome, Run, Stepper
+from simparallel.planner import PlannedPartition, Settings
+from simparallel.planner.rulebook import Hazard
+from simparallel.report import Plan
+from simparallel.runtime import Outcome, Stepper
 from simparallel.sharded.array import ShardedArray
 from simparallel.tracing.job import Job, input_name, is_data, load
 from simparallel.tracing.parameter import Edits
@@ -27,6 +29,56 @@ from simparallel.tracing.tracer import Known, Seen, flips
 
 # A reading that is given what the ranks saw flips again only if the new plan rounds otherwise.
 _MOST_FLIPS = 16
+
+
+@dataclasses.dataclass(frozen=True)
+class Run:
+    """What one step produced.
+
+    `output` is a ShardedArray, or a tuple of them as the network returned it. `grads` and `params`
+    are by parameter name; `params` holds the values after the step, with the optimizer's state
+    and the moving statistics. `input_grads` are by position. `trace` lists the collectives.
+    """
+
+    output: Any
+    grads: dict[str, ShardedArray]
+    params: dict[str, ShardedArray]
+    input_grads: tuple[ShardedArray | None, ...]
+    trace: tuple[Event, ...]
+    plan: Plan
+
+    @property
+    def hazards(self) -> tuple[Hazard, ...]:
+        """The plan's hazards."""
+        return self.plan.hazards
+
+
+class Watcher:
+    """Is told what happens to jobs while it is among the `watchers`."""
+
+    def admit(self, job: Any) -> bool:
+        """Look at a job that is compiled, trained or called, and say whether it may run."""
+        return True
+
+    def planned(self, plan: Plan) -> None:
+        """A graph has been planned."""
+
+    def unsharded(self, reason: str) -> None:
+        """A job that was meant for several ranks has run on one."""
+
+    def failed(self, error: Exception) -> None:
+        """A job raised this, which its caller may swallow."""
+
+
+watchers: list[Watcher] = []
+
+
+def plan(graph: Graph, settings: Settings) -> Plan:
+    """Plan a graph, and show the plan to the watchers."""
+    found = Plan(PlannedPartition(graph, settings))
+    for watcher in watchers:
+        watcher.planned(found)
+    return found
 
 
 def open_bus(job: Job) -> Bus:
@@ -90,7 +142,8 @@ class _Trace:
             self.traced = job.trace(known=known, earlier=earlier, return_inputs=not lasting)
             self._snapshot = Snapshot(self.traced.sources if lasting else ())
             self.graph = self.traced.graph
-            self.stepper = Stepper(Plan(self.graph, job.settings), bus)
+            self.plan = plan(self.graph, job.settings)
+            self.stepper = Stepper(self.plan.partition, bus)
         # Hand-written collectives met while this was traced, so it holds that one step's data.
         self._single = any(node.op.remote for node in self.graph.nodes)
         self.used = False
@@ -145,7 +198,7 @@ class Driver:
 
     @property
     def plan(self) -> Plan:
-        return self._trace.stepper.plan
+        return self._trace.plan
 
     @property
     def inputs(self) -> tuple[Any, ...]:
@@ -278,10 +331,13 @@ def check(
     assigned: Sequence[tuple[Any, str, Any]] = ()
     original: dict[tuple[int, str], tuple[Any, str, Any]] = {}
 
+    planned: Any = None
+
     def prepare(known: Known, earlier: Mapping[str, Any]) -> Checker:
-        nonlocal assigned
+        nonlocal assigned, planned
         traced = job.trace(upstream=True, known=known, earlier=earlier, private=True)
-        checker = Checker(Plan(traced.graph, job.settings), bus, float64=float64, seed=seed)
+        planned = plan(traced.graph, job.settings)
+        checker = Checker(planned.partition, bus, float64=float64, seed=seed)
         checker.load(randomize, positive)
         assigned = traced.assigned
         return checker
@@ -310,7 +366,7 @@ def check(
                 checker = step(checker)
         with collector.paused(), single_threaded_blas:
             # A single step's checker is gone when the collector resumes, so little is scanned.
-            return step(checker).report()
+            return step(checker).report(planned)
     finally:
         _set_attributes(original.values())
 

@@ -22,7 +22,8 @@ from simparallel.host.types import Array
 from simparallel.judging import diagnosis
 from simparallel.judging.compare import compare, within
 from simparallel.judging.tolerance import EXACT, Tolerance
-from simparallel.planner import Plan
+from simparallel.planner.partition import Partition
+from simparallel.report import Plan
 from simparallel.runtime import Outcome, Stepper
 
 # The reference and the comparisons need about this much memory again as the simulation.
@@ -38,9 +39,9 @@ _ANY = Tolerance(0.0, np.inf)
 class Checker:
     """Checks consecutive steps of one plan. Its caller holds BLAS at one thread."""
 
-    def __init__(self, plan: Plan, bus: Bus, *, float64: bool, seed: int) -> None:
-        self.stepper = Stepper(plan, bus, float64=float64, observed=True, spare=_SPARE_MEMORY)
-        self.graph, self.float64 = self.stepper.graph, float64
+    def __init__(self, partition: Partition, bus: Bus, *, float64: bool, seed: int) -> None:
+        self.stepper = Stepper(partition, bus, float64=float64, observed=True, spare=_SPARE_MEMORY)
+        self.graph, self.settings, self.float64 = partition.graph, partition.settings, float64
         self.rng = generator(seed)
         self.local = BatchedCheck(bus.buffers, float64)
         self.randomized: list[str] = []
@@ -84,7 +85,7 @@ class Checker:
         self.local.begin_step(due)
         if not self._steps:
             chain.require_faithful(self.stepper.program, self.graph, self.local.step)
-            settings = self.stepper.plan.partition.settings
+            settings = self.settings
             audit.require_as_asked(self.stepper.program, self.graph, settings, self.local.step)
         return self.stepper.attempt(self.initial if self._steps == 0 else {}, self.local)
 
@@ -99,7 +100,7 @@ class Checker:
         self.stepper.commit(outcome)
         self._trace = outcome.trace
 
-    def report(self) -> Report:
+    def report(self, plan: Plan) -> Report:
         """Raises Inconclusive if the steps do not show that the sharding is right."""
         reason = self._doubt()
         report = Report(
@@ -110,17 +111,16 @@ class Checker:
             compared=self.local.compared,
             randomized=tuple(self.randomized),
             trace=self._trace,
-            plan=self.stepper.plan,
-            devices=self.stepper.plan.devices,
+            plan=plan,
+            devices=plan.devices,
             unproven=tuple(self._unproven),
-            _program=self.stepper.program,
         )
         if reason:
             raise Inconclusive(reason, report=report)
         return report
 
     def _doubt(self) -> str:
-        settings = self.stepper.plan.partition.settings
+        settings = self.settings
         if settings.devices < settings.devices_asked:
             return (
                 f"In stand_alone mode the step ran on 1 of the {settings.devices_asked} ranks, so "

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from simparallel.bus import Event
@@ -31,7 +31,6 @@ class Report:
     plan: Any = None
     devices: int = 1
     unproven: tuple[str, ...] = ()
-    _program: Any = field(default=None, repr=False, compare=False)
 
     @property
     def hazards(self) -> tuple[Hazard, ...]:

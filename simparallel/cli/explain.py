@@ -17,16 +17,16 @@ from typing import Any
 from rich.console import Console
 from rich.text import Text
 
-from simparallel import api
+from simparallel import api, driver
 from simparallel.arguments import require_positive
 from simparallel.cli._models import MODELS
 from simparallel.cli._script import run_script
 from simparallel.frontend import context, nn, parallel
 from simparallel.host.files import write_atomically
-from simparallel.planner import Plan, Settings
+from simparallel.planner import Settings
 from simparallel.planner.cluster import Cluster
 from simparallel.planner.settings import MODES, RULEBOOKS, SEARCH_MODES
-from simparallel.report import explain
+from simparallel.report import Plan, explain
 from simparallel.report.explanation import TOP
 
 _OPTIONS = ("devices", "mode", "rules", "search_mode", "memory_limit", "time_limit", "strategies")
@@ -83,7 +83,7 @@ def run(arguments: argparse.Namespace, console: Console) -> int:
         return 0
     if arguments.json:
         write_atomically(arguments.json, explanation.json().encode())
-    lines = explanation._lines(None if arguments.all else arguments.top)
+    lines = explanation.lines(None if arguments.all else arguments.top)
     shown = Text("\n").join(Text.assemble(*line) for line in lines)
     console.print(shown)
     return 0
@@ -176,6 +176,20 @@ class _Planned(BaseException):
     """Stops a script at its plan. It is no Exception, so that the script does not swallow it."""
 
 
+class _Stopper(driver.Watcher):
+    """Lets a script run past so many plans on several ranks, and stops it at the next."""
+
+    def __init__(self, skip: int) -> None:
+        self.plans: list[Plan] = []
+        self._skip = skip
+
+    def planned(self, plan: Plan) -> None:
+        if plan.devices > 1:
+            self.plans.append(plan)
+            if len(self.plans) > self._skip:
+                raise _Planned
+
+
 def _of_script(arguments: argparse.Namespace, options: dict[str, Any]) -> Plan:
     if arguments.batch is not None:
         raise ValueError("--batch is for the built-in models; a script has its own inputs.")
@@ -184,22 +198,16 @@ def _of_script(arguments: argparse.Namespace, options: dict[str, Any]) -> Plan:
             "A script is explained at its first plan on several ranks, so with stand_alone mode or "
             "--devices 1 it would run to its end."
         )
-    plans: list[Plan] = []
-
-    def stop(plan: Plan) -> None:
-        if plan.devices > 1:
-            plans.append(plan)
-            if len(plans) > arguments.skip:
-                raise _Planned
-
-    Plan._observers.append(stop)
+    stopper = _Stopper(arguments.skip)
+    plans = stopper.plans
+    driver.watchers.append(stopper)
     try:
         with context._imposing(**options), redirect_stdout(sys.stderr):
             status = run_script(arguments.target, arguments.passed_on)
     except _Planned:
         return plans[-1]
     finally:
-        Plan._observers.remove(stop)
+        driver.watchers.remove(stopper)
         # With --against the script runs again, and must start as it did the first time.
         context.reset_auto_parallel_context()
         parallel.reset_algo_parameters()

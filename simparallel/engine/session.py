@@ -16,16 +16,17 @@ from simparallel import graph as ir
 from simparallel.arguments import require_positive
 from simparallel.bus import Collective, Shards, SimulatedBus
 from simparallel.checking import Report
+from simparallel.driver import Run
 from simparallel.dtypes import checked
 from simparallel.engine.building import Graph, Variable
 from simparallel.errors import Unsupported
 from simparallel.host import collector
 from simparallel.host.types import Array
 from simparallel.layout import Layout, redistribute
-from simparallel.planner import Plan, Settings
+from simparallel.planner import Settings
 from simparallel.planner.lower import lower
 from simparallel.planner.program import Slot
-from simparallel.runtime import Run
+from simparallel.report import Plan
 from simparallel.runtime.executor import Executor
 from simparallel.runtime.scattering import scatter
 from simparallel.sharded.array import ShardedArray
@@ -40,7 +41,7 @@ class _Added:
 
     def __init__(self, graph: ir.Graph, settings: Settings, bus: SimulatedBus) -> None:
         with collector.paused():
-            self.graph, self.plan = graph, Plan(graph, settings)
+            self.graph, self.plan = graph, driver.plan(graph, settings)
             self.program = lower(self.plan.partition)
             self.executor = Executor(self.program, bus)
         self.executor.require_memory("This graph")

@@ -9,7 +9,7 @@ from typing import Any
 
 from simparallel.graph import Value
 from simparallel.layout import Axis, Layout
-from simparallel.planner import Plan
+from simparallel.report import Plan
 from simparallel.tracing.job import input_name
 
 

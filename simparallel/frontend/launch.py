@@ -4,35 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
-from simparallel.driver import Driver
+from simparallel.driver import Driver, plan, watchers
 from simparallel.errors import StrategyError, missing_name
 from simparallel.frontend import context, inspection
 from simparallel.graph import Graph
-from simparallel.planner import Plan, Settings
+from simparallel.planner import Settings
 from simparallel.planner.rulebook import wiring
+from simparallel.report import Plan
 from simparallel.sharded.array import ShardedArray
 from simparallel.tracing.job import Job, as_input, is_data, load, map_nested, require_flat
 from simparallel.tracing.tensor import Tensor
-
-
-class Watcher(Protocol):
-    """Is told of every job that is compiled, trained or called."""
-
-    def admit(self, job: Job) -> bool:
-        """Look at a job before it runs, and say whether it may."""
-
-    def unsharded(self, reason: str) -> None:
-        """A job that was meant for several ranks has run on one."""
-
-    def failed(self, error: Exception) -> None:
-        """A job raised this, which its caller may swallow."""
-
-
-watchers: list[Watcher] = []
 
 
 @contextmanager
@@ -106,7 +91,7 @@ def require_wiring(job: Job) -> None:
     # Every group among a power of 2 ranks is wired, and the search does not know of the wiring.
     if ascend and settings.mode == "semi_auto_parallel" and settings.devices.bit_count() > 1:
         graph = job.trace().graph
-        wiring.require_wiring(graph, Plan(graph, settings).collectives)
+        wiring.require_wiring(graph, plan(graph, settings).collectives)
 
 
 def announce(job: Job) -> bool:
@@ -155,7 +140,7 @@ def compile_cell(cell: Any, inputs: Sequence[Any]) -> None:
 def plan_only(job: Job) -> Any:
     """Plan a cell's job, and return outputs that have shapes but no data."""
     traced = job.trace()
-    keep_plan(job, Plan(traced.graph, job.settings))
+    keep_plan(job, plan(traced.graph, job.settings))
     outputs = [result.value for result in traced.graph.results if result.role == "output"]
     return traced.rebuild([Tensor(shape=x.shape, dtype=x.dtype) for x in outputs])
 

@@ -1,8 +1,6 @@
-"""Plans as people see them: text, JSON and HTML."""
+"""Plans as people see them: figures, text, JSON and HTML."""
 
-from simparallel.planner import Plan
-from simparallel.report.explanation import Explanation, explain
+from simparallel.report.explanation import Explanation
+from simparallel.report.plan import Plan, explain
 
-Plan._explain = staticmethod(explain)
-
-__all__ = ["Explanation", "explain"]
+__all__ = ["Explanation", "Plan", "explain"]

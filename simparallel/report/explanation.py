@@ -5,49 +5,32 @@ from __future__ import annotations
 import html
 import json
 import os
-from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from simparallel.host.files import write_atomically
-from simparallel.planner import Plan
+from simparallel.report.facts import Facts
 
 if TYPE_CHECKING:
-    from simparallel.report.facts import Facts
     from simparallel.report.text import Line
 
 TOP = 20
-
-
-def explain(plan: Plan, against: Plan | None = None) -> Explanation:
-    """Explain a plan: its operators, collectives, memory and hazards.
-
-    With `against`, the explanation starts with how the plan differs from that one.
-    """
-    for given in (plan, *([] if against is None else [against])):
-        if not isinstance(given, Plan):
-            raise TypeError(f"explain takes plans, as sp.plan returns them, not {given!r}.")
-    return Explanation(plan, against)
 
 
 class Explanation:
     """What `sp.explain` returns. It prints as text, and draws itself in a notebook."""
 
     # Its methods import the renderers, which most programs never need.
-    def __init__(self, plan: Plan, against: Plan | None = None) -> None:
-        self._plan, self._against = plan, against
+    def __init__(self, facts: Facts, against: Facts | None = None) -> None:
+        if against is not None:
+            from simparallel.report.comparison import compared
 
-    @cached_property
-    def _facts(self) -> Facts:
-        from simparallel.report.comparison import compared
-        from simparallel.report.facts import gather
+            comparison = compared(facts.document, against.document)
+            facts = Facts({**facts.document, "comparison": comparison}, facts.layouts)
+        self._facts = facts
 
-        facts = gather(self._plan)
-        if self._against is not None:
-            facts.document["comparison"] = compared(facts.document, gather(self._against).document)
-        return facts
-
-    def _lines(self, top: int | None) -> list[Line]:
+    def lines(self, top: int | None = TOP) -> list[Line]:
+        """The lines of `text`, each as pieces of text with their styles in `rich`."""
         from simparallel.report.text import lines
 
         if top is not None and (type(top) is not int or top < 1):
@@ -56,7 +39,7 @@ class Explanation:
 
     def text(self, top: int | None = TOP) -> str:
         """Plain text, with the `top` costliest operators, or with all if it is None."""
-        return "\n".join("".join(text for text, _ in line) for line in self._lines(top))
+        return "\n".join("".join(text for text, _ in line) for line in self.lines(top))
 
     def json(self) -> str:
         """Everything, in the versioned format that docs/explain.md describes."""

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import dataclasses
 import os
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from simparallel.graph import Node, Value
 from simparallel.layout import Layout, ways
 from simparallel.layout.redistribute import EXCHANGES, lower_bound
-from simparallel.planner import Plan, cost
+from simparallel.planner import PlannedPartition, cost
 from simparallel.planner.ledger import CATEGORIES, Shift
 from simparallel.planner.program import Slot
+from simparallel.planner.rulebook import Hazard
 from simparallel.report.traffic import traffic
 
 FORMAT, VERSION = "simparallel-plan", 1
@@ -25,8 +27,8 @@ class Facts(NamedTuple):
     layouts: list[Layout]
 
 
-def gather(plan: Plan) -> Facts:
-    return _Gatherer(plan).facts()
+def gather(partition: PlannedPartition, hazards: Sequence[Hazard]) -> Facts:
+    return _Gatherer(partition).facts(hazards)
 
 
 def notation(layout: Layout) -> str:
@@ -42,19 +44,19 @@ def notation(layout: Layout) -> str:
 
 
 class _Gatherer:
-    def __init__(self, plan: Plan) -> None:
-        self.plan, self.partition, self.ledger = plan, plan.partition, plan._ledger
+    def __init__(self, partition: PlannedPartition) -> None:
+        self.partition, self.ledger = partition, partition.ledger
         self.graph, self.settings = self.partition.graph, self.partition.settings
         self.leaves = {leaf.value: leaf.name for leaf in self.graph.leaves}
         self.layouts: dict[Layout, int] = {}
 
-    def facts(self) -> Facts:
-        plan, settings = self.plan, self.settings
+    def facts(self, hazards: Sequence[Hazard]) -> Facts:
+        gap, settings = self.partition.gap, self.settings
         moved = [x for x in map(self.redistribution, self.ledger.shifts) if x["collectives"]]
         moved.sort(key=lambda x: -x["seconds"])
         operators = self.operators(moved)
         computing, moving = sum(self.ledger.seconds.values()), sum(x["seconds"] for x in moved)
-        searched = {"mode": settings.search_mode, "gap": plan.gap}
+        searched = {"mode": settings.search_mode, "gap": gap}
         document = {
             "format": FORMAT,
             "version": VERSION,
@@ -62,7 +64,7 @@ class _Gatherer:
             "mode": settings.mode,
             "rules": settings.rules,
             "cluster": dataclasses.asdict(settings.cluster),
-            "search": None if plan.gap is None else searched,
+            "search": None if gap is None else searched,
             "totals": {
                 "seconds": computing + moving,
                 "compute_seconds": computing,
@@ -70,10 +72,10 @@ class _Gatherer:
                 "collectives": sum(len(x["collectives"]) for x in moved),
                 "bytes": sum(x["bytes"] for x in moved),
                 "least_bytes": sum(x["least_bytes"] for x in moved),
-                "memory": plan.memory,
+                "memory": self.ledger.peak.bytes,
                 "memory_limit": settings.memory_limit,
             },
-            "hazards": [dataclasses.asdict(hazard) for hazard in plan.hazards],
+            "hazards": [dataclasses.asdict(hazard) for hazard in hazards],
             "redistributions": moved,
             "operators": operators,
             "layouts": [self.described(layout) for layout in self.layouts],
@@ -152,10 +154,10 @@ class _Gatherer:
         placement, strategy = self.partition.placements[node], self.partition.chosen.get(node)
         if strategy is None:
             origin = "follows"
-        elif node in self.plan._given:
+        elif node in self.partition.given:
             origin = "given"
         else:
-            origin = "default" if self.plan.gap is None else "searched"
+            origin = "default" if self.partition.gap is None else "searched"
         path, line = node.site or ("<frozen", 0)
         return {
             "name": node.owner,

@@ -1,5 +1,5 @@
 """Runs programs."""
 
-from simparallel.runtime.stepper import Outcome, Run, Stepper
+from simparallel.runtime.stepper import Outcome, Stepper
 
-__all__ = ["Outcome", "Run", "Stepper"]
+__all__ = ["Outcome", "Stepper"]

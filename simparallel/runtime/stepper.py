@@ -3,42 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from simparallel.bus import Bus, Event, Shards
 from simparallel.graph import Leaf, Value
 from simparallel.host.types import Array
-from simparallel.planner import Plan
 from simparallel.planner.lower import lower
+from simparallel.planner.partition import Partition
 from simparallel.planner.program import Slot
-from simparallel.planner.rulebook import Hazard
 from simparallel.runtime.executor import Executor, Observer
 from simparallel.runtime.hosted import GatheringObserver, HostedArray, require_same_program
 from simparallel.runtime.scattering import scatter
 from simparallel.sharded.array import ShardedArray
-
-
-@dataclass(frozen=True)
-class Run:
-    """What one step produced.
-
-    `output` is a ShardedArray, or a tuple of them as the network returned it. `grads` and `params`
-    are by parameter name; `params` holds the values after the step, with the optimizer's state
-    and the moving statistics. `input_grads` are by position. `trace` lists the collectives.
-    """
-
-    output: Any
-    grads: dict[str, ShardedArray]
-    params: dict[str, ShardedArray]
-    input_grads: tuple[ShardedArray | None, ...]
-    trace: tuple[Event, ...]
-    plan: Plan
-
-    @property
-    def hazards(self) -> tuple[Hazard, ...]:
-        """The plan's hazards."""
-        return self.plan.hazards
 
 
 class Outcome(NamedTuple):
@@ -54,7 +30,7 @@ class Stepper:
 
     def __init__(
         self,
-        plan: Plan,
+        partition: Partition,
         bus: Bus,
         *,
         float64: bool = False,
@@ -62,8 +38,8 @@ class Stepper:
         spare: float = 0,
     ) -> None:
         """`spare` is the memory that the caller will need too, as a share of the simulation's."""
-        self.plan, self.graph, self.bus = plan, plan.partition.graph, bus
-        self.program = lower(plan.partition, float64=float64, observed=observed)
+        self.graph, self.bus = partition.graph, bus
+        self.program = lower(partition, float64=float64, observed=observed)
         share = (len(bus.hosted) / bus.devices + spare) * bus.neighbours
         self._executor = Executor(self.program, bus)
         self.small = self._executor.small

@@ -10,10 +10,8 @@ from simparallel import driver
 from simparallel.arguments import one_of
 from simparallel.checking import Report
 from simparallel.errors import Inconclusive, Mismatch, StrategyError, TooLarge, Unsupported
-from simparallel.frontend import launch
 from simparallel.graph import Graph
 from simparallel.operators.adaptive import ScheduleEnded
-from simparallel.planner import Plan
 from simparallel.tracing.job import Job
 from simparallel.tracing.tensor import Tensor
 from simparallel.tracing.tracer import Seen, active
@@ -28,7 +26,7 @@ STEPS = 2
 _REJECTIONS = (ValueError, TypeError, RuntimeError)
 
 
-class Watch:
+class Watch(driver.Watcher):
     """While it is entered, each job also runs in float64 on seeded random data, and is checked.
 
     `plan` names the jobs that are only planned, and not run even on their own data: "none", "all",
@@ -45,17 +43,17 @@ class Watch:
         self._notify, self._plan = notify, plan
 
     def __enter__(self) -> Watch:
-        launch.watchers.append(self)
+        driver.watchers.append(self)
         return self
 
     def __exit__(self, *_: object) -> None:
-        launch.watchers.remove(self)
+        driver.watchers.remove(self)
 
     def admit(self, job: Job) -> bool:
         """Check a job, and say whether it should go on to run."""
         job = _with_losses(job)
         if self._plan == "all":
-            plan = Plan(job.trace().graph, job.settings)
+            plan = driver.plan(job.trace().graph, job.settings)
             self._add("planned", devices=plan.devices, collectives=len(plan.collectives))
             return False
         try:
@@ -68,7 +66,9 @@ class Watch:
         except Inconclusive as error:
             self._miss("none", str(error))
         except Unsupported as error:
-            Plan(job.trace().graph, job.settings)  # which raises if it cannot even be planned
+            driver.plan(
+                job.trace().graph, job.settings
+            )  # which raises if it cannot even be planned
             self._miss("planned", str(error))
         else:
             hazards = [

@@ -8,6 +8,7 @@ import pytest
 import simparallel as sp
 from simparallel import Parameter, nn, ops
 from simparallel.planner import cost
+from simparallel.planner.lower import lower
 from simparallel.testing.campaign import Campaign
 from tests.networks import megatron, normal
 
@@ -87,7 +88,7 @@ def held_by_the_program(program):
 def itemised(plan):
     return Counter(
         (move.kind, move.elements(shift.tensor.shape) * shift.tensor.dtype.itemsize)
-        for shift in plan._ledger.shifts
+        for shift in plan.partition.ledger.shifts
         for move in shift.moves
         if move.elements(shift.tensor.shape)
     )
@@ -113,7 +114,7 @@ def test_modelled_memory_is_no_less_than_the_program_holds():
     for index in range(60):
         plan = campaign.case(index).plan(optimizer=None)
         if not any(node.kind == "Accumulate" for node in plan.partition.graph.nodes):
-            assert plan.memory >= held_by_the_program(plan._program)
+            assert plan.memory >= held_by_the_program(lower(plan.partition))
 
 
 @pytest.mark.parametrize(

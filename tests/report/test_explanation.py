@@ -15,6 +15,7 @@ from simparallel import ops
 from simparallel.layout import drawing
 from simparallel.models.dense import DenseStack
 from simparallel.planner import cost
+from simparallel.planner.lower import lower
 from simparallel.planner.program import Transfer
 from simparallel.testing.campaign import Campaign
 from tests.networks import Convolution, Mlp, normal
@@ -76,7 +77,7 @@ def test_every_view_of_generated_plans_adds_up_to_the_plan():
         assert traffic.sum() == pytest.approx(moved, abs=traffic.size)
         assert not traffic.diagonal().any()
         assert max(map(sum, zip(*found["memory"]["bytes"].values()))) == plan.memory
-        cluster, lowered = sp.Cluster(**found["cluster"]), plan._program.instructions
+        cluster, lowered = sp.Cluster(**found["cluster"]), lower(plan.partition).instructions
         sent = [(x.move, x.reads[0]) for x in lowered if isinstance(x, Transfer)]
         seconds = sum(cost.move_seconds(m, x.shape, x.dtype.itemsize, cluster) for m, x in sent)
         assert plan.cost == pytest.approx(totals["compute_seconds"] + seconds, rel=1e-9, abs=0)

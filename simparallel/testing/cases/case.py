@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from simparallel import api
 from simparallel.checking import Report
+from simparallel.driver import Run
 from simparallel.dtypes import FLOAT16
 from simparallel.errors import missing_name
 from simparallel.frontend import nn
@@ -17,9 +18,8 @@ from simparallel.graph import current
 from simparallel.host.types import Array
 from simparallel.operators import REGISTRY, Operator
 from simparallel.operators.base import Domain
-from simparallel.planner import Plan
 from simparallel.planner.rulebook import Strategy
-from simparallel.runtime import Run
+from simparallel.report import Plan
 from simparallel.testing.cases.training import Training
 from simparallel.testing.cases.verdicts import OF_CHECK, conclusive, report_of
 from simparallel.testing.derivatives import compare_with_differences

@@ -8,13 +8,14 @@ from typing import Any
 
 from simparallel import api
 from simparallel.checking import Report
+from simparallel.driver import Run
 from simparallel.errors import StrategyError
 from simparallel.graph import Graph, Node, Value
-from simparallel.planner import Plan, Settings
+from simparallel.planner import Settings
 from simparallel.planner import strategy as strategies
 from simparallel.planner.partition import takes_strategy
 from simparallel.planner.rulebook import Strategy
-from simparallel.runtime import Run
+from simparallel.report import Plan
 from simparallel.testing.cases import splits, training
 from simparallel.testing.cases.draws import Source
 from simparallel.testing.cases.verdicts import OF_CHECK, conclusive, report_of
