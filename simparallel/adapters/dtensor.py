@@ -27,50 +27,65 @@ _REDUCTIONS = {"sum": "sum", "avg": "mean", "max": "max", "min": "min", "product
 def to_mesh(device_mesh: Any) -> Mesh:
     """A DeviceMesh as a Mesh. Dimensions that have no names are "dim0", "dim1" and so on.
 
-    Ranks are in the order in which DTensor's collectives scatter and join shards: that of the
-    process groups, which torch sorts whatever the order of the mesh.
+    Ranks are in the order in which `full_tensor()` joins their shards: that of the process
+    groups, which torch sorts whatever the order of the mesh.
     """
-    return _in_group_order(device_mesh, None)
+    grid = _grid(device_mesh)
+    return _in_group_order(device_mesh, [Shard(0)] * grid.ndim, _places(device_mesh))
 
 
-def _in_group_order(device_mesh: Any, placements: Sequence[Any] | None) -> Mesh:
-    """With `placements`, only the order along the dimensions that they split matters."""
+def _grid(device_mesh: Any) -> Array:
     if not hasattr(device_mesh, "mesh_dim_names"):
         raise TypeError(f"A DeviceMesh is needed, not {device_mesh!r}.")
-    ranks = np.array(device_mesh.mesh.tolist())
-    names = device_mesh.mesh_dim_names or [f"dim{i}" for i in range(ranks.ndim)]
-    for dim in range(ranks.ndim) if placements is None else _split(placements[: ranks.ndim]):
-        ranks = ranks.take(_group_order(device_mesh, dim), dim)
-    return Mesh(dict(zip(names, ranks.shape)), ranks=ranks.tolist())
+    return np.array(device_mesh.mesh.tolist())
 
 
-def _split(placements: Sequence[Any]) -> list[int]:
-    return [dim for dim, x in enumerate(placements) if type(x) in (Shard, _StridedShard)]
+def _places(device_mesh: Any) -> list[Array]:
+    """For each dimension, every rank's place in its process group, laid out as the mesh is."""
+    grid, own = _grid(device_mesh), device_mesh.get_coordinate()
+    found = []
+    for dim in range(grid.ndim):
+        places = grid.argsort(dim).argsort(dim)
+        if own is not None and np.any(np.diff(grid, axis=dim) < 0):
+            group = dist.get_process_group_ranks(device_mesh.get_group(dim))
+            if group != sorted(group):  # made with sort_ranks=False, as the others will be
+                line = grid[(*own[:dim], slice(None), *own[dim + 1 :])]
+                np.moveaxis(places, dim, -1)[...] = [group.index(rank) for rank in line]
+        found.append(places)
+    return found
 
 
-def _group_order(device_mesh: Any, dim: int) -> list[int]:
-    """The coordinates along one dimension, in the order of its process groups."""
-    grid = np.array(device_mesh.mesh.tolist())
-    lines = np.moveaxis(grid, dim, -1).reshape(-1, grid.shape[dim]).tolist()
-    orders = {tuple(np.argsort(line).tolist()) for line in lines}
-    if orders == {tuple(range(grid.shape[dim]))}:
-        return list(orders.pop())
-    if device_mesh.get_coordinate() is not None:
-        group = dist.get_process_group_ranks(device_mesh.get_group(dim))
-        if group != sorted(group):  # it was made by hand, with sort_ranks=False
-            own = next(line for line in lines if dist.get_rank() in line)
-            return [own.index(rank) for rank in group]
-    if len(orders) > 1:
-        raise Unsupported(
-            f"The DeviceMesh {grid.tolist()} is not supported: its process groups along dimension "
-            f"{dim} sort their ranks in different ways, so DTensor's shards have no one layout."
-        )
-    return list(orders.pop())
+def _in_group_order(device_mesh: Any, placements: Sequence[Any], places: Sequence[Array]) -> Mesh:
+    """The mesh on which a rank's coordinate along a splitting dimension is its place.
+
+    `full_tensor()` works from the last dimension to the first. So ranks that have shared their
+    data along a later dimension must have one place in an earlier one, or their results differ.
+    """
+    grid = _grid(device_mesh)
+    if len(placements) != grid.ndim:
+        raise ValueError(f"{device_mesh} needs one placement per axis, not {len(placements)}.")
+    coordinates = list(np.indices(grid.shape))
+    for dim, placement in enumerate(placements):
+        if type(placement) not in (Shard, _StridedShard):
+            continue
+        coordinates[dim] = places[dim]
+        for later in range(dim + 1, grid.ndim):
+            if type(placements[later]) is not Replicate and np.ptp(places[dim], later).any():
+                raise Unsupported(
+                    f"The DeviceMesh {grid.tolist()} is not supported with dimension {dim} split "
+                    f"and dimension {later} in use: the process groups of dimension {dim} sort "
+                    "their ranks in different ways, so full_tensor() differs from rank to rank."
+                )
+    ranks = np.empty_like(grid)
+    ranks[tuple(coordinates)] = grid
+    names = device_mesh.mesh_dim_names or [f"dim{i}" for i in range(grid.ndim)]
+    return Mesh(dict(zip(names, grid.shape)), ranks=ranks.tolist())
 
 
 def to_layout(mesh: Any, placements: Sequence[Any], ndim: int) -> Layout:
     """The layout of a tensor of `ndim` dimensions. `mesh` is a DeviceMesh or a Mesh."""
-    mesh = mesh if isinstance(mesh, Mesh) else _in_group_order(mesh, placements)
+    if not isinstance(mesh, Mesh):
+        mesh = _in_group_order(mesh, placements, _places(mesh))
     if len(placements) != len(mesh.shape):
         raise ValueError(f"{mesh} needs one placement per axis, not {len(placements)}.")
     dims: list[list[Strided]] = [[] for _ in range(ndim)]
@@ -151,14 +166,10 @@ def check(tensor: Any, expected: Any, *, inputs: Any = None, exact: bool = False
                 ranks=(rank,),
                 cause="shape",
             )
-    layout = to_layout(mesh, tensor.placements, len(shape))
-    ours = mesh_of(layout)
-    for dim in _split(tensor.placements):
-        name = list(ours.shape)[dim]
-        if any(local.places[dim] != ours.index(rank, name) for rank, local in held.items()):
-            raise Unsupported(
-                f"The process groups of mesh dimension {dim} have an order that is not supported."
-            )
+    grid = _grid(mesh)
+    places = np.array([held[rank].places for rank in grid.flat]).T.reshape(-1, *grid.shape)
+    ours = _in_group_order(mesh, tensor.placements, list(places))
+    layout = to_layout(ours, tensor.placements, len(shape))
     require_right(judge, {rank: local.array for rank, local in held.items()}, layout)
 
 

@@ -14,12 +14,15 @@ from simparallel.checking import Report
 from simparallel.dtypes import FLOAT32, FLOAT64, is_float, limits
 from simparallel.errors import Inconclusive, Mismatch
 from simparallel.foreign.narrow import lenient
+from simparallel.foreign.problem import Key, Problem, settled
 from simparallel.foreign.shards import as_shards
-from simparallel.foreign.sides import Key, Sides, settled
+from simparallel.foreign.sides import deal_out, run_rank, run_reference, run_reference_as_given
 from simparallel.host.types import Array
+from simparallel.judging.copies import Held
 from simparallel.judging.diagnosis import Subject
 from simparallel.judging.expectation import Disturb, Expectation, Results, coarsest
-from simparallel.judging.judge import Finding, Held, Judge
+from simparallel.judging.judge import Finding, Judge
+from simparallel.judging.verdicts import decide, require
 from simparallel.layout import Layout
 from simparallel.layout.mesh import Mesh
 from simparallel.layout.names import show_ranks
@@ -41,10 +44,10 @@ class _Result(NamedTuple):
 class Comparison:
     """One call of check_spmd. `randomized` names the operands whose values were replaced."""
 
-    def __init__(self, sides: Sides, mesh: Mesh, randomized: tuple[str, ...]) -> None:
-        self.sides, self.mesh, self.randomized = sides, mesh, randomized
-        self.reference = sides.run_reference(float64=True)
-        arrays = [operand.array for operand in sides.operands]
+    def __init__(self, problem: Problem, mesh: Mesh, randomized: tuple[str, ...]) -> None:
+        self.problem, self.mesh, self.randomized = problem, mesh, randomized
+        self.reference = run_reference(problem, float64=True)
+        arrays = [operand.array for operand in problem.operands]
         self.expectation = Expectation(self.reference.values, self._rerun, arrays)
         self.narrowest = coarsest(self.reference.dtypes) or FLOAT64
 
@@ -67,10 +70,10 @@ class Comparison:
                 dtypes = []
             judge, result = Judge(self.expectation, key, dtypes), self._result(key, results)
             try:
-                findings[key] = found = judge.decide(*result, _REMEDY)
+                findings[key] = found = decide(judge, *result, _REMEDY)
             except Inconclusive as doubt:
                 doubts.append(str(doubt))
-                if key.role == "state" or self.sides.steps > 1:
+                if key.role == "state" or self.problem.steps > 1:
                     break  # what follows is computed from it
                 continue
             except Mismatch as error:
@@ -108,14 +111,14 @@ class Comparison:
         if not apart:
             return
         try:
-            unsharded = self.sides.run_reference_as_given().values
+            unsharded = run_reference_as_given(self.problem).values
         except Exception:  # as np.linalg does in 16 bits; the reference then excuses nothing
             unsharded = {}
         for key in apart:
             held, layout, subject = gathered[key]
             judge = lenient(judges[key], self.narrowest, unsharded.get(key), len(held))
             what = f"{subject.what}, which is right in float64 but is run in {self.narrowest},"
-            judge.require(held, layout, subject._replace(what=what))
+            require(judge, held, layout, subject._replace(what=what))
         for key in apart:
             if _overflows(gathered[key], self.reference.values[key]):
                 _give_up(
@@ -126,27 +129,25 @@ class Comparison:
                 )
 
     def _rerun(self, disturb: Disturb, *, float64: bool) -> Results:
-        return self.sides.run_reference(disturb, float64=float64).values
+        return run_reference(self.problem, disturb, float64=float64).values
 
     def _run(self, bus: Bus, *, float64: bool) -> ByRank:
-        deal = self.sides.deal(self.reference, float64=float64)
-        results = run_ranks(partial(self.sides.on_rank, deal), self.mesh, bus)
+        deal = deal_out(self.problem, self.reference, float64=float64)
+        results = run_ranks(partial(run_rank, self.problem, deal), self.mesh, bus)
         return dict(zip(sorted(self.mesh.ranks), results))
 
     def _name(self, key: Key) -> str:
-        return {
-            "output": "The output"
-            if list(self.reference.layouts) == [0]
-            else f"Output {key.name!r}",
-            "gradient": f"The gradient of {key.name}",
-            "state": f"The new value of {key.name}",
-        }[key.role]
+        if key.role == "gradient":
+            return f"The gradient of {key.name}"
+        if key.role == "state":
+            return f"The new value of {key.name}"
+        return "The output" if list(self.reference.layouts) == [0] else f"Output {key.name!r}"
 
     def _result(self, key: Key, results: ByRank) -> _Result:
         """One result's shards. Raises Mismatch if one is missing or has too coarse a dtype."""
         __tracebackhide__ = True
         step, what = key.step, self._name(key)
-        if self.sides.steps > 1:
+        if self.problem.steps > 1:
             what += f" at step {step}"
         layout = self._layout(key, results)
         if absent := sorted(rank for rank in layout.ranks if key not in results[rank]):
@@ -170,7 +171,7 @@ class Comparison:
         if key.role == "output":
             return reference.layouts[key.name]
         shape = reference.values[key].shape
-        for x in self.sides.operands:
+        for x in self.problem.operands:
             if x.name in (key.name, reference.follows.get(key.name)) and x.array.shape == shape:
                 return settled(x.layout)
         # Such state as a step counter is whole, on the ranks that have an optimizer.
@@ -183,7 +184,7 @@ class Comparison:
             verdict="checked",
             reason="",
             worst_error=max([finding.error for finding in findings.values()], default=0.0),
-            steps=self.sides.steps,
+            steps=self.problem.steps,
             compared=len(findings),
             randomized=self.randomized,
             trace=tuple(bus.trace),

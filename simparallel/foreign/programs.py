@@ -18,7 +18,7 @@ from simparallel.foreign.gradients import (
     refuse_torch_gradients,
     refuse_torch_modules,
 )
-from simparallel.foreign.sides import Operand, Sides, outputs_of
+from simparallel.foreign.problem import Operand, Problem, outputs_of
 from simparallel.frontend.cell import Cell
 from simparallel.host.types import Array
 from simparallel.layout import Layout
@@ -95,13 +95,13 @@ def check_spmd(
             raise ValueError(f"The reference has an output {name!r}; out_layouts has {list(outs)}.")
         return outs[name] or operands.everywhere(ndim)
 
-    sides = Sides(
+    problem = Problem(
         reference, function, arguments, parameters, out_layout, seed, steps, optimizer, sync
     )
-    _require_trainable(sides)
-    for operand in sides.operands:
+    _require_trainable(problem)
+    for operand in problem.operands:
         carrier.require_same(operand.name, operand.array)
-    comparison = Comparison(sides, mesh, tuple(operands.randomized))
+    comparison = Comparison(problem, mesh, tuple(operands.randomized))
     try:
         report = comparison.check(carrier, float64=precision != "native")
         if precision == "both" and comparison.narrowest != FLOAT64:
@@ -187,18 +187,18 @@ class _Operands:
         return np.asarray((constant or 1.0) * shares, array.dtype)
 
 
-def _require_trainable(sides: Sides) -> None:
-    sources = [x.source for x in sides.operands]
-    if sides.optimizer and not any(isinstance(x, Parameter) and x.requires_grad for x in sources):
+def _require_trainable(problem: Problem) -> None:
+    sources = [x.source for x in problem.operands]
+    if problem.optimizer and not any(isinstance(x, Parameter) and x.requires_grad for x in sources):
         raise ValueError("optimizer= needs Parameters, as inputs or in a Cell, and there are none.")
-    if sides.traced and isinstance(sides.reference, np.ufunc):
+    if problem.traced and isinstance(problem.reference, np.ufunc):
         raise TypeError(
             f"The inputs are Tensors, so the reference must use their operators or sp.ops; NumPy's "
-            f"{sides.reference.__name__} cannot be differentiated."
+            f"{problem.reference.__name__} cannot be differentiated."
         )
-    if not sides.traced and (sides.sync or sides.steps > 1):
+    if not problem.traced and (problem.sync or problem.steps > 1):
         raise ValueError("sync= and steps= are for Tensors and Parameters, and there are none.")
-    for x in sides.operands:
+    for x in problem.operands:
         summed_input = x.layout.reduction == "sum" and not isinstance(x.source, Parameter)
         if isinstance(x.source, Tensor) and x.layout.partial and not summed_input:
             raise Unsupported(f"Differentiating {x.name} in layout {x.layout} is not supported.")

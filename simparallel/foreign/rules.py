@@ -14,8 +14,9 @@ from simparallel.arguments import one_of
 from simparallel.checking.data import is_constant
 from simparallel.dtypes import wide
 from simparallel.errors import Inconclusive, Mismatch, TooLarge
-from simparallel.foreign.sides import outputs_of
+from simparallel.foreign.problem import outputs_of
 from simparallel.host.types import Array, Shape
+from simparallel.judging.copies import Held
 from simparallel.judging.diagnosis import Subject
 from simparallel.judging.expectation import (
     Disturb,
@@ -25,7 +26,8 @@ from simparallel.judging.expectation import (
     prepared,
     undisturbed,
 )
-from simparallel.judging.judge import Held, Judge
+from simparallel.judging.judge import Judge
+from simparallel.judging.verdicts import require
 from simparallel.layout import Layout
 from simparallel.layout.mesh import PENDING, Mesh
 from simparallel.operators.custom import without_kernels
@@ -145,10 +147,12 @@ class _Trial:
 
     def local(self, layouts: Sequence[Layout]) -> list[Held] | str:
         """Each output's shards, or why the function has none."""
-        for key in enumerate(layouts):
-            if key not in self._shards:
-                self._shards[key] = shard(self.arrays[key[0]], key[1], seed=self.seed + key[0])
-        inputs, found = [self._shards[key] for key in enumerate(layouts)], {}
+        inputs, found = [], {}
+        for index, layout in enumerate(layouts):
+            if (index, layout) not in self._shards:
+                cut = shard(self.arrays[index], layout, seed=self.seed + index)
+                self._shards[index, layout] = cut
+            inputs.append(self._shards[index, layout])
         for rank in layouts[0].ranks:
             try:
                 found[rank] = self._call(x.shard(rank).copy() for x in inputs)
@@ -222,21 +226,23 @@ class _Oracle:
         for layouts in itertools.product(*ins):
             if all(layout.copies == mesh.size for layout in layouts):
                 continue
-            alive = outs
-            for trial in self.trials:
-                if isinstance(local := trial.local(layouts), str):
-                    break
-                alive = [
-                    [layout for layout in candidates if judge.agrees(held, layout)]
-                    for judge, held, candidates in zip(trial.judges, local, alive)
-                ]
-                if not all(alive):
-                    break
-            else:
-                rules += [
-                    ShardingRule(layouts, found) for found in itertools.product(*map(_plain, alive))
-                ]
+            rules += [ShardingRule(layouts, found) for found in self._outcomes(layouts, outs)]
         return rules
+
+    def _outcomes(
+        self, layouts: Sequence[Layout], candidates: list[list[Layout]]
+    ) -> Iterable[tuple[Layout, ...]]:
+        """The choices among each output's candidates that are right in every trial."""
+        for trial in self.trials:
+            if isinstance(local := trial.local(layouts), str):
+                return []
+            candidates = [
+                [layout for layout in own if judge.agrees(held, layout)]
+                for judge, held, own in zip(trial.judges, local, candidates)
+            ]
+            if not all(candidates):
+                return []
+        return itertools.product(*[_plain(own) for own in candidates])
 
     def rule_of(self, entry: Any) -> ShardingRule:
         if not isinstance(entry, tuple | list) or len(entry) != 2:
@@ -272,7 +278,7 @@ class _Oracle:
                 return local
             try:
                 for index, (judge, held) in enumerate(zip(trial.judges, local)):
-                    judge.require(held, rule.outputs[index], Subject(f"Output {index}"))
+                    require(judge, held, rule.outputs[index], Subject(f"Output {index}"))
             except Mismatch as error:
                 return str(error)
         return ""

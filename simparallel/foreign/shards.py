@@ -21,6 +21,7 @@ from simparallel.judging.expectation import (
     undisturbed,
 )
 from simparallel.judging.judge import Judge
+from simparallel.judging.verdicts import decide
 from simparallel.layout import Layout
 from simparallel.layout.names import show_ranks
 from simparallel.operators.custom import without_kernels
@@ -80,7 +81,7 @@ def require_right(judge: Judge, given: Mapping[int, Any], layout: Layout) -> Non
     remedy = "To tell, pass a function as expected, with its inputs=."
     if judge.expectation.measured:
         remedy = "To tell, run the code under test in float32."
-    finding = judge.decide(held, layout, Subject("The array"), remedy)
+    finding = decide(judge, held, layout, Subject("The array"), remedy)
     if not (finding.shown or judge.exact):
         raise Inconclusive(
             "Every expected value is zero, infinite, NaN or lost in rounding, so nothing was "

@@ -86,15 +86,23 @@ def test_a_buffer_that_every_side_fills_hides_no_fault(factor):
         )
 
 
-def test_the_report_names_a_result_that_showed_nothing():
+def check_pair(factor):
     def pair(x):
-        return x, x * np.nan
+        return x, x * factor
 
     layout = LINE.layout("x")
-    report = sp.check_spmd(
+    return sp.check_spmd(
         pair, lambda _, x: pair(x), normal(3), in_layouts=layout, out_layouts=[layout] * 2
     )
-    assert report.unproven == ("output 1",)
+
+
+def test_the_report_names_a_result_that_is_zero_on_both_sides():
+    assert check_pair(0).unproven == ("output 1",)
+
+
+def test_a_result_that_is_nan_on_both_sides_was_not_checked():
+    with pytest.raises(sp.Inconclusive, match="Output 1 is NaN in the reference too"):
+        check_pair(np.nan)
 
 
 def test_work_done_in_float32_is_pointed_out():
@@ -111,7 +119,9 @@ def test_sixteen_bits_on_many_ranks_are_inconclusive():
     def layer(comm, x, w):
         return comm.all_reduce(x.astype("f4") @ w).astype(x.dtype)
 
-    report = row_parallel(layer, x, w, ranks=64, precision="native")
+    with pytest.raises(sp.Inconclusive, match="could hide one rank's share") as raised:
+        row_parallel(layer, x, w, ranks=64, precision="native")
+    report = raised.value.report
     assert (bool(report), report.verdict) == (False, "inconclusive")
 
 

@@ -1,8 +1,10 @@
 """Compares our shards with DTensor's on generated layouts: python -m THIS_MODULE COUNT."""
 
 import collections
+import itertools
 import math
 import sys
+from functools import partial
 
 import numpy as np
 import pytest
@@ -58,7 +60,7 @@ def local_shards(table, listed, scatter):
                     line = DTensor.from_local(term, _line(mesh, axis), [pending])
                     term = line.full_tensor()
             np.testing.assert_allclose(term, shards[-1], rtol=1e-12)
-    return dtensor.to_mesh(mesh), shards
+    return shards
 
 
 def _line(mesh, axis):
@@ -73,12 +75,12 @@ def compare(number, count):
     table = ranks.reshape(sizes).tolist()
     # On a permuted mesh each rank cuts out its own shard. DTensor's scatter sorts a group's ranks.
     results = on_ranks(len(ranks), lambda: local_shards(table, listed, not permuted))
-    mesh = results[0][0]
+    mesh = sp.Mesh({f"dim{i}": size for i, size in enumerate(sizes)}, ranks=table)
     for index, (shape, placements) in enumerate(listed):
         cutting = [Replicate() if p.is_partial() else p for p in placements]
         layout = dtensor.to_layout(mesh, cutting, len(shape))
         ours = sp.shard(np.arange(1, math.prod(shape) + 1).reshape(shape), layout).shards
-        for rank, (_, theirs) in enumerate(results):
+        for rank, theirs in enumerate(results):
             assert np.array_equal(ours[rank], theirs[index]), (table, shape, placements, rank)
         pending = dtensor.to_layout(mesh, placements, len(shape))
         assert dtensor.to_layout(mesh, dtensor.from_layout(pending, shape), len(shape)) == pending
@@ -90,6 +92,42 @@ def compare(number, count):
             pending=bool(pending.partial),
             permuted=permuted,
         )
+
+
+def joined_as_full_tensor_joins(table):
+    """A layout holds what full_tensor() gives, and is refused only where the ranks disagree."""
+    mesh, rank = DeviceMesh("cpu", table), dist.get_rank()
+    whole = torch.arange(1.0, 17).reshape(4, 4).double()
+    refused = 0
+    for placements in itertools.product(
+        [Shard(0), Shard(1), Partial(), Replicate()], repeat=mesh.ndim
+    ):
+        try:
+            layout = dtensor.to_layout(mesh, placements, 2)
+        except sp.Unsupported:
+            own = DTensor.from_local(torch.full((1, 1), 2.0**rank), mesh, placements).full_tensor()
+            everyones = [None] * mesh.size()
+            dist.all_gather_object(everyones, own.tolist())
+            assert any(other != own.tolist() for other in everyones), placements
+            refused += 1
+            continue
+        shards = sp.shard(whole, layout)
+        tensor = DTensor.from_local(torch.tensor(shards.shard(rank)), mesh, placements)
+        assert torch.equal(tensor.full_tensor(), whole), placements
+        dtensor.check(tensor, whole)
+    return refused
+
+
+def cut_by_coordinate():
+    """Without a scatter DTensor cuts in the mesh's order, and still joins in the group's."""
+    whole = torch.arange(1.0, 5)
+    tensor = distribute_tensor(
+        whole, DeviceMesh("cpu", [3, 1, 0, 2]), [Shard(0)], src_data_rank=None
+    )
+    dtensor.check(tensor, tensor.full_tensor())
+    if not torch.equal(tensor.full_tensor(), whole):
+        with pytest.raises(sp.Mismatch, match="permuted"):
+            dtensor.check(tensor, whole)
 
 
 def the_one_call():
@@ -121,4 +159,7 @@ if __name__ == "__main__":
     for number in range(20):
         compare(number, total // 20 + (number < total % 20))
     on_ranks(4, the_one_call)
+    on_ranks(4, cut_by_coordinate)
+    for table, refused in ([3, 1, 0, 2], 0), ([[1, 0], [2, 3]], 0), ([[3, 0], [1, 2]], 6):
+        assert on_ranks(4, partial(joined_as_full_tensor_joins, table)) == [refused] * 4
     print(f"torch {torch.__version__}, equal on every rank:", dict(seen))
