@@ -17,6 +17,7 @@ from simparallel import Mismatch
 from simparallel.bus.faults import FAULTS, inject_fault
 from simparallel.testing.campaign import Campaign
 from simparallel.testing.cases import Case
+from simparallel.testing.cases.case import attempt
 
 FATES = ("pinned", "misplaced", "missed", "harmless")
 
@@ -27,13 +28,13 @@ def fate(case: Case, fault: str, rng: random.Random) -> str | None:
     It is "harmless" if every rank got the same bits anyway, as when two replicas are swapped.
     """
     with inject_fault(fault, nth=sys.maxsize) as census:
-        case.check(derivatives=False)
+        attempt(case)
     if not census.met:
         return None
     nth = rng.randrange(census.met)
     try:
         with inject_fault(fault, nth=nth) as injection:
-            case.check(derivatives=False)
+            attempt(case)
     except Mismatch as error:
         event = injection.event
         pinned = event and (error.operator, error.phase) == (event.operator, event.phase)

@@ -19,6 +19,7 @@ from simparallel.dtypes import FLOAT32, is_float
 from simparallel.graph import Blocks, Graph, Node, Spec, Value, Window
 from simparallel.operators import REGISTRY, Operator
 from simparallel.planner.rulebook import entries
+from simparallel.planner.rulebook.books import MINDSPORE
 
 PAGE = Path(__file__).parents[1] / "docs" / "operators.md"
 T = TypeVar("T")
@@ -79,7 +80,9 @@ def _signature(kind: type[Operator]) -> str:
         default = field.default
         return f"{field.name}={default if isinstance(default, np.dtype) else repr(default)}"
 
-    fields = [x for x in dataclasses.fields(kind) if x.init and x.name not in kind.arguments]
+    # A keyword-only field is set by a layer, and is not one of MindSpore's arguments.
+    fields = [x for x in dataclasses.fields(kind) if x.init and not x.kw_only]
+    fields = [x for x in fields if x.name not in kind.arguments]
     at_call = f", then `{', '.join(kind.arguments)}` at the call" if kind.arguments else ""
     return f"`{kind.__name__}({', '.join(map(shown, fields))})`{at_call}"
 
@@ -138,7 +141,7 @@ def _listed(made: str, *functions: Any) -> str:
 
 
 def _row(kind: type[Operator]) -> str:
-    node, entry = _example(kind), entries.ENTRIES.get(kind.__name__, entries.Entry())
+    node, entry = _example(kind), MINDSPORE.entries.get(kind.__name__, MINDSPORE.default_entry)
     limits = [entry.limits, entry.late]
     if entry.limits is entries.no_midway_communication and not re.search(
         "coupled|halo", _rule(kind, node)

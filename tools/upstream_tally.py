@@ -18,6 +18,11 @@ COUNTED = {
     "rejected": "raised the expected error, which is not about a strategy",
     "no job": "compiles nothing, and its assertions hold",
 }
+_UNCHECKED = {
+    "rounding could hide": "rounding could hide a term of one of its sums",
+    "zero, infinite or NaN": "all its outputs or gradients are zero, infinite or NaN",
+    "set_auto_parallel": "a job that was meant for several ranks ran on one",
+}
 _KINDS = ("refused", "rejected", "no job", "hollow", "left")
 
 
@@ -54,6 +59,8 @@ def judge(record: Record, labels: Iterable[Label]) -> Judgement:
     verdict = record.get("verdict", "none")
     if verdict == "mismatch":
         return Judgement(False, "MISMATCH")
+    if record["outcome"] == "skipped":
+        return Judgement(False, said.get("left") or _why_skipped(record))
     if record["outcome"] != "passed":
         return Judgement(False, said.get("left") or f"Unlabelled failure: {_cause(record)}")
     if "hollow" in said:
@@ -78,18 +85,26 @@ def judge(record: Record, labels: Iterable[Label]) -> Judgement:
         return Judgement(True, verdict)
     if "no job" in said and "message" not in record:
         return Judgement(True, "no job")
-    if "rounding could hide" in record.get("message", ""):
-        return Judgement(False, "Passes, but rounding could hide a term of one of its sums")
     if "message" in record:
-        return Judgement(
-            False, "Passes, but all its outputs or gradients are zero, infinite or NaN"
-        )
+        return Judgement(False, _why_skipped(record))
     return Judgement(False, "Passes, but has no job")
+
+
+def _why_skipped(record: Record) -> str:
+    """The plugin skips a test of which a job is unchecked. A test may also skip itself."""
+    message = record.get("message", "")
+    if not message and not record.get("errors"):
+        return "Skips itself"
+    for words, cause in _UNCHECKED.items():
+        if words in message:
+            return f"Not checked: {cause}"
+    return f"Not checked: {_cause(record)}"
 
 
 def _cause(record: Record) -> str:
     """A message without the parts that differ between tests with one cause."""
     texts = [record.get("error"), record.get("message"), *record.get("caught", ())]
+    texts += record.get("errors", ())
     text = next(filter(None, texts), "no job").partition("\n")[0]
     if rule := re.search(r"^StrategyError: (\w+).*(\(rule [^)]*\))", text):
         return f"{rule[1]} refused {rule[2]}"

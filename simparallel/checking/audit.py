@@ -12,12 +12,13 @@ from collections import Counter
 from simparallel.checking.shards import describe
 from simparallel.dtypes import FLOAT64
 from simparallel.errors import Mismatch
-from simparallel.graph import Graph, Node, Value
-from simparallel.host.types import Shape
+from simparallel.graph import Graph, Leaf, Node, Value
+from simparallel.host.types import Array, Shape
 from simparallel.judging import diagnosis
 from simparallel.judging.diagnosis import Subject
 from simparallel.layout import Layout
 from simparallel.planner import Settings
+from simparallel.planner.partition import Partition
 from simparallel.planner.program import Compute, Finished, Program, Slot, Transfer
 
 
@@ -39,6 +40,17 @@ def require_as_asked(program: Program, graph: Graph, settings: Settings, step: i
                 raise _miscut(instruction, step, problem)
     if graph.has("Cast"):
         _require_gradient_precision(program, graph, settings, step)
+
+
+def confirmed_copies(partition: Partition, leaf: Leaf) -> Array:
+    """The divisor of `gradients_mean` that the plan supplies. Raises Mismatch if it miscounts."""
+    assert leaf.value.like is not None
+    supplied, counted = partition.load(leaf), count_copies(partition.as_used(leaf.value.like))
+    if supplied != counted:
+        subject = Subject(f"The divisor of {leaf.name}", leaf.name, "backward", 1)
+        problem = f"it is {supplied}, and {counted} ranks hold each slice of the parameter"
+        raise diagnosis.of_form(subject, problem)
+    return supplied
 
 
 def count_copies(layout: Layout) -> int:

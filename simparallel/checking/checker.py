@@ -61,6 +61,8 @@ class Checker:
             array = None
             if leaf.kind == "upstream":
                 array = np.asarray(self.rng.standard_normal(leaf.value.shape))
+            elif leaf.kind == "copies":
+                array = audit.confirmed_copies(self.stepper.partition, leaf)
             elif (randomize is not False and replaceable(leaf)) or (randomize and is_filler(leaf)):
                 array = None if randomize else leaf.load()
                 if array is None or is_constant(array):

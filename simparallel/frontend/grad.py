@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 
 from simparallel import autodiff
-from simparallel.dtypes import is_float
+from simparallel.dtypes import INT32, is_float
 from simparallel.frontend import launch
 from simparallel.frontend.cell import Cell
-from simparallel.graph import Graph, Result, Value
+from simparallel.graph import Graph, Result, Spec, Value
 from simparallel.operators.shape import Cast, Identity, Reshape, filled
 from simparallel.operators.state import MeanOverCopies
 from simparallel.tracing.job import flatten
@@ -57,7 +57,8 @@ class GradOperation:
             args, sens = (args[:-1], args[-1]) if self.sens_param else (args, None)
             args = tuple([Tensor(x) if isinstance(x, np.ndarray) else x for x in args])
             positions = [i for i, x in enumerate(args) if isinstance(x, Tensor)]
-            positions = positions[: None if self.get_all else 0 if self.get_by_list else 1]
+            if not self.get_all:
+                positions = [] if self.get_by_list else positions[:1]
             call = traced_call(tracer, fn, args, positions)
             of_inputs, of_weights = differentiate(tracer, call, positions, listed, sens)
             if self.get_by_list:
@@ -148,9 +149,14 @@ def differentiate(
     found = autodiff.gradients(graph, nodes, seeds, sources)
     of_inputs, of_weights = found[: len(inputs)], found[len(inputs) :]
     if tracer.settings.gradients_mean and tracer.settings.partitions:
-        of_weights = [_mean_over_copies(tracer, *three) for three in zip(weights, held, of_weights)]
-    graph.results += [Result("input_grad", *three) for three in zip(positions, of_inputs, inputs)]
-    graph.results += [Result("grad", w.name, g, x) for w, g, x in zip(weights, of_weights, held)]
+        of_weights = [
+            _mean_over_copies(graph, weight.name, value, gradient)
+            for weight, value, gradient in zip(weights, held, of_weights)
+        ]
+    for position, value, gradient in zip(positions, inputs, of_inputs):
+        graph.results.append(Result("input_grad", position, gradient, value))
+    for weight, value, gradient in zip(weights, held, of_weights):
+        graph.results.append(Result("grad", weight.name, gradient, value))
     return (
         tuple([Tensor._traced(value, tracer) for value in of_inputs]),
         tuple([Tensor._traced(value, tracer) for value in of_weights]),
@@ -181,9 +187,11 @@ def _seed(tracer: Tracer, output: Value, sens: Any) -> Value:
     return weights if seed is None else weights * seed
 
 
-def _mean_over_copies(tracer: Tracer, weight: Parameter, held: Value, gradient: Value) -> Value:
-    graph = tracer.graph
-    phase, graph.phase, graph.label = graph.phase, "backward", f"gradients_mean({weight.name})"
-    mean: Value = MeanOverCopies()(gradient)
-    graph.phase, graph.label, mean.like = phase, "", held
+def _mean_over_copies(graph: Graph, name: str, parameter: Value, gradient: Value) -> Value:
+    label = f"gradients_mean({name})"
+    copies = graph.leaf("copies", label, Spec((), INT32), partial(np.ones, (), INT32))
+    copies.like = parameter
+    phase, graph.phase, graph.label = graph.phase, "backward", label
+    mean: Value = MeanOverCopies()(gradient, copies)
+    graph.phase, graph.label, mean.like = phase, "", parameter
     return mean

@@ -91,7 +91,9 @@ class Variable(Protocol):
 class Leaf:
     """A value that comes from outside. `load` fetches it, and only a run calls that.
 
-    `kind` is "input", "state", "constant" or "upstream" (a random gradient, in checks).
+    `kind` is "input", "state", "constant", "upstream" (a random gradient, in checks) or "copies".
+    That last counts the ranks that hold each slice of the parameter that it is `like`. It loads
+    as 1, and a partition supplies the count.
     """
 
     kind: str
@@ -253,6 +255,10 @@ class Graph:
     def has(self, *kinds: str) -> bool:
         """Whether some node is of one of these kinds."""
         return not set(kinds).isdisjoint(map(_KIND, self.nodes))
+
+    def in_network(self, node: Node) -> bool:
+        """Whether a node is of the network's forward pass, and not of the code that trains it."""
+        return node.phase == "forward" and (node in self.differentiated or not self.differentiated)
 
     def leaf(
         self,

@@ -6,16 +6,36 @@ import itertools
 import math
 from collections.abc import Sequence
 from html import escape
+from typing import Protocol
 
 from simparallel.host.types import Shape
-from simparallel.layout.layout import Layout
 
 # Beyond this many slices only the first are drawn, and a grid wider or taller is wrapped.
 _MOST, _SIDE = 256, 16
 _GAP, _CHARACTER = 2, 6.7
 
 
-def show_ranks(ranks: Sequence[int], most: int = 4) -> str:
+class Drawable(Protocol):
+    """What a picture reads of a Layout, which draws itself with this module."""
+
+    @property
+    def ranks(self) -> Sequence[int]: ...
+    @property
+    def splits(self) -> Shape: ...
+    @property
+    def blocks(self) -> Sequence[int]: ...
+    @property
+    def copies(self) -> int: ...
+    @property
+    def partial(self) -> object: ...
+    @property
+    def reduction(self) -> str: ...
+    @property
+    def parts(self) -> object: ...
+    def spans(self, dim: int, size: int) -> Sequence[slice]: ...
+
+
+def _label(ranks: Sequence[int], most: int = 4) -> str:
     """Ascending ranks in short, such as "0-3" or "1,5,..,29"."""
     if len(ranks) > 2 and ranks[-1] - ranks[0] == len(ranks) - 1:
         return f"{ranks[0]}-{ranks[-1]}"
@@ -24,7 +44,7 @@ def show_ranks(ranks: Sequence[int], most: int = 4) -> str:
     return f"{ranks[0]},{ranks[1]},..,{ranks[-1]}"
 
 
-def describe(layout: Layout) -> str:
+def describe(layout: Drawable) -> str:
     """A caption for the picture."""
     cuts = [f"dimension {d} cut {n} ways" for d, n in enumerate(layout.splits) if n > 1]
     parts = [", ".join(cuts) or "whole"]
@@ -37,7 +57,7 @@ def describe(layout: Layout) -> str:
     return "; ".join(parts)
 
 
-def draw(layout: Layout, shape: Shape | None = None) -> str:
+def draw(layout: Drawable, shape: Shape | None = None) -> str:
     """One cell per slice, labelled with its ranks and coloured by the first of them.
 
     The leading cut dimensions run down and the others across. Too long a side wraps, as text does.
@@ -53,7 +73,7 @@ def draw(layout: Layout, shape: Shape | None = None) -> str:
     if max(columns, len(holders) // columns) > (_SIDE if len(cut) > 1 else _SIDE // 2):
         columns = 8 if len(holders) <= 128 else _SIDE
     rows = -(-len(holders) // columns)
-    labels = [show_ranks(sorted(ranks), 4 if columns <= 4 else 2) for ranks in holders]
+    labels = [_label(sorted(ranks), 4 if columns <= 4 else 2) for ranks in holders]
     width = max(round(max(map(len, labels)) * _CHARACTER) + 10, 160 // columns)
     height = max(18, 64 // rows)
     cells, blocks = [], itertools.product(*map(range, splits))
@@ -61,7 +81,7 @@ def draw(layout: Layout, shape: Shape | None = None) -> str:
     for number, (ranks, label, block) in enumerate(zip(holders, labels, blocks)):
         x, y = number % columns * (width + _GAP), number // columns * (height + _GAP)
         hue = (210 + 320 * (min(ranks) - first) // count) % 360
-        tip = f"{_slice(layout, shape, block)} on rank {show_ranks(sorted(ranks), 32)}"
+        tip = f"{_slice(layout, shape, block)} on rank {_label(sorted(ranks), 32)}"
         cells.append(
             f'<g><title>{escape(tip)}</title><rect x="{x}" y="{y}" width="{width}" '
             f'height="{height}" rx="3" fill="hsl({hue} 65% 80%)"/>'
@@ -75,14 +95,14 @@ def draw(layout: Layout, shape: Shape | None = None) -> str:
     ).format(*size, escape(describe(layout)), "".join(cells))
 
 
-def _slice(layout: Layout, shape: Shape | None, block: tuple[int, ...]) -> str:
+def _slice(layout: Drawable, shape: Shape | None, block: tuple[int, ...]) -> str:
     if shape is None or layout.parts:
         return f"block {list(block)}"
     spans = [layout.spans(dim, size)[n] for dim, (size, n) in enumerate(zip(shape, block))]
     return f"[{', '.join(f'{span.start}:{span.stop}' for span in spans)}]"
 
 
-def figure(layout: Layout, shape: Shape | None = None) -> str:
+def figure(layout: Drawable, shape: Shape | None = None) -> str:
     """The picture with its caption, as HTML for a notebook."""
     caption = escape(f"{layout}: {describe(layout)}")
     return (

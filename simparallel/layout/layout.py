@@ -6,14 +6,12 @@ import itertools
 import math
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from simparallel.host.types import Shape
-
-if TYPE_CHECKING:
-    from simparallel.layout.mesh import Mesh
+from simparallel.layout.drawing import figure
 
 SPLITS = ("even", "nested", "ceil", "balanced")
 
@@ -57,6 +55,15 @@ def part(array: Any, box: Box) -> Any:
     return array[(*box, ...)]
 
 
+class NamedAxes(Protocol):
+    """What a layout knows of the Mesh that made it."""
+
+    shape: dict[str, int]
+    axes: dict[str, Axis]
+
+    def describe(self, layout: Layout) -> str: ...
+
+
 @dataclass(frozen=True)
 class Layout:
     """How a tensor lies on ranks.
@@ -77,7 +84,7 @@ class Layout:
     split: str = "even"
     ranges: tuple[Ranges | None, ...] | None = None
     parts: tuple[tuple[int, ...] | None, ...] | None = None
-    mesh: Mesh | None = field(default=None, compare=False, repr=False)
+    mesh: NamedAxes | None = field(default=None, compare=False, repr=False)
 
     def __hash__(self) -> int:
         return self._hash
@@ -171,13 +178,11 @@ class Layout:
         return interned(self.ranks, dims, partial, self.reduction if partial else "sum", self.split)
 
     def _repr_html_(self) -> str:
-        from simparallel.layout.drawing import figure  # which needs this module first
-
         return figure(self)
 
     def __str__(self) -> str:
         if self.mesh is not None:
-            return self.mesh._describe(self)
+            return self.mesh.describe(self)
 
         def show(axes: Axes) -> str:
             return "x".join(f"{axis.size}@{axis.stride}" for axis in axes) or "-"

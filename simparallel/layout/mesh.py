@@ -149,7 +149,9 @@ class Mesh:
             entries.append(tuple(Strided(name, n) if n > 1 else name for name, n in pairs))
         return entries
 
-    def _describe(self, layout: Layout) -> str:
+    def describe(self, layout: Layout) -> str:
+        """One of this mesh's layouts, as the arguments that make it."""
+
         def show(entry: tuple[Any, ...]) -> str:
             return repr(entry[0] if len(entry) == 1 else entry or None)
 
@@ -161,8 +163,12 @@ class Mesh:
         if layout.split != "even":
             words.append(f"split={layout.split!r}")
         if layout.ranges:
-            listed = enumerate(layout.ranges)
-            words.append(f"sizes={ {d: tuple(b - a for a, b in x) for d, x in listed if x} }")
+            sizes = {
+                dim: tuple(stop - start for start, stop in ranges)
+                for dim, ranges in enumerate(layout.ranges)
+                if ranges
+            }
+            words.append(f"sizes={sizes}")
         return f"({', '.join(words)})"
 
     def __eq__(self, other: object) -> bool:
@@ -180,7 +186,7 @@ class Mesh:
 
 def mesh_of(layout: Layout) -> Mesh:
     """A layout's own mesh. The planner's layouts have none, and get the smallest that fits."""
-    if layout.mesh is not None:
+    if isinstance(layout.mesh, Mesh):
         return layout.mesh
     axes = [*layout.partial, *itertools.chain(*layout.dims)]
     marks = {1, len(layout.ranks), *[a.stride for a in axes], *[a.stride * a.size for a in axes]}

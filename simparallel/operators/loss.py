@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import field
 from typing import Any
 
 import numpy as np
@@ -37,7 +38,7 @@ class OneHot(Operator):
     axis: int = -1
     depth: int = 1
     # Whether the indices are a loss's labels, of which one outside the classes is an error.
-    of_labels: bool = False
+    of_labels: bool = field(default=False, kw_only=True)
 
     exact = positional = True
     ndims = range(1, 3)

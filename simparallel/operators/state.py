@@ -149,24 +149,23 @@ class ApplyMomentum(Operator):
 
 
 class MeanOverCopies(Operator):
-    """Divides a gradient by the number of ranks that hold each slice of its parameter.
+    """(gradient, copies): the gradient over the number of ranks that hold each slice of it.
 
-    This is `gradients_mean=True`. The planner sets `copies`, once it knows the layout.
+    This is `gradients_mean=True`. `copies` is an integer leaf, whose value the plan supplies.
     """
-
-    copies: int = 1
 
     public = False
     additive = True
 
-    def rule(self, gradient: Value) -> Rule:
-        return same_shape(gradient)
+    def rule(self, gradient: Value, copies: Value) -> Rule:
+        dims = letters(gradient.ndim)
+        return Rule(f"{dims},->{dims}")
 
-    def reference(self, gradient: Array) -> Array:
-        return gradient / self.copies
+    def reference(self, gradient: Array, copies: Array) -> Array:
+        return gradient / copies
 
-    def expand(self, gradient: Value) -> Value:
-        return gradient / self.copies
+    def expand(self, gradient: Value, copies: Value) -> Value:
+        return gradient / Cast(gradient.dtype)(copies)
 
 
 class Choose(Operator):

@@ -28,7 +28,8 @@ def input_layouts(inputs: list[Leaf], settings: Settings, ranks: range) -> dict[
     layouts = {}
     for leaf, counts in zip(inputs, strategy):
         _validate(leaf, counts, settings, len(ranks))
-        axes = device_matrix([(str(d), n) for d, n in enumerate(counts)], len(ranks), True)
+        by_dim = [(str(dim), count) for dim, count in enumerate(counts)]
+        axes = device_matrix(by_dim, len(ranks), repeat_left=True)
         dims = tuple(axes.get(str(dim), ()) for dim in range(len(counts)))
         layouts[leaf.value] = Layout(ranks, dims, split=settings.split)
     return layouts
@@ -51,7 +52,7 @@ def _by_batch(leaf: Leaf, settings: Settings, ranks: range) -> Layout:
     if settings.dataset_strategy == "full_batch" and settings.partitions:
         return whole(value, ranks, settings.split)
     strict = settings.mode == "data_parallel" or (
-        settings.mindspore and settings.mode == "auto_parallel"
+        settings.mode == "auto_parallel" and settings.rulebook.search_needs_even_batch
     )
     if strict and settings.split == "even" and value.ndim and value.shape[0] % len(ranks):
         raise _refusal(
@@ -71,7 +72,8 @@ def _validate(leaf: Leaf, counts: tuple[int, ...], settings: Settings, devices: 
     if settings.split == "even" and any(size % count for size, count in zip(shape, counts)):
         raise _refusal(leaf, f"{counts} does not divide its shape")
     factors = {count for entry in settings.dataset_strategy for count in entry} - {1}
-    if settings.mindspore and (sum(count > 1 for count in counts) > 1 or len(factors) > 1):
+    split_dims = [count for count in counts if count > 1]
+    if settings.rulebook.one_split_per_input and (len(split_dims) > 1 or len(factors) > 1):
         raise _refusal(leaf, "each input may split one dimension, and all by the same factor")
 
 

@@ -9,7 +9,7 @@ from simparallel.graph import Graph, Node, Value
 from simparallel.layout import Layout
 from simparallel.operators.accumulate import Accumulate
 from simparallel.planner import cost
-from simparallel.planner.lower import _Lowering
+from simparallel.planner.lower import Lowering
 from simparallel.planner.partition import Partition
 from simparallel.planner.placement import Placement
 from simparallel.planner.program import Compute, Slot
@@ -40,11 +40,11 @@ class Demand(NamedTuple):
     outputs: tuple[Layout, ...]
 
 
-class Recorder(_Lowering):
+class Recorder(Lowering):
     """The lowering, noting each change of layout in place of making it."""
 
     def __init__(self, partition: Partition) -> None:
-        super().__init__(partition, False, False)
+        super().__init__(partition, float64=False, observed=False)
         self._cluster = partition.settings.cluster
 
     def demand(self, node: Node, placement: Placement) -> Demand:
@@ -72,7 +72,7 @@ class Recorder(_Lowering):
 
         A value is its own pool. But a sum adds the terms that lie alike before it moves them.
         """
-        summed = type(node.op) is Accumulate and value in self.partition._deferrable
+        summed = type(node.op) is Accumulate and value in self.partition.deferrable
         return node if summed else value
 
     def fetch(self, slot: Slot, layout: Layout, cause: Cause) -> Slot:

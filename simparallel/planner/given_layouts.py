@@ -14,7 +14,6 @@ from simparallel.planner.settings import Settings, is_strategy, require_strategy
 
 # The keys of a node's attributes under which its layouts are kept.
 INPUTS, OUTPUTS = "in_layout", "out_layout"
-_WITHOUT_LAYOUTS = ("AvgPool", "BatchNorm", "Conv2D", "MaxPool", "OneHot")
 
 
 def as_counts(strategy: Any, name: str) -> tuple[Any, tuple[Layout, ...] | None]:
@@ -53,7 +52,7 @@ def factor_axes(node: Node) -> dict[str, Axes]:
 
 def refusals(node: Node, settings: Settings, devices: int) -> Iterator[Refusal]:
     """The rules that a node's layouts break, once their counts have been found legal."""
-    if settings.mindspore and node.kind in _WITHOUT_LAYOUTS:
+    if node.kind in settings.rulebook.without_layouts:
         yield Refusal("layout-operator", "takes no layouts in MindSpore (rules='any' does)")
     for layout in (*node.attributes[INPUTS], *node.attributes.get(OUTPUTS, ())):
         if len(layout.ranks) != devices:

@@ -9,7 +9,7 @@ from simparallel.operators.accumulate import MicroBatch
 from simparallel.operators.adaptive import SquareSum
 from simparallel.operators.state import MeanOverCopies
 from simparallel.planner.partition import Partition
-from simparallel.planner.rulebook import Hazard, entry_for
+from simparallel.planner.rulebook import Hazard
 
 
 def hazards(partition: Partition) -> Iterator[Hazard]:
@@ -17,7 +17,7 @@ def hazards(partition: Partition) -> Iterator[Hazard]:
         return
     reached = {node.adjoint.forward for node in partition.graph.nodes if node.adjoint}
     for node in partition.graph.nodes:
-        if node.phase == "forward" and (found := entry_for(node).hazards):
+        if node.phase == "forward" and (found := partition.settings.rulebook.entry(node).hazards):
             # Ties change a gradient only, so they are harmless behind a StopGradient.
             stopped = bool(partition.graph.losses) and node not in reached
             listed = found(node, partition.placements[node])
@@ -30,11 +30,11 @@ def hazards(partition: Partition) -> Iterator[Hazard]:
                 "MindSpore's optimizer would take this norm over each rank's slice, so the slices "
                 "would get different steps. Here it is the whole tensor's.",
             )
-        if isinstance(node.op, MeanOverCopies) and node.op.copies > 1:
+        if isinstance(node.op, MeanOverCopies) and (copies := partition.copies(node.inputs[1])) > 1:
             yield Hazard(
                 "gradients_mean",
                 node.name,
-                f"gradients_mean=True divides this gradient by its parameter's {node.op.copies} "
+                f"gradients_mean=True divides this gradient by its parameter's {copies} "
                 "copies. The sharded and the unsharded run both do so.",
             )
     yield from _of_micro_batches(partition)

@@ -26,11 +26,13 @@ from simparallel.planner.propagate import inherit
 
 def lower(partition: Partition, *, float64: bool = False, observed: bool = False) -> Program:
     """With `float64` every float is widened. With `observed` there are marks for a checker."""
-    return _Lowering(partition, float64, observed).program()
+    return Lowering(partition, float64=float64, observed=observed).program()
 
 
-class _Lowering:
-    def __init__(self, partition: Partition, float64: bool, observed: bool) -> None:
+class Lowering:
+    """Emits each node's kernel, and the moves that fetch its inputs and take its outputs home."""
+
+    def __init__(self, partition: Partition, *, float64: bool, observed: bool) -> None:
         self.partition, self.float64, self.observed = partition, float64, observed
         self.policy = partition.settings.policy
         self.instructions: list[Instruction] = []
@@ -105,7 +107,7 @@ class _Lowering:
         for index, value in enumerate(node.inputs):
             layout = self.homes[value].layout
             # A term that other nodes may read is moved by itself, so that they share the move.
-            grouped = value in self.partition._deferrable or layout == placement.outputs[0]
+            grouped = value in self.partition.deferrable or layout == placement.outputs[0]
             groups.setdefault(layout if grouped else index, []).append(value)
         if tuple(groups) == placement.outputs:
             return self.node(node, placement, homes, cause)

@@ -37,9 +37,9 @@ def sharded(value: Value, used: Layout, settings: Settings) -> Layout | None:
     for count, stride in _unused_axes(used):
         if (taken := math.gcd(count, left)) > 1:
             group, left = (Axis(taken, stride), *group), left // taken
-    for dim, length in enumerate(value.shape[: 1 if settings.mindspore else None]):
+    for dim in settings.rulebook.scatter_dimensions(value.ndim):
         axes = used.dims[dim] + group
-        if length % ways(axes) == 0:
+        if value.shape[dim] % ways(axes) == 0:
             return used.with_dims((*used.dims[:dim], axes, *used.dims[dim + 1 :]))
     return None
 

@@ -8,11 +8,13 @@ from collections.abc import Callable, Mapping
 from operator import attrgetter
 from typing import Any
 
+import numpy as np
+
 from simparallel.errors import StrategyError
-from simparallel.graph import Adjoint, Graph, Node, Result, Value
+from simparallel.graph import Adjoint, Graph, Leaf, Node, Result, Value
+from simparallel.host.types import Array
 from simparallel.layout import Layout
 from simparallel.operators.accumulate import Accumulate, MicroBatch
-from simparallel.operators.state import MeanOverCopies
 from simparallel.planner import dataset, optimizer_shards, pending, reshaped, stages
 from simparallel.planner import strategy as strategies
 from simparallel.planner.placement import Placement
@@ -42,10 +44,11 @@ def fixed_strategies(graph: Graph, settings: Settings) -> dict[Node, Strategy]:
                 message += " A cell runs in it until set_auto_parallel() marks it."
             warnings.warn(message, stacklevel=2)
         return {}
-    if settings.mindspore and not (devices in (1, 2, 4) or (devices % 8 == 0 and devices <= 4096)):
+    counts = settings.rulebook.device_counts
+    if not counts.include(devices):
         raise StrategyError(
-            f"MindSpore runs on 1, 2, 4 or a multiple of 8 devices up to 4096, not {devices} "
-            "(rule G6). rules='any' takes any count.",
+            f"MindSpore runs on {counts.words}, not {devices} (rule G6). rules='any' takes any "
+            "count.",
             rule="G6",
         )
     stages.require_equal_stages(settings)
@@ -91,7 +94,7 @@ class Partition:
         self.homes = self._input_layouts()
         self.gathered: dict[Value, Layout] = {}
         self._shardable = self._shardable_parameters()
-        self._deferrable = pending.deferrable(graph, settings)
+        self.deferrable = pending.deferrable(graph, settings)
         self._constants = {leaf.value for leaf in graph.leaves if leaf.kind == "constant"}
         self._names = {leaf.value: name for name, leaf in graph.state.items()}
         self._only_reshaped = reshaped.only_reshaped(graph, settings)
@@ -106,11 +109,11 @@ class Partition:
         for node in graph.nodes:
             if node not in chosen:
                 place(node)
-                if self._deferrable and self._may_pass_sums(node):
+                if self.deferrable and self._may_pass_sums(node):
                     pass_sums(node)
             for value in node.outputs:
                 settle(node, value)
-        if settings.mindspore:
+        if settings.rulebook.one_layout_per_parameter:
             for node in chosen:
                 require_one_layout(node)
 
@@ -132,6 +135,17 @@ class Partition:
         home = self.home(value)
         return self.gathered[value] if value in self._shardable and value in self.gathered else home
 
+    def copies(self, leaf: Value) -> int:
+        """The value of a "copies" leaf."""
+        assert leaf.like is not None
+        return self.as_used(leaf.like).copies
+
+    def load(self, leaf: Leaf) -> Array:
+        """A leaf's global value in a step of this partition."""
+        if leaf.kind == "copies":
+            return np.array(self.copies(leaf.value), leaf.value.dtype)
+        return leaf.load()
+
     def _input_layouts(self) -> dict[Value, Layout]:
         inputs = [leaf for leaf in self.graph.leaves if leaf.kind == "input"]
         if not self._stages:
@@ -141,7 +155,7 @@ class Partition:
 
     def _shardable_parameters(self) -> set[Value]:
         found = optimizer_shards.shardable(self.graph, self.settings)
-        if found and self._stages and self.settings.mindspore:  # but not those that stages share
+        if found and self._stages and self.settings.rulebook.keeps_shared_parameters_whole:
             for node in self.graph.nodes:
                 if node.phase == "forward":
                     found -= {x for x in node.inputs if self.ranks_of(x) != self.ranks_of(node)}
@@ -173,7 +187,7 @@ class Partition:
     def result_layout(self, result: Result) -> Layout:
         """As in MindSpore, a graph that does not train returns its outputs as its inputs came."""
         settings, value = self.settings, result.value
-        if result.role != "output" or not settings.mindspore:
+        if result.role != "output" or not settings.rulebook.outputs_lie_like_inputs:
             return self.home(result.like or value)
         ranks = self.ranks_of(value.node or value)
         if not self.graph.losses:
@@ -206,10 +220,7 @@ class Partition:
 
     def _place_follower(self, node: Node) -> None:
         # The network works on whole parameters, and the code around it on the optimizer's parts.
-        inside = node.phase == "forward" and (
-            node in self.graph.differentiated or not self.graph.differentiated
-        )
-        held = self.as_used if inside else self.home
+        held = self.as_used if self.graph.in_network(node) else self.home
         operands = node.inputs
         if isinstance(node.op, Accumulate):  # its terms may lie anywhere
             operands = (node.outputs[0].like or operands[0],)
@@ -227,8 +238,6 @@ class Partition:
             if layout.ranges:
                 placement = placement.keeping_blocks(operand, layout)
         self.placements[node] = placement
-        if isinstance(node.op, MeanOverCopies):
-            node.op = MeanOverCopies(self.as_used(node.outputs[0].like or node.inputs[0]).copies)
 
     def _place_backward(self, adjoint: Adjoint) -> None:
         forward = adjoint.forward
@@ -242,9 +251,9 @@ class Partition:
         self.placements.update(zip(nodes, inherit(nodes, known, placement.ranks, placement.split)))
 
     def _may_pass_sums(self, node: Node) -> bool:
-        if not (pending.passes_sums(node) and all(x in self._deferrable for x in node.inputs)):
+        if not (pending.passes_sums(node) and all(x in self.deferrable for x in node.inputs)):
             return False
-        return node.kind != "Accumulate" or node.outputs[0] in self._deferrable
+        return node.kind != "Accumulate" or node.outputs[0] in self.deferrable
 
     def _pass_sums(self, node: Node) -> None:
         layout, *others = {self.homes[value] for value in node.inputs}
@@ -259,14 +268,14 @@ class Partition:
         layout = placement.outputs[node.outputs.index(value)]
         if layout.reduction != "sum" or pending.expands(node, placement):
             return False
-        parameter = self._deferrable[value].like
+        parameter = self.deferrable[value].like
         if parameter in self._shardable and self.settings.gradient_accumulation_shard:
             # Each term is scattered at once, so that no rank holds a whole sum.
             return value.like is not parameter or self.as_used(parameter) == self.home(parameter)
         return True
 
     def _settle(self, node: Node, value: Value) -> None:
-        if value in self._deferrable and self._defers(node, value):
+        if value in self.deferrable and self._defers(node, value):
             self.homes[value] = self.placements[node].outputs[node.outputs.index(value)]
             return
         layout = (
@@ -277,7 +286,7 @@ class Partition:
         self.homes[value] = layout.with_dims(layout.dims) if layout.partial else layout
         if node.out_strategy is None or value is not node.outputs[0] or node not in self.chosen:
             return
-        if not (self.settings.mindspore and self.settings.mode == "auto_parallel"):
+        if self.settings.reads_out_strategies:
             placement = self.placements[node]
             self.homes[value] = strategies.scattered_output(node, placement, self.settings)
 

@@ -20,8 +20,6 @@ class PlannedPartition(Partition):
     """
 
     def __init__(self, graph: Graph, settings: Settings) -> None:
-        if settings.strategies:
-            strategy_file.impose(settings.strategies, graph)
         chosen = fixed_strategies(graph, settings)
         if settings.strategies:
             _require_applied(settings, chosen)
@@ -41,17 +39,13 @@ class PlannedPartition(Partition):
 
     def named_strategies(self) -> list[strategy_file.Named]:
         """The entries of a strategies file that gives this partition again."""
-        read = _reads_out_strategies(self.settings)
+        read = self.settings.reads_out_strategies
         entries = []
         for node, strategy in self.chosen.items():
             # One that this plan did not read is saved as removed, so that no other mode reads it.
             out = node.out_strategy if read or node.out_strategy is None else ()
             entries.append(strategy_file.Named(node.name, strategy, out))
         return entries
-
-
-def _reads_out_strategies(settings: Settings) -> bool:
-    return not (settings.mindspore and settings.mode == "auto_parallel")
 
 
 def _require_applied(settings: Settings, placed: Iterable[Node]) -> None:
@@ -63,7 +57,7 @@ def _require_applied(settings: Settings, placed: Iterable[Node]) -> None:
                 f"{origin}: {name!r} follows its neighbours in {settings.mode} mode, so this "
                 "strategy would be ignored. Remove it, or use auto_parallel mode."
             )
-        if out_strategy and not _reads_out_strategies(settings):
+        if out_strategy and not settings.reads_out_strategies:
             raise ValueError(
                 f"{origin}: MindSpore ignores the out_strategy of {name!r} in auto_parallel mode. "
                 "Remove it, or use semi_auto_parallel mode or rules='any'."

@@ -10,11 +10,12 @@ from simparallel.planner.settings import Settings
 
 def only_reshaped(graph: Graph, settings: Settings) -> set[Value]:
     """The parameters that no operator lays out, which are split over all ranks on dimension 0."""
-    if not (settings.mindspore and settings.partitions and graph.has("Reshape")):
+    applies = settings.partitions and settings.rulebook.splits_reshaped_parameters
+    if not (applies and graph.has("Reshape")):
         return set()
     users: dict[Value, list[Node]] = {leaf.value: [] for leaf in graph.state.values()}
     for node in graph.nodes:
-        if node.phase == "forward" and (node in graph.differentiated or not graph.differentiated):
+        if graph.in_network(node):
             for value in users.keys() & node.inputs:
                 users[value].append(node)
     found, devices = set(), settings.stage_devices

@@ -10,10 +10,11 @@ from typing import Any
 from simparallel.arguments import at_least, one_of
 from simparallel.layout import SPLITS, Policy
 from simparallel.planner.cluster import Cluster, as_bytes, require_amount
+from simparallel.planner.rulebook import BY_NAME, Rulebook
 from simparallel.planner.strategy_file import named
 
 MODES = ("stand_alone", "data_parallel", "semi_auto_parallel", "auto_parallel")
-RULEBOOKS = ("mindspore", "any")
+RULEBOOKS = tuple(BY_NAME)
 BUSES = ("simulated", "mpi")
 DATASETS = ("data_parallel", "full_batch", "as_used")
 SEARCH_MODES = ("dynamic_programming", "recursive_programming", "sharding_propagation")
@@ -55,9 +56,9 @@ class Settings:
         one_of("mode", self.mode, MODES)
         one_of("bus", self.bus, BUSES)
         one_of("rules", self.rules, RULEBOOKS)
-        split = self.split or ("even" if self.mindspore else "balanced")
+        split = self.split or ("even" if self.rulebook.even_shards else "balanced")
         one_of("split", split, SPLITS)
-        if self.mindspore and split != "even":
+        if self.rulebook.even_shards and split != "even":
             raise ValueError(f"split={split!r} needs rules='any': MindSpore's shards are even.")
         if isinstance(self.dataset_strategy, str):
             one_of("dataset_strategy", self.dataset_strategy, DATASETS)
@@ -96,12 +97,21 @@ class Settings:
         if self.time_limit not in (None, Settings.time_limit):
             require_amount("time_limit", self.time_limit)
         if self.fully_use_devices is None:
-            vars(self).update(fully_use_devices=self.mindspore)
+            vars(self).update(fully_use_devices=self.rulebook.fully_use_devices)
         if self.memory_limit is not None:
             vars(self).update(memory_limit=as_bytes("memory_limit", self.memory_limit))
         if self.strategies != ():
             found = () if self.strategies is None else named(self.strategies)
             vars(self).update(strategies=found)
+
+    @property
+    def rulebook(self) -> Rulebook:
+        """Not kept in the instance, which must pickle."""
+        return BY_NAME[self.rules]
+
+    @cached_property
+    def reads_out_strategies(self) -> bool:
+        return not (self.mode == "auto_parallel" and self.rulebook.search_ignores_out_strategy)
 
     @cached_property
     def mindspore(self) -> bool:
@@ -120,7 +130,7 @@ class Settings:
 
     @cached_property
     def policy(self) -> Policy:
-        if not self.mindspore:
+        if not self.rulebook.redistributes_by_gathering:
             return "least"
         return "alltoall" if self.enable_alltoall else "gather"
 

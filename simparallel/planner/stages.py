@@ -43,7 +43,7 @@ def _require_a_pipeline(graph: Graph, settings: Settings) -> None:
     if not settings.partitions:
         raise Unsupported(f"pipeline_stages={count} is not supported in {settings.mode} mode.")
     searched = settings.mode == "auto_parallel" and settings.search_mode != "sharding_propagation"
-    if searched and settings.mindspore:
+    if searched and settings.rulebook.pipeline_search_by_propagation_only:
         raise _refusal(
             "pipeline-search",
             "MindSpore searches a pipeline's strategies only with "
@@ -56,7 +56,7 @@ def _require_a_pipeline(graph: Graph, settings: Settings) -> None:
             f"With pipeline_stages={count} the cells' pipeline_stage must take every value from 0 "
             f"to {count - 1}, but those that run have {used or 'none'}",
         )
-    if settings.mindspore and graph.losses:
+    if settings.rulebook.micro_batch_per_stage and graph.losses:
         cuts = [x for x in graph.nodes if isinstance(x.op, MicroBatch) and not x.inputs[0].node]
         micro = max([node.op.count for node in cuts], default=1)
         if micro < count:
@@ -76,14 +76,13 @@ def _of_network(graph: Graph, settings: Settings) -> Stages:
     network = [
         node
         for node in graph.nodes
-        if node.phase == "forward"
-        and (node in graph.stages or node in graph.differentiated or not graph.differentiated)
+        if graph.in_network(node) or (node.phase == "forward" and node in graph.stages)
     ]
     stages: Stages = {}
     for node in network:
         latest = max([stages[x.node] for x in node.inputs if x.node in stages], default=-1)
         stage = graph.stages.get(node, latest)
-        if stage < latest and settings.mindspore:
+        if stage < latest and settings.rulebook.stages_in_order:
             reason = f"is in stage {stage}, but takes a tensor from the later stage {latest}"
             raise strategies.error(node, Refusal("pipeline-order", reason))
         if stage >= 0:

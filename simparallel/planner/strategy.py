@@ -14,7 +14,7 @@ from simparallel.host.memo import Memo
 from simparallel.layout import Layout, ways
 from simparallel.planner import given_layouts
 from simparallel.planner.placement import Placement, device_matrix
-from simparallel.planner.rulebook import Refusal, Strategy, entry_for
+from simparallel.planner.rulebook import Refusal, Strategy
 from simparallel.planner.settings import Settings
 
 # How many strategies a refusal looks through for the nearest legal one.
@@ -26,23 +26,27 @@ _SOUND = Memo[bool]()
 def given(node: Node) -> Strategy | None:
     """The user's strategy, with an empty tuple for each scalar that it leaves out."""
     strategy, described = node.strategy, node.rule.described
-    if strategy is not None and len(strategy) == len([*filter(None, described)]) < len(described):
-        entries = iter(strategy)
-        return tuple(next(entries) if letters else () for letters in described)
-    return strategy
+    if strategy is None or len(strategy) == len(described):
+        return strategy
+    if len(strategy) != len([letters for letters in described if letters]):
+        return strategy  # which rule G1 refuses
+    entries = iter(strategy)
+    return tuple(next(entries) if letters else () for letters in described)
 
 
 def default(node: Node, settings: Settings, devices: int) -> Strategy:
     """The batch strategy. Under rules="any" a batch that cannot be split is left whole."""
-    rule, entry = node.rule, entry_for(node)
+    rule, entry = node.rule, settings.rulebook.entry(node)
     if entry.batch:
         letter = entry.batch(node)
-    elif getattr(node.op, "arity", 1) > 1:
-        letter = rule.outputs[0][:1] if rule.sizes[rule.outputs[0][:1] or "1"] > 1 else ""
+    elif getattr(node.op, "arity", 1) > 1:  # its inputs broadcast, so the output has the batch
+        first = rule.outputs[0][:1]
+        letter = first if first and rule.sizes[first] > 1 else ""
     else:
         letter = rule.inputs[0][:1] if rule.inputs else ""
     strategy = from_counts(node, {rule.factor(letter): devices} if letter != "1" else {})
-    if not settings.mindspore and any(refusals(node, strategy, settings, devices)):
+    may_stay_whole = not settings.rulebook.default_must_split
+    if may_stay_whole and any(refusals(node, strategy, settings, devices)):
         return from_counts(node, {})
     return strategy
 
@@ -77,8 +81,7 @@ def refusals(node: Node, strategy: Strategy, settings: Settings, devices: int) -
     if not sound and (broken := _malformed(node, strategy, settings, devices)):
         yield broken
         return
-    if settings.mindspore:
-        yield from entry_for(node).limits(node, strategy, devices)
+    yield from settings.rulebook.entry(node).limits(node, strategy, devices)
     if not sound:
         if conflicts := list(_conflicts(node, strategy, settings, devices)):
             yield from conflicts
@@ -107,7 +110,7 @@ def _malformed(node: Node, strategy: Strategy, settings: Settings, devices: int)
 def _conflicts(
     node: Node, strategy: Strategy, settings: Settings, devices: int
 ) -> Iterator[Refusal]:
-    rule, entry = node.rule, entry_for(node)
+    rule, entry = node.rule, settings.rulebook.entry(node)
     seen: dict[str, tuple[int, int]] = {}
     for operand, (letters, counts) in enumerate(zip(rule.described, strategy)):
         for dim, (letter, count) in enumerate(zip(letters, counts)):
@@ -137,7 +140,8 @@ def _entry_refusal(size: int, count: int, settings: Settings, devices: int) -> R
         return Refusal("G3", "each entry must be at least 1")
     if size % count and settings.split == "even":
         return Refusal("G3", f"{count} does not divide {size}")
-    if settings.mindspore and devices.bit_count() == 1 and count.bit_count() != 1:
+    only_powers = settings.rulebook.power_of_two_splits and devices.bit_count() == 1
+    if only_powers and count.bit_count() != 1:
         return Refusal("G4", f"on {devices} ranks each entry must be a power of 2")
     return None
 
@@ -170,7 +174,7 @@ def _cannot_split(node: Node, operand: int, dim: int, count: int, reason: str) -
 def late_refusals(
     node: Node, strategy: Strategy, settings: Settings, devices: int
 ) -> list[Refusal]:
-    late = [*entry_for(node).late(node, strategy, devices)] if settings.mindspore else []
+    late = list(settings.rulebook.entry(node).late(node, strategy, devices))
     if given_layouts.INPUTS in node.attributes and strategy == given(node):
         late += given_layouts.refusals(node, settings, devices)
     return late
@@ -244,13 +248,13 @@ def error(
 
 def place(node: Node, strategy: Strategy, settings: Settings, ranks: range) -> Placement:
     """The placement that MindSpore gives a legal strategy."""
-    form, entry = node.rule.form, entry_for(node)
+    form, entry = node.rule.form, settings.rulebook.entry(node)
     if given_layouts.INPUTS in node.attributes:
         return Placement(form, given_layouts.factor_axes(node), ranks, settings.split)
     order = entry.device_order(node, strategy) if entry.device_order else ""
-    left = bool(entry.repeat_left and entry.repeat_left(node, strategy))
-    scattered = bool(entry.scatters and settings.mindspore and entry.scatters(node, strategy))
-    return _placed(form, strategy, order, left, ranks, settings.split, scattered)
+    repeat_left = bool(entry.repeat_left and entry.repeat_left(node, strategy))
+    scattered = bool(entry.scatters and entry.scatters(node, strategy))
+    return _placed(form, strategy, order, repeat_left, ranks, settings.split, scattered)
 
 
 @lru_cache(maxsize=1 << 14)
@@ -258,32 +262,33 @@ def _placed(
     form: Form,
     strategy: Strategy,
     order: str,
-    left: bool,
+    repeat_left: bool,
     ranks: range,
     split: str,
     scattered: bool,
 ) -> Placement:
     counts = dict.fromkeys(order, 1) | _counts(form, strategy)
-    return Placement(form, device_matrix(counts.items(), len(ranks), left), ranks, split, scattered)
+    axes = device_matrix(counts.items(), len(ranks), repeat_left=repeat_left)
+    return Placement(form, axes, ranks, split, scattered=scattered)
 
 
 def scattered_output(node: Node, placement: Placement, settings: Settings) -> Layout:
     """The layout that `out_strategy` asks for: a pending sum may be scattered on a dimension."""
     layout, wanted = placement.outputs[0], node.out_strategy
-    if settings.mindspore and not entry_for(node).out_strategy:
+    entry, shape = settings.rulebook.entry(node), node.outputs[0].shape
+    if not entry.out_strategy:
         raise error(node, Refusal("G7", f"takes no out_strategy, but was given {wanted}"))
-    if settings.mindspore:
-        for refusal in entry_for(node).out_limits(node, placement.strategy, len(placement.ranks)):
-            raise error(node, refusal)
+    for refusal in entry.out_limits(node, placement.strategy, len(placement.ranks)):
+        raise error(node, refusal)
     options = [layout.with_dims(layout.dims)]
-    for dim, size in enumerate(node.outputs[0].shape[: 1 if settings.mindspore else None]):
+    for dim in settings.rulebook.scatter_dimensions(len(shape)):
         axes = layout.dims[dim] + layout.partial
-        if layout.partial and (settings.split != "even" or size % ways(axes) == 0):
+        if layout.partial and (settings.split != "even" or shape[dim] % ways(axes) == 0):
             options.append(layout.with_dims((*layout.dims[:dim], axes, *layout.dims[dim + 1 :])))
     for option in options:
         if wanted == (option.splits,) and given_layouts.fits_output(node, option):
             return option
     named = given_layouts.OUTPUTS in node.attributes
     choices = " or ".join(str(option if named else (option.splits,)) for option in options)
-    reason = f"cannot have out_strategy {wanted} for its output {node.outputs[0].shape}"
+    reason = f"cannot have out_strategy {wanted} for its output {shape}"
     raise error(node, Refusal("out_strategy", reason), f" Legal: {choices}.")

@@ -1,8 +1,7 @@
-"""Strategies by operator name: reading them, saving them, and giving them to a graph."""
+"""Strategies by operator name: reading and saving them."""
 
 from __future__ import annotations
 
-import difflib
 import json
 import numbers
 import os
@@ -11,7 +10,6 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from simparallel.graph import Graph, Node
 from simparallel.host.files import write_atomically
 
 FORMAT, VERSION = "simparallel-strategies", 1
@@ -153,35 +151,3 @@ def write(path: str | os.PathLike[str], entries: list[Named]) -> None:
         lines.append(f"    {json.dumps(name, ensure_ascii=False)}: {value}")
     head = f'{{\n  "format": "{FORMAT}",\n  "version": {VERSION},\n  "strategies": {{\n'
     write_atomically(path, (head + ",\n".join(lines) + "\n  }\n}\n").encode())
-
-
-def impose(entries: tuple[Named, ...], graph: Graph) -> None:
-    """Give the named operators these strategies, in place of those in the network's code."""
-    nodes = {node.name: node for node in graph.nodes}
-    for name, strategy, out_strategy, origin in entries:
-        node = nodes.get(name)
-        if node is None:
-            known = [x.name for x in graph.nodes if x.inputs and not x.follows]
-            close = difflib.get_close_matches(name, known, 3, 0.5)
-            advice = "Did you mean {}?" if close else "Its operators include {}."
-            names = (" or " if close else ", ").join(map(repr, close or known[:5]))
-            raise ValueError(
-                f"{origin}: the network has no operator named {name!r}. {advice.format(names)}"
-            )
-        if node.adjoint or not node.inputs or (node.op.follows and node.strategy is None):
-            raise ValueError(f"{origin}: {node} takes no strategy; it follows its neighbours.")
-        _replace(node, strategy, out_strategy)
-
-
-def _replace(node: Node, strategy: Counts, out_strategy: Counts | None) -> None:
-    """The layouts and the out_strategy in the code belong to the in_strategy beside them."""
-    # That module imports Settings, which imports this one.
-    from simparallel.planner.given_layouts import INPUTS, OUTPUTS
-
-    # A scalar's empty entry may be left out.
-    same = node.strategy is not None and [*filter(None, strategy)] == [*filter(None, node.strategy)]
-    node.strategy = strategy
-    if not same or out_strategy not in (None, node.out_strategy):
-        node.out_strategy = out_strategy or None
-        stale = (OUTPUTS,) if same else (INPUTS, OUTPUTS)
-        node.attributes = {key: x for key, x in node.attributes.items() if key not in stale}

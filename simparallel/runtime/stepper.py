@@ -38,7 +38,7 @@ class Stepper:
         spare: float = 0,
     ) -> None:
         """`spare` is the memory that the caller will need too, as a share of the simulation's."""
-        self.graph, self.bus = partition.graph, bus
+        self.partition, self.graph, self.bus = partition, partition.graph, bus
         self.program = lower(partition, float64=float64, observed=observed)
         share = (len(bus.hosted) / bus.devices + spare) * bus.neighbours
         self._executor = Executor(self.program, bus)
@@ -55,7 +55,7 @@ class Stepper:
             for leaf in self.graph.leaves:
                 slot = self.program.leaves[leaf.value]
                 if leaf.value in given or slot not in leaves:
-                    array = given[leaf.value] if leaf.value in given else leaf.load()
+                    array = given[leaf.value] if leaf.value in given else self.partition.load(leaf)
                     leaves[slot] = self._scatter(leaf, array)
             if observer and bus.spread:
                 shards = self._executor.run(leaves, GatheringObserver(observer, bus))
@@ -70,7 +70,7 @@ class Stepper:
         with self.bus.together():
             for leaf in self.graph.leaves:
                 try:
-                    array = leaf.load()
+                    array = self.partition.load(leaf)
                 except ValueError:
                     continue
                 self._held[self.program.leaves[leaf.value]] = self._scatter(leaf, array)

@@ -11,8 +11,6 @@ from typing import Any
 
 from simparallel.checking import Report
 from simparallel.errors import Mismatch, StrategyError
-from simparallel.planner.lower import lower
-from simparallel.planner.program import Compute
 from simparallel.testing import coverage
 from simparallel.testing.cases import Case, build, catalogue, products, scales
 from simparallel.testing.cases.case import attempt
@@ -63,13 +61,7 @@ class Tally:
         self.verdicts[report.verdict] += 1
         self.communicating += bool(report.trace)
         self.collectives.update({event.kind for event in report.trace})
-        placements = report.plan.partition.placements
-        computed = [
-            x.node
-            for x in lower(report.plan.partition, observed=True).instructions
-            if isinstance(x, Compute)
-        ]
-        self.operators.update({node.kind for node in (*placements, *computed)})
+        self.operators.update({node.kind for node in report.plan.partition.graph.nodes})
         self.splits.update(coverage.split_kinds(report))
         self.features.update(coverage.features(case, report))
 

@@ -70,7 +70,7 @@ def split_kinds(report: Report) -> set[str]:
 def features(case: Case, report: Report) -> set[str]:
     """Which of FEATURES a check had."""
     settings, placements = report.plan.partition.settings, report.plan.partition.placements
-    training, arrays = case._training, [x.array for x in case._operands]
+    training, arrays = case.blueprint.training, [x.array for x in case.blueprint.operands]
     floats = [np.abs(x.astype(float)) for x in arrays if is_float(x.dtype)]
     size, peaks = max([x.size for x in arrays], default=0), [x.max() for x in floats]
     work = [

@@ -58,7 +58,7 @@ def compare_with_differences(graph: Graph, seed: int = 0) -> bool | None:
     upstream = [x.value for x in graph.leaves if x.kind == "upstream"]
     weights = [(x.like, scaled.get(x, x)) for x in upstream]
     claimed = [
-        (result.like, _unscaled(result.value))
+        (result.like, result.value)
         for result in graph.results
         if result.role in ("grad", "input_grad") and result.like and is_float(result.like.dtype)
     ]
@@ -85,7 +85,7 @@ def compare_with_differences(graph: Graph, seed: int = 0) -> bool | None:
         errors = {x: np.abs(shaken[x] - values[x]) for x in values if is_float(x.dtype)}
         verdict, numbers = _judge(whole._replace(errors=errors), values, rng)
         if verdict != "wrong":
-            return False
+            return verdict == "right"
         for node, part in _parts(adjoints, values):
             verdict, own = _judge(part._replace(errors=errors), values, rng)
             if verdict == "wrong":
@@ -123,11 +123,6 @@ def _departs(node: Node) -> bool:
         return False
     gradients = found if isinstance(found, tuple | list) else [found]
     return any(x for index, x in enumerate(gradients) if index in node.op.conventional)
-
-
-def _unscaled(gradient: Value) -> Value:
-    node = gradient.node
-    return node.inputs[0] if node and node.kind == "MeanOverCopies" else gradient
 
 
 def _parts(adjoints: Mapping[Node, Adjoint], values: Arrays) -> Iterator[tuple[Node, _Function]]:

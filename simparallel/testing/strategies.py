@@ -17,6 +17,7 @@ from simparallel.errors import StrategyError
 from simparallel.host.types import Shape
 from simparallel.layout import SPLITS, Layout
 from simparallel.layout.mesh import Mesh
+from simparallel.planner.rulebook import BY_NAME
 from simparallel.planner.settings import RULEBOOKS
 from simparallel.testing.cases import Case, build, catalogue, scales, splits
 from simparallel.testing.cases import layouts as placing
@@ -80,7 +81,7 @@ def device_counts(rules: str = "any", max_devices: int = 16) -> st.SearchStrateg
     if max_devices < 2:
         raise ValueError(f"max_devices must be at least 2, not {max_devices}.")
     counts = range(2, max_devices + 1)
-    return st.sampled_from([n for n in counts if rules == "any" or n in (2, 4) or n % 8 == 0])
+    return st.sampled_from([n for n in counts if BY_NAME[rules].device_counts.include(n)])
 
 
 def meshes(

@@ -14,6 +14,7 @@ from simparallel.graph import Graph, Result, Value, Variable
 from simparallel.host.buffers import frozen
 from simparallel.host.types import Array
 from simparallel.planner import Settings
+from simparallel.tracing.named_strategies import impose
 
 # Values of leaves by (kind, name), where they have moved on from what the leaves would load.
 # The kind "guard" gives what the ranks saw at the nth Python condition.
@@ -200,6 +201,8 @@ class Tracer:
         count = len(outputs)
         graph.results[count:count] = [Result("output", *pair) for pair in enumerate(inputs, count)]
         graph.finish()
+        if self.settings.strategies:
+            impose(self.settings.strategies, graph)
 
     def _evaluate(self, value: Value) -> Array:
         needed, nodes = {value}, []

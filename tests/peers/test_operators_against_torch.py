@@ -59,7 +59,7 @@ UNSAMPLED = {
     "ApplyMomentum": _apply_momentum,
     "Choose": lambda draw, normal: ((), [normal(), normal(), draw.choice([False, True])]),
     "Fill": _fill,
-    "MeanOverCopies": lambda draw, normal: ((draw.integer(1, 8),), [normal()]),
+    "MeanOverCopies": lambda draw, normal: ((), [normal(), np.array(draw.integer(1, 8), np.int32)]),
     "Range": _range,
 }
 

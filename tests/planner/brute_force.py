@@ -12,8 +12,8 @@ import pytest
 
 import simparallel as sp
 from simparallel.planner import strategy as strategies
-from simparallel.planner.rulebook import entry_for
 from simparallel.testing.cases import build, catalogue
+from simparallel.testing.cases.case import attempt
 from simparallel.testing.cases.draws import Seeded
 
 # Few kinds, so that branches join and parameters are shared. Every third network takes any kind.
@@ -56,16 +56,18 @@ def generated(seed, most=7):
     options = {**case.options, "mode": "auto_parallel"}
     if options["rules"] == "mindspore":  # whose auto_parallel refuses a batch that does not divide
         options.setdefault("dataset_strategy", "full_batch")
-    steps = tuple(step._replace(strategy=None, out_strategy=None) for step in case._steps)
-    return dataclasses.replace(case, options=options, _steps=steps)
+    plain = {"strategy": None, "out_strategy": None, "matrix": None}
+    steps = tuple(step._replace(**plain) for step in case.blueprint.steps)
+    return dataclasses.replace(
+        case, options=options, blueprint=case.blueprint._replace(steps=steps)
+    )
 
 
 def choices(plan):
     """By operator name, the strategies among which auto_parallel chooses."""
     settings, found = plan.partition.settings, {}
     for node in plan.partition.chosen:
-        searched = entry_for(node).searched
-        among = searched(node) if searched and settings.mindspore else ""
+        among = settings.rulebook.searched_factors(node)
         found[node.name] = strategies.legal(node, settings, settings.stage_devices, among)
     return found
 
@@ -100,7 +102,7 @@ def compare_with_brute_force(seed, most=100):
 
     plan = search()
     assert plan.cost == pytest.approx(min(x.cost for x in outcomes), rel=1e-9, abs=0)
-    case.check(derivatives=False, strategies=plan.strategies)
+    attempt(case, strategies=plan.strategies)  # which raises Mismatch
 
     spread = outcome(search(search_mode="sharding_propagation"))
     assert spread.redistributed == min(x.redistributed for x in outcomes)

@@ -148,6 +148,7 @@ def floats(*shape):
 
 
 X = floats(16, 32)
+TABLE = sp.Parameter(X, "table")
 
 
 @pytest.mark.parametrize(
@@ -163,8 +164,8 @@ X = floats(16, 32)
         (ops.EmbeddingLookup(), ((1, 1), (8,)), (X, ints(8), 2), "lookup-offset"),
         (ops.GatherD(), ((1, 2), (1, 2)), (X, 1, ints(16, 4)), "unsplit-axis"),
         (ops.GatherNd(), ((1, 2), (4, 1)), (X, ints(8, 1)), "unsplit-axis"),
-        (ops.ScatterUpdate(), ((2, 1), (1,), (1, 1)), (X, ints(16), X), "unsplit-axis"),
-        (ops.ScatterAdd(), ((1, 8), (1,), (1, 8)), (X, ints(16), X), "batch-fallback"),
+        (ops.ScatterUpdate(), ((2, 1), (1,), (1, 1)), (TABLE, ints(16), X), "unsplit-axis"),
+        (ops.ScatterAdd(), ((1, 8), (1,), (1, 8)), (TABLE, ints(16), X), "batch-fallback"),
         (ops.Concat(1), ((1, 2), (1, 2)), ([X, X],), "unsplit-axis"),
         (ops.Split(1, 2), ((1, 2),), (X,), "unsplit-axis"),
         (ops.Slice(), ((2, 1),), (X, (0, 0), (-1, 4)), "slice-part"),
@@ -190,7 +191,7 @@ def test_what_mindspore_refuses_still_runs_under_any_rules(primitive, strategy, 
         (ops.GatherNd(), (X, ints(8, 2)), ((1, 1), (8, 1))),
         (ops.Split(0, 2), (X,), ((1, 8),)),
         (ops.Tile(), (floats(3), (8, 2)), ((8, 1),)),
-        (ops.ScatterUpdate(), (X, ints(16), X), ((1, 1), (1,), (1, 1))),
+        (ops.ScatterUpdate(), (TABLE, ints(16), X), ((1, 1), (1,), (1, 1))),
     ],
 )
 def test_the_default_strategy_is_mindspores(primitive, arguments, strategy):

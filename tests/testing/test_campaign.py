@@ -7,8 +7,9 @@ import pytest
 import simparallel as sp
 from simparallel.bus.bus import KINDS
 from simparallel.operators import REGISTRY
-from simparallel.testing.campaign import SPLIT_KINDS, Campaign
+from simparallel.testing.campaign import Campaign
 from simparallel.testing.cases import catalogue
+from simparallel.testing.coverage import SPLIT_KINDS
 
 CORE = ("MatMul", "Conv2D", "BatchNorm", "LayerNorm", "MaxPool", "ReLU", "Add", "ReduceMean")
 
@@ -47,7 +48,7 @@ def test_cases_are_legal_in_other_modes(mode):
 def test_networks_have_branches_and_shared_parameters():
     campaign, shared = Campaign(0, CORE, ("network",)), set()
     for index in range(30):
-        steps = campaign.case(index)._steps
+        steps = campaign.case(index).blueprint.steps
         uses = [name for step in steps for name in set(step.inputs) if isinstance(name, str)]
         shared |= {name[0] for name in uses if uses.count(name) > 1}
         assert len(steps) <= 12

@@ -1,5 +1,7 @@
 """Finite differences judge a gradient at any scale, or say that they cannot."""
 
+from contextlib import nullcontext
+
 import numpy as np
 import pytest
 
@@ -36,11 +38,18 @@ def test_the_missing_gradient_of_a_large_input_shows_beside_another(low, other):
         fuzz("ab,b->ab", np.divide, lambda x, s, y, dy: (dy / s, None), other, (low, 2 * low))
 
 
-def test_an_input_that_hardly_matters_does_not_stand_in_the_way():
-    def gradient(x, s, y, dy):
-        return dy * (1 - np.exp(-s)), (dy * x * np.exp(-s)).sum(0)
+@pytest.mark.parametrize("sign", [1, -1])
+def test_a_gradient_that_is_lost_beside_another_is_not_confirmed_with_it(sign):
+    def function(x, s):
+        return x * (1 - np.exp(-s))
 
-    assert fuzz("ab,b->ab", lambda x, s: x * (1 - np.exp(-s)), gradient, None, (25, 30))
+    def gradient(x, s, y, dy):
+        return dy * (1 - np.exp(-s)), sign * (dy * x * np.exp(-s)).sum(0)
+
+    with pytest.raises(sp.Inconclusive, match="Give it domains="):
+        fuzz("ab,b->ab", function, gradient, None, (25, 30))
+    with pytest.raises(sp.Mismatch) if sign < 0 else nullcontext():
+        fuzz("ab,b->ab", function, gradient, None, (8, 10))
 
 
 @pytest.mark.parametrize("value", [np.nan, np.inf])

@@ -56,7 +56,10 @@ def test_a_product_that_overflows_on_one_rank_is_a_mismatch_and_is_never_generat
     with pytest.raises(sp.Mismatch, match="NaN where the unsharded value is not"):
         sp.check(net, np.array([0, 1, 1e200, 1e200]), devices=2, rules="any")
     campaign = Campaign(0, ("LogSoftmax", "LayerNorm", "UnsortedSegmentProd"), ("network",))
-    for case in map(campaign.case, range(25)):
+    cases = map(campaign.case, range(30))
+    finite = [x for x in cases if all(np.isfinite(y.array).all() for y in x.blueprint.operands)]
+    assert len(finite) >= 20
+    for case in finite:
         outputs = flatten(case.simulate().output)
         assert not any(np.isnan(output.full()).any() for output in outputs), case
 

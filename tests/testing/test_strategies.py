@@ -45,7 +45,7 @@ def test_an_illegal_strategy_is_refused(case):
 def test_options_may_be_values_or_strategies(case):
     assert case.options["devices"] in (3, 6)
     assert (case.options["split"], case.options["rules"]) == ("ceil", "any")
-    assert case.plan(devices=12).devices == 12
+    assert case.plan(split="nested").partition.settings.split == "nested"
 
 
 def test_a_failing_case_shrinks_to_a_small_one():

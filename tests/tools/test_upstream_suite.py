@@ -99,7 +99,7 @@ def test_one_inconclusive_job_keeps_a_test_from_counting(tool, tmp_path):
         test.removeprefix("test_a.py::test_jobs"): tool.tally.judge(record, [])
         for test, record in tool.recorder.load(results).items()
     }
-    zero = (False, "Passes, but all its outputs or gradients are zero, infinite or NaN")
+    zero = (False, "Not checked: all its outputs or gradients are zero, infinite or NaN")
     assert judged == {
         "[good-good]": (True, "checked"),
         "[good-huge]": (True, "planned"),
@@ -116,6 +116,8 @@ def test_one_inconclusive_job_keeps_a_test_from_counting(tool, tmp_path):
         (CHECKED, ("hollow", "Its feature is ignored"), False),
         (CHECKED, ("refused", "Neg G5"), False),
         (CHECKED | {"outcome": "failed"}, None, False),
+        (CHECKED | {"outcome": "skipped"}, None, False),
+        (REFUSED | {"outcome": "skipped"}, ("refused", "Neg G5"), False),
         (CHECKED | {"caught": ["ValueError: bad axis"]}, None, False),
         (CHECKED | {"caught": ["ValueError: bad axis"]}, ("rejected", "bad axis"), True),
         (CHECKED | {"errors": ["ValueError: bad shape"]}, ("rejected", "bad axis"), False),

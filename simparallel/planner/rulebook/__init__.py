@@ -1,11 +1,9 @@
-"""What MindSpore accepts, and where its own numbers would be wrong. One module per family."""
+"""What each `rules=` accepts, and where MindSpore's own numbers would be wrong.
 
-import importlib
-import pkgutil
+`books` holds the rulebooks. The other modules hold MindSpore's entries, one family to a module.
+"""
 
-from simparallel.planner.rulebook.entries import Entry, Hazard, Refusal, Strategy, entry_for
+from simparallel.planner.rulebook.books import BY_NAME, Rulebook
+from simparallel.planner.rulebook.entries import Entry, Hazard, Refusal, Strategy
 
-for _module in pkgutil.iter_modules(__path__):
-    importlib.import_module(f"{__name__}.{_module.name}")
-
-__all__ = ["Entry", "Hazard", "Refusal", "Strategy", "entry_for"]
+__all__ = ["BY_NAME", "Entry", "Hazard", "Refusal", "Rulebook", "Strategy"]

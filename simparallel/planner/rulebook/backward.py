@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from simparallel.planner.rulebook.entries import ENTRIES, Entry, no_limits
+from simparallel.planner.rulebook.entries import Entry, no_limits
+
+ENTRIES: dict[str, Entry] = {}
 
 for _name in (
     "BatchNormGrad",

@@ -8,13 +8,14 @@ from collections.abc import Iterator
 from simparallel.graph import Node
 from simparallel.planner.placement import Placement
 from simparallel.planner.rulebook.entries import (
-    ENTRIES,
     Entry,
     Hazard,
     Refusal,
     Strategy,
     batch_only,
 )
+
+ENTRIES: dict[str, Entry] = {}
 
 
 def _transposed(node: Node, placement: Placement) -> Iterator[Hazard]:

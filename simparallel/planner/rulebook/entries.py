@@ -90,10 +90,13 @@ class Entry(NamedTuple):
     scatters: Callable[[Node, Strategy], bool] | None = None
     out_limits: Limits = no_limits
 
-
-ENTRIES: dict[str, Entry] = {}
-_DEFAULT = Entry()
-
-
-def entry_for(node: Node) -> Entry:
-    return ENTRIES.get(node.kind, _DEFAULT)
+    def without_limits(self) -> Entry:
+        """The same default strategy, device matrix and hazards, with nothing more refused."""
+        return self._replace(
+            limits=no_limits,
+            late=no_limits,
+            out_limits=no_limits,
+            out_strategy=True,
+            searched=None,
+            scatters=None,
+        )

@@ -10,7 +10,6 @@ from simparallel.operators import REGISTRY
 from simparallel.planner.placement import Placement
 from simparallel.planner.rulebook.dense import ties
 from simparallel.planner.rulebook.entries import (
-    ENTRIES,
     Entry,
     Hazard,
     Refusal,
@@ -18,6 +17,8 @@ from simparallel.planner.rulebook.entries import (
     batch_only,
 )
 from simparallel.planner.rulebook.structural import local_rows
+
+ENTRIES: dict[str, Entry] = {}
 
 
 def _axis(node: Node) -> int:

@@ -8,7 +8,6 @@ from simparallel.graph import Node
 from simparallel.planner.placement import Placement
 from simparallel.planner.rulebook.dense import ties
 from simparallel.planner.rulebook.entries import (
-    ENTRIES,
     Entry,
     Hazard,
     Refusal,
@@ -16,6 +15,8 @@ from simparallel.planner.rulebook.entries import (
     batch_only,
     no_limits,
 )
+
+ENTRIES: dict[str, Entry] = {}
 
 
 def _cross_batch(node: Node, placement: Placement) -> Iterator[Hazard]:

@@ -5,7 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from simparallel.graph import Node
-from simparallel.planner.rulebook.entries import ENTRIES, Entry, Refusal, Strategy, batch_only
+from simparallel.planner.rulebook.entries import Entry, Refusal, Strategy, batch_only
+
+ENTRIES: dict[str, Entry] = {}
 
 _AXES = ("height", "width")
 

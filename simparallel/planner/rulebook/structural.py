@@ -7,13 +7,14 @@ from collections.abc import Iterator
 from simparallel.graph import Node
 from simparallel.planner.placement import Placement
 from simparallel.planner.rulebook.entries import (
-    ENTRIES,
     Entry,
     Hazard,
     Refusal,
     Strategy,
     batch_only,
 )
+
+ENTRIES: dict[str, Entry] = {}
 
 
 def _fetched_in_part(node: Node, strategy: Strategy, ends: tuple[int, ...]) -> Iterator[Refusal]:

@@ -5,7 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 
 from simparallel.graph import Node, Window
-from simparallel.planner.rulebook.entries import ENTRIES, Entry, Refusal, Strategy
+from simparallel.planner.rulebook.entries import Entry, Refusal, Strategy
+
+ENTRIES: dict[str, Entry] = {}
 
 _AXES = ("height", "width")
 

@@ -15,7 +15,7 @@ from simparallel.planner import cost
 from simparallel.planner import strategy as strategies
 from simparallel.planner.partition import Partition, takes_strategy
 from simparallel.planner.placement import Placement
-from simparallel.planner.rulebook import Strategy, entry_for
+from simparallel.planner.rulebook import Strategy
 from simparallel.planner.search import solve
 from simparallel.planner.search.problem import Problem
 from simparallel.planner.search.varying import Clock, OutOfReach
@@ -158,8 +158,7 @@ def does_not_fit(verdict: str, which: str, needed: int, settings: Settings) -> S
 
 def candidates_of(node: Node, settings: Settings) -> list[Strategy]:
     """The legal strategies that the search may take, starting with the default if it is one."""
-    devices, searched = settings.stage_devices, entry_for(node).searched
-    among = searched(node) if searched and settings.mindspore else ""
+    devices, among = settings.stage_devices, settings.rulebook.searched_factors(node)
     options = strategies.legal(node, settings, devices, among)[::-1]
     batch = strategies.default(node, settings, devices)
     if batch in options:

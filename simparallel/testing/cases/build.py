@@ -13,8 +13,9 @@ from simparallel.checking.data import SIGNED
 from simparallel.dtypes import FLOAT16, FLOAT32, is_float
 from simparallel.operators.shape import Reshape
 from simparallel.testing.cases import catalogue, products, scales, setting, splits, values
+from simparallel.testing.cases.blueprint import Blueprint, Operand
 from simparallel.testing.cases.builder import ATTEMPTS, Builder
-from simparallel.testing.cases.case import Case, Operand
+from simparallel.testing.cases.case import Case
 from simparallel.testing.cases.catalogue import Kind
 from simparallel.testing.cases.draws import Source
 from simparallel.testing.cases.training import Training
@@ -98,21 +99,21 @@ def network(
     if not builder.steps:
         builder.begin(catalogue.operator(draw, kinds))
     case = _case(builder, arrives=arrives)
-    # MindSpore has no count of ranks that is 3 times another, and needs a micro-batch per stage.
-    allowed = not builder.settings.mindspore or stages == 2 <= case._training.micro_batches
-    return _pipelined(case, builder.working, stages) if stages > 1 and free and allowed else case
+    return _pipelined(case, builder, stages) if stages > 1 and free else case
 
 
-def _pipelined(case: Case, working: list[int], stages: int) -> Case:
-    """The network in stages, each on as many ranks as it had. Each needs a `working` step."""
-    if len(working) < stages:
+def _pipelined(case: Case, builder: Builder, stages: int) -> Case:
+    """The network in stages, each on as many ranks as it had, if it can have so many."""
+    blueprint, working, rulebook = case.blueprint, builder.working, builder.settings.rulebook
+    devices = builder.settings.devices * stages
+    if len(working) < stages or not rulebook.device_counts.include(devices):
+        return case
+    if rulebook.micro_batch_per_stage and blueprint.training.micro_batches < stages:
         return case
     starts = [working[len(working) * stage // stages] for stage in range(1, stages)]
-    steps = [x._replace(stage=bisect.bisect(starts, i)) for i, x in enumerate(case._steps)]
-    options = {**case.options, "devices": case.options["devices"] * stages}
-    return dataclasses.replace(
-        case, options=options | {"pipeline_stages": stages}, _steps=tuple(steps)
-    )
+    steps = [x._replace(stage=bisect.bisect(starts, i)) for i, x in enumerate(blueprint.steps)]
+    options = {**case.options, "devices": devices, "pipeline_stages": stages}
+    return Case(options, blueprint._replace(steps=tuple(steps)))
 
 
 def _case(builder: Builder, *, arrives: bool) -> Case:
@@ -136,8 +137,8 @@ def _case(builder: Builder, *, arrives: bool) -> Case:
         operands = [x.edited(values.tied) if _is_free(x) else x for x in operands]
     if drawn.data == "not finite":
         operands = _spoiled(draw, operands)
-    parts = tuple(operands), tuple(builder.steps), tuple(builder.unused)
-    return Case(options, drawn.seed, *parts, training)
+    steps, outputs = tuple(builder.steps), tuple(builder.unused)
+    return Case(options, Blueprint(drawn.seed, tuple(operands), steps, outputs, training))
 
 
 def _fitting(builder: Builder) -> Training:

@@ -23,7 +23,7 @@ from simparallel.planner import strategy as strategies
 from simparallel.planner.partition import takes_strategy
 from simparallel.planner.rulebook import Strategy
 from simparallel.testing.cases import scales, splits
-from simparallel.testing.cases.case import Operand, Step
+from simparallel.testing.cases.blueprint import Operand, Step
 from simparallel.testing.cases.catalogue import Kind
 from simparallel.testing.cases.draws import Source
 from simparallel.testing.cases.setting import Setting
@@ -138,7 +138,8 @@ class Builder:
             kind = "state"
         else:
             # MindSpore has a rule of its own for a weight that only a Reshape takes.
-            leads = self.setting.training.optimizer and not (op.follows and self.settings.mindspore)
+            special = op.follows and self.settings.rulebook.splits_reshaped_parameters
+            leads = self.setting.training.optimizer and not special
             may_train = index or (leads and self.draw.one_in(2))
             trained = may_train and is_float(spec.dtype) and self.draw.below(4) < 3
             kind = "weight" if trained else "input"
@@ -206,9 +207,10 @@ class Builder:
                 step = step._replace(strategy=None)
         results = results[: op.visible]
         arrays = reference.run(nodes, {x.value: x.array for x in tensors}, results)
-        self.working += [len(self.steps)] * bool(nodes)
+        if nodes:
+            self.working.append(len(self.steps))
         number = len(self.steps) + 1
-        names = [f"t{number}{f'_{i}' * bool(i)}" for i in range(len(results))]
+        names = [f"t{number}_{i}" if i else f"t{number}" for i in range(len(results))]
         label = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", type(op).__name__).lower()
         arguments = tuple([x.name if isinstance(x, _Tensor) else x for x in taken])
         name = f"{label}_{number}"
@@ -237,7 +239,7 @@ class Builder:
         draw, settings = self.draw, self.settings
         if self.is_searched() or not self.setting.varied:
             return step._replace(strategy=strategy)
-        if not (weights and settings.mindspore):  # which holds a shared weight to one layout
+        if not (weights and settings.rulebook.one_layout_per_parameter):
             if draw.one_in(16) and self.has_default(node):
                 default = strategies.default(node, settings, settings.stage_devices)
                 return step._replace(strategy=default)

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
 
 from simparallel import api
 from simparallel.checking import Report
@@ -12,15 +12,13 @@ from simparallel.driver import Run
 from simparallel.dtypes import FLOAT16
 from simparallel.errors import missing_name
 from simparallel.frontend import nn
-from simparallel.frontend.layouts import Layout
 from simparallel.frontend.primitive import Primitive
 from simparallel.graph import current
 from simparallel.host.types import Array
 from simparallel.operators import REGISTRY, Operator
-from simparallel.operators.base import Domain
-from simparallel.planner.rulebook import Strategy
 from simparallel.report import Plan
-from simparallel.testing.cases.training import Training
+from simparallel.testing.cases.blueprint import Blueprint
+from simparallel.testing.cases.script import script
 from simparallel.testing.cases.verdicts import OF_CHECK, conclusive, report_of
 from simparallel.testing.derivatives import compare_with_differences
 from simparallel.tracing.parameter import Parameter
@@ -28,78 +26,35 @@ from simparallel.tracing.tensor import Tensor
 from simparallel.tracing.tracer import Tracer
 
 
-class Operand(NamedTuple):
-    """An "input", a "weight" or a "state", which is a parameter that is not trained."""
-
-    name: str
-    kind: str
-    array: Array
-    domain: Domain
-    # The functions that the drawn array went through, each with its further arguments.
-    edits: tuple[tuple[Callable[..., Array], tuple[Any, ...]], ...] = ()
-
-    def edited(self, edit: Callable[..., Array], *arguments: Any) -> Operand:
-        edits = (*self.edits, (edit, arguments))
-        return self._replace(array=edit(self.array, *arguments), edits=edits)
-
-
-class Matrix(NamedTuple):
-    """A strategy as layouts: a device matrix with named axes, and each tensor's map onto it."""
-
-    sizes: tuple[int, ...]
-    names: tuple[str, ...]
-    maps: tuple[tuple[Any, ...], ...]
-
-    def layouts(self) -> tuple[Any, ...]:
-        return tuple([Layout(self.sizes, self.names)(*entries) for entries in self.maps])
-
-
-class Step(NamedTuple):
-    """One operator. Its inputs are the names of tensors, or numbers."""
-
-    name: str
-    op: Operator
-    inputs: tuple[str | float, ...]
-    outputs: tuple[str, ...]
-    strategy: Strategy | None = None
-    out_strategy: Strategy | None = None
-    stage: int | None = None
-    matrix: Matrix | None = None
-
-
 @dataclass(frozen=True, eq=False, repr=False)
 class Case:
     """A generated network with its data, strategies and options. It prints as a script.
 
     `options` are the keywords of the public calls, such as `devices`. `illegal` says which rule a
-    strategy breaks, and is empty for a legal case. The other fields are not public.
+    strategy breaks, and is empty for a legal case. `blueprint` is not public.
     """
 
     options: Mapping[str, Any]
-    _seed: int
-    _operands: tuple[Operand, ...]
-    _steps: tuple[Step, ...]
-    _outputs: tuple[str, ...]
-    _training: Training = field(default_factory=Training)
+    blueprint: Blueprint
     illegal: str = ""
 
     @property
     def inputs(self) -> tuple[Array, ...]:
         """The network's inputs, of global shape."""
-        return tuple([x.array for x in self._operands if x.kind == "input"])
+        return tuple([x.array for x in self.blueprint.operands if x.kind == "input"])
 
     @property
     def operators(self) -> tuple[str, ...]:
         """The types of its operators, in order."""
-        return tuple([type(step.op).__name__ for step in self._steps])
+        return tuple([type(step.op).__name__ for step in self.blueprint.steps])
 
     def network(self) -> nn.Cell:
         """A new Cell, with its strategies set."""
-        net: nn.Cell = _Network(self)
-        if self._training.half:
+        net: nn.Cell = _Network(self.blueprint)
+        if self.blueprint.training.half:
             net.to_float(FLOAT16)
-        if self._training.micro_batches > 1:
-            net = nn.GradAccumulationCell(net, self._training.micro_batches)
+        if self.blueprint.training.micro_batches > 1:
+            net = nn.GradAccumulationCell(net, self.blueprint.training.micro_batches)
         return net
 
     def plan(self, **options: Any) -> Plan:
@@ -125,9 +80,7 @@ class Case:
 
     def script(self) -> str:
         """A standalone Python program that checks this case."""
-        from simparallel.testing.cases.script import script  # which needs this module first
-
-        return script(self)
+        return script(self.blueprint, self.options, self.illegal)
 
     def __repr__(self) -> str:
         return f"\n{self.script()}"
@@ -136,8 +89,9 @@ class Case:
         printer.text(repr(self))  # Hypothesis would list a dataclass's fields
 
     def _call(self, function: Any, options: Mapping[str, Any], *without: str) -> Any:
-        net, training = self.network(), self._training
-        own = {"steps": training.steps, "randomize": False, "seed": self._seed, **self.options}
+        net, training = self.network(), self.blueprint.training
+        own = {"steps": training.steps, "randomize": False, "seed": self.blueprint.seed}
+        own |= self.options
         keywords = {key: value for key, value in own.items() if key not in without}
         if training.optimizer and "optimizer" not in options:
             optimizer: Any = net.trainable_params()
@@ -204,28 +158,28 @@ class OnStage(nn.Cell):
 
 
 class _Network(nn.Cell):
-    def __init__(self, case: Case) -> None:
+    def __init__(self, blueprint: Blueprint) -> None:
         super().__init__()
-        self.case = case
-        for name, kind, array, *_ in case._operands:
+        self.blueprint = blueprint
+        for name, kind, array, *_ in blueprint.operands:
             if kind != "input":
                 setattr(self, name, Parameter(array, requires_grad=kind == "weight"))
-        for step in case._steps:
+        for step in blueprint.steps:
             strategy = step.matrix.layouts() if step.matrix and step.strategy else step.strategy
             op = _Applied(step.op).shard(strategy, step.out_strategy)
             setattr(self, step.name, op if step.stage is None else OnStage(step.stage, op))
 
     def construct(self, *inputs: Tensor) -> Any:
-        case, given = self.case, iter(inputs)
+        blueprint, given = self.blueprint, iter(inputs)
         tensors = {
             x.name: next(given) if x.kind == "input" else getattr(self, x.name)
-            for x in case._operands
+            for x in blueprint.operands
         }
-        for step in case._steps:
+        for step in blueprint.steps:
             arguments = [tensors[x] if isinstance(x, str) else x for x in step.inputs]
             found = getattr(self, step.name)(*arguments)
             tensors.update(zip(step.outputs, found if isinstance(found, tuple) else (found,)))
         for node in current().nodes:
             node.site = None  # no line of the caller's describes a generated network
-        outputs = tuple([tensors[name] for name in case._outputs])
+        outputs = tuple([tensors[name] for name in blueprint.outputs])
         return outputs[0] if len(outputs) == 1 else outputs

@@ -13,7 +13,7 @@ import numpy as np
 from simparallel.checking.data import SIGNED
 from simparallel.frontend import ops
 from simparallel.frontend.primitive import primitive_for
-from simparallel.testing.cases.case import Case, Operand, Step
+from simparallel.testing.cases.blueprint import Blueprint, Operand, Step
 from simparallel.testing.cases.training import Training
 from simparallel.testing.cases.values import repeated
 
@@ -28,16 +28,16 @@ _HELPERS = (
 )
 
 
-def script(case: Case) -> str:
-    parameters = [x for x in case._operands if x.kind != "input"]
-    inputs = ", ".join(x.name for x in case._operands if x.kind == "input")
+def script(blueprint: Blueprint, options: Mapping[str, Any], illegal: str) -> str:
+    parameters = [x for x in blueprint.operands if x.kind != "input"]
+    inputs = ", ".join(x.name for x in blueprint.operands if x.kind == "input")
     held = {x.name for x in parameters}
-    members = [
-        f"self.{x.name} = sp.Parameter({x.name}{', requires_grad=False' * (x.kind == 'state')})"
-        for x in parameters
-    ]
+    members = []
+    for x in parameters:
+        frozen = ", requires_grad=False" if x.kind == "state" else ""
+        members.append(f"self.{x.name} = sp.Parameter({x.name}{frozen})")
     calls = []
-    for step in case._steps:
+    for step in blueprint.steps:
         made, trailing = _construction(step)
         if step.matrix:
             members.append(f"layout = sp.parallel.Layout({step.matrix.sizes}, {step.matrix.names})")
@@ -46,32 +46,35 @@ def script(case: Case) -> str:
         members.append(f"self.{step.name} = {made}")
         given = [f"self.{x}" if x in held else str(x) for x in step.inputs]
         calls.append(f"{', '.join(step.outputs)} = self.{step.name}({', '.join(given + trailing)})")
-    setup, keywords = _setup(case._training)
-    keywords = [*_keywords(case.options), *keywords, "randomize=False", f"seed={case._seed}"]
+    setup, keywords = _setup(blueprint.training)
+    if illegal:
+        setup.append(f"# This must raise StrategyError: {illegal}.")
+    keywords = [*_keywords(options), *keywords, "randomize=False", f"seed={blueprint.seed}"]
     body = [
-        f"rng = np.random.default_rng({case._seed})",
-        *map(_data, case._operands),
+        f"rng = np.random.default_rng({blueprint.seed})",
+        *map(_data, blueprint.operands),
         "\n\nclass Net(nn.Cell):\n    def __init__(self):\n        super().__init__()",
         *[f"        {line}" for line in members],
         f"\n    def construct(self, {inputs}):",
         *[f"        {line}" for line in calls],
-        f"        return {', '.join(case._outputs)}\n\n",
+        f"        return {', '.join(blueprint.outputs)}\n\n",
         *setup,
-        *[f"# This must raise StrategyError: {case.illegal}."] * bool(case.illegal),
         f"report = sp.check(net, {', '.join(filter(None, [inputs, *keywords]))})",
         "check_derivatives(report)",
         "print(report)",
     ]
     text = "\n".join(body)
     helpers = [name for name in _HELPERS if f"{name}(" in text]
+    attributes = tuple([x for step in blueprint.steps for x in vars(step.op).values()])
     head = [
-        *["import ml_dtypes"] * ("ml_dtypes." in text),
         "import numpy as np\n",
         "import simparallel as sp",
         "from simparallel import nn, ops",
-        *sorted({line for step in case._steps for line in _imports(tuple(vars(step.op).values()))}),
+        *sorted(set(_imports(attributes))),
         f"from simparallel.testing.cases import {', '.join(helpers)}",
     ]
+    if "ml_dtypes." in text:
+        head.insert(0, "import ml_dtypes")
     return "\n".join(head) + f"\n\n{text}\n"
 
 
@@ -159,5 +162,6 @@ def _literal(value: Any) -> str:
     if isinstance(value, float) and not math.isfinite(value):
         return f"float('{value}')"
     if type(value) is tuple:
-        return f"({', '.join(map(_literal, value))}{',' * (len(value) == 1)})"
+        items = ", ".join(map(_literal, value))
+        return f"({items},)" if len(value) == 1 else f"({items})"
     return repr(value)

@@ -10,6 +10,7 @@ from typing import Any
 from simparallel.dtypes import FLOAT16, FLOAT32, FLOAT64, DType, checked, is_float, limits
 from simparallel.operators.base import Domain
 from simparallel.planner import Settings
+from simparallel.planner.rulebook import BY_NAME
 from simparallel.planner.settings import SEARCH_MODES
 from simparallel.testing.cases import scales, splits, training
 from simparallel.testing.cases.draws import Source
@@ -70,10 +71,11 @@ def plain(draw: Source, given: Mapping[str, Any], dtype: Any = FLOAT32) -> Setti
     options = splits.options(draw, given)
     if options.get("mode") == "auto_parallel":
         options.setdefault("search_mode", draw.choice(SEARCH_MODES))
+        rulebook = BY_NAME[options["rules"]]
         if draw.one_in(3):
-            options.setdefault("fully_use_devices", options["rules"] != "mindspore")
-        if options["rules"] == "mindspore":
-            options.setdefault("dataset_strategy", "as_used")  # or every batch must divide
+            options.setdefault("fully_use_devices", not rulebook.fully_use_devices)
+        if rulebook.search_needs_even_batch:
+            options.setdefault("dataset_strategy", "as_used")
     return Setting(options, splits.settings_of(options), draw.below(1000), dtype)
 
 

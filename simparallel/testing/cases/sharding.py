@@ -93,12 +93,10 @@ class Sharder:
             if self._is_kept(node):
                 strategy = strategies.given(node)
             else:
-                new = {*held.values()} - layouts.keys() if settings.mindspore else ()
-                later = (
-                    [x for x in nodes[place:] if not {*x[1].values()}.isdisjoint(new)]
-                    if new
-                    else []
-                )
+                later = []
+                new = {*held.values()} - layouts.keys()
+                if new and settings.rulebook.one_layout_per_parameter:
+                    later = [x for x in nodes[place:] if not new.isdisjoint(x[1].values())]
                 strategy = splits.legal(draw, node, settings, held, layouts, later)
                 if strategy is None:
                     raise StrategyError(

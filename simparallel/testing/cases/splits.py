@@ -7,14 +7,15 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from simparallel.arguments import one_of
 from simparallel.errors import StrategyError
 from simparallel.graph import Node
 from simparallel.host.types import Shape
 from simparallel.layout import ways
 from simparallel.planner import Settings, given_layouts
 from simparallel.planner import strategy as strategies
-from simparallel.planner.rulebook import Strategy, entry_for
-from simparallel.testing.cases.case import Matrix
+from simparallel.planner.rulebook import BY_NAME, Strategy
+from simparallel.testing.cases.blueprint import Matrix
 from simparallel.testing.cases.draws import Replayed, Source
 
 # The names of the parameters among a node's inputs, by position.
@@ -35,15 +36,22 @@ def options(draw: Source, given: Mapping[str, Any], plain: bool = False) -> dict
     given = {key: value for key, value in given.items() if value is not None}
     uneven = given.get("split", "even") != "even"
     devices = Settings(given.get("devices", 1)).devices
-    odd = devices not in (1, 2, 4) and devices % 8
-    if odd and given.get("rules") == "mindspore":
+    if given.get("rules") in BY_NAME and not BY_NAME[given["rules"]].device_counts.include(devices):
         raise ValueError(f"MindSpore cannot run on {devices} devices. rules='any' can.")
-    rules = given.get("rules") or ("any" if uneven or odd else draw.choice(("mindspore", "any")))
+    rules = given.get("rules") or draw.choice(
+        [
+            name
+            for name, rulebook in BY_NAME.items()
+            if rulebook.device_counts.include(devices) and not (uneven and rulebook.even_shards)
+        ]
+    )
+    one_of("rules", rules, tuple(BY_NAME))
+    rulebook = BY_NAME[rules]
     counts = MANY_DEVICES if draw.one_in(14) and not plain else DEVICES
-    found = {"devices": draw.choice(counts.get(rules, (1,))), "rules": rules}
-    if rules == "any":
+    found = {"devices": draw.choice(counts[rules]), "rules": rules}
+    if not rulebook.even_shards:
         found["split"] = draw.choice(("balanced", "ceil", "nested", "even"))
-    elif draw.one_in(2):
+    if rulebook.redistributes_by_gathering and draw.one_in(2):
         found["enable_alltoall"] = True
     if draw.one_in(12):
         found["dataset_strategy"] = draw.choice(("full_batch", "as_used"))
@@ -74,8 +82,7 @@ def legal(
     `layouts` says they already do, and so that the `later` nodes can take them too.
     """
     devices = settings.stage_devices
-    searched = settings.mindspore and settings.mode == "auto_parallel" and entry_for(node).searched
-    among = searched(node) if searched else ""
+    among = settings.rulebook.searched_factors(node) if settings.mode == "auto_parallel" else ""
     candidates = list(strategies.conceivable(node, settings, devices, among))
     if not candidates:
         return None
@@ -103,7 +110,7 @@ def settle(
     layouts: dict[str, Any],
 ) -> bool:
     """Record how a strategy lays out parameters. False if one lies otherwise already."""
-    if not (parameters and settings.mindspore):
+    if not (parameters and settings.rulebook.one_layout_per_parameter):
         return True
     inputs = strategies.place(node, strategy, settings, range(settings.stage_devices)).inputs
     return all(
@@ -118,11 +125,10 @@ def arrival(draw: Source, shapes: Sequence[Shape], settings: Settings) -> Strate
     factors = strategies.divisors(devices)[1:]
     useful = [n for n in factors if not even or any(size % n == 0 for size in shapes[0])]
     factor = draw.choice(useful or factors or (1,))
-    found = []
+    one_split, found = settings.rulebook.one_split_per_input, []
     for sizes in shapes:
         counts, left = [1] * len(sizes), devices
-        # MindSpore splits one dimension of each input, and all by the same factor.
-        for _ in range(1 if settings.mindspore else 2):
+        for _ in range(1 if one_split else 2):
             fitting = [
                 dim
                 for dim, size in enumerate(sizes)
@@ -130,7 +136,7 @@ def arrival(draw: Source, shapes: Sequence[Shape], settings: Settings) -> Strate
             ]
             if fitting and left % factor == 0:
                 counts[draw.choice(fitting)], left = factor, left // factor
-            if not settings.mindspore:
+            if not one_split:
                 factor = draw.choice(strategies.divisors(left if left > 1 else devices))
         found.append(tuple(counts))
     return tuple(found)
@@ -147,7 +153,8 @@ def scattered(draw: Source, node: Node, strategy: Strategy, settings: Settings) 
     splits = list(layout.splits)
     # A dimension that is split already then lies on two axes, which nothing else brings about.
     dims = [dim for dim, count in enumerate(splits) if count > 1] or range(len(splits))
-    splits[0 if settings.mindspore else draw.choice(dims)] *= ways(layout.partial)
+    dim = 0 if settings.rulebook.scatters_first_dimension_only else draw.choice(dims)
+    splits[dim] *= ways(layout.partial)
     node.out_strategy = (tuple(splits),)
     try:
         strategies.scattered_output(node, placement, settings)
@@ -233,7 +240,7 @@ def _breakages(
                 if named.count(factor) > 1 and count != entry[dim]:
                     changed = with_entry(operand, (*entry[:dim], count, *entry[dim + 1 :]))
                     yield "two tensors split one dimension differently", changed
-    if settings.mindspore:
+    if settings.rules != "any":
         for candidate in strategies.conceivable(node, settings, devices):
             if not strategies.is_legal(node, candidate, settings, devices):
                 yield "MindSpore refuses it, though it could run", candidate

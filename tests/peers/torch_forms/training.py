@@ -47,7 +47,7 @@ FORMS = {
     "AdamDirection": adam_direction,
     "ApplyMomentum": apply_momentum,
     "Choose": lambda op, first, second, flag: torch.where(flag, first, second),
-    "MeanOverCopies": lambda op, gradient: gradient / op.copies,
+    "MeanOverCopies": lambda op, gradient, copies: gradient / copies,
     "Accumulate": lambda op, *terms: sum(terms),
     "Assign": lambda op, variable, value: value.detach(),
     "Scheduled": lambda op, step: torch.tensor(op.values, dtype=torch.float64)[step],
