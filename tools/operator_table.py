@@ -5,7 +5,6 @@ from __future__ import annotations
 import argparse
 import dataclasses
 import inspect
-import itertools
 import re
 import sys
 from collections.abc import Iterator, Sequence
@@ -30,8 +29,9 @@ INTRODUCTION = """\
 `python tools/operator_table.py` writes this page from the definitions; do not edit it. `ops` offers
 these {count} operators under MindSpore's names. [Custom operators](custom-operators.md) adds yours.
 
-Each row shows the sharding rule of one example. A letter is a dimension, as in `einsum`, and `1` is
-a dimension of size 1. A strategy may split any letter, with these consequences:
+Each row shows the sharding rule of one example, with its attributes where they matter. A letter is
+a dimension, as in `einsum`, and `1` is a dimension of size 1. A strategy may split any letter of
+the inputs, with these consequences:
 
 | Mark | Splitting it |
 |---|---|
@@ -45,8 +45,45 @@ a dimension of size 1. A strategy may split any letter, with these consequences:
 An operator marked "follows" takes its neighbours' layouts. "Refusals" lists the ids, as in
 `StrategyError.rule`, of what `rules="mindspore"` refuses beyond the general rules; `rules="any"`
 lifts them. "Hazards" lists the kinds, as in `Hazard.kind`, of places where MindSpore's own sharded
-numbers would depart from the unsharded ones.
+numbers would depart from the unsharded ones; see [MindSpore](mindspore.md#hazards).
 """
+# Each section's modules in `simparallel.operators`. A capitalised name is one operator, which
+# stands there whatever its module.
+FAMILIES = {
+    "Arithmetic": "arithmetic division BiasAdd Maximum Minimum",
+    "Elementary and special functions": "functions Exp Log Rsqrt Sqrt",
+    "Comparison and selection": "logic masking",
+    "Activations": "activations channel",
+    "Matrix products": "matmul contraction",
+    "Convolution, pooling and resizing": "conv conv_transpose pool resize",
+    "Normalisation": "batch_norm layer_norm softmax",
+    "Reductions and scans": "reduce extrema scan",
+    "Losses": "loss criteria VirtualLoss",
+    "Making and reshaping": "shape rearrange OneHot OnesLike Range ZerosLike",
+    "Slicing and joining": "slicing joining",
+    "Indexing and ordering": "gather scatter order",
+    "Random numbers": "random candidates",
+    "Writing parameters": "state",
+}
+# Attributes and input shapes, where an operator's simplest sample would hide its rule.
+EXAMPLES: dict[str, tuple[dict[str, Any], list[tuple[int, ...]]]] = {
+    "AddN": ({}, [(4, 6)] * 3),
+    "ApplyMomentum": ({}, [(4, 6), (4, 6), (), (4, 6), ()]),
+    "BroadcastTo": ({"shape": (2, 4, 6)}, [(4, 6)]),
+    "Concat": ({"axis": 0}, [(4, 6), (2, 6)]),
+    "Flatten": ({}, [(4, 6, 2)]),
+    "Pad": ({"paddings": ((0, 0), (1, 1))}, [(4, 6)]),
+    "Reshape": ({"shape": (4, 12)}, [(4, 6, 2)]),
+    "ReverseV2": ({"axis": (1,)}, [(4, 6)]),
+    "Slice": ({"begin": (0, 2), "size": (4, 2)}, [(4, 6)]),
+    "Squeeze": ({"axis": 1}, [(4, 1, 6)]),
+    "Stack": ({"axis": 0}, [(4, 6)] * 2),
+    "StridedSlice": ({"begin": (0, 2), "end": (4, 6), "strides": (1, 2)}, [(4, 6)]),
+    "TensorDot": ({"axes": 1}, [(4, 6), (6, 2)]),
+    "Tile": ({"multiples": (1, 2)}, [(4, 6)]),
+    "Transpose": ({"input_perm": (1, 0)}, [(4, 6)]),
+    **{f"Reduce{name}": ({"axis": 1}, [(4, 6)]) for name in ("Max", "Mean", "Min", "Prod", "Sum")},
+}
 
 
 class _Simplest:
@@ -63,7 +100,11 @@ class _Simplest:
 
 
 def _example(kind: type[Operator]) -> Node | None:
-    """The operator applied to its simplest sample, of 2 dimensions if it can be."""
+    """The operator applied to its example, or to its simplest sample of about 2 dimensions."""
+    if kind.__name__ in EXAMPLES:
+        attributes, shapes = EXAMPLES[kind.__name__]
+        with Graph() as graph:
+            return graph.add(kind(**attributes), tuple([Value(x, FLOAT32) for x in shapes]))
     for ndim in sorted(kind.ndims, key=lambda ndim: (abs(ndim - 2), -ndim)):
         if sample := kind.sample(_Simplest(), (4,) * ndim):
             op, inputs = sample
@@ -98,9 +139,13 @@ def _rule(kind: type[Operator], node: Node | None) -> str:
             "blocks": [d for d, tie in rule.tied.items() if isinstance(tie, Blocks)],
             "whole": [d for d in rule.whole if d in rule.text],
         }
-        parts = [f"`{rule.text}`"]
+        attributes, _ = EXAMPLES.get(kind.__name__, ({}, []))
+        given = ", ".join(f"{name}={value}" for name, value in attributes.items())
+        parts = [f"`{rule.text}` for `{given}`" if given else f"`{rule.text}`"]
         parts += [f"{mark} `{''.join(dims)}`" for mark, dims in marks.items() if dims]
-    return "; ".join(parts + ["follows"] * kind.follows)
+    if kind.follows:
+        parts.append("follows")
+    return "; ".join(parts)
 
 
 def _gradient(node: Node | None) -> str:
@@ -163,12 +208,15 @@ def _row(kind: type[Operator]) -> str:
 
 def page() -> str:
     kinds = [x for x in REGISTRY.values() if x.public and x.__module__.startswith("simparallel.")]
-    kinds.sort(key=lambda kind: (kind.__module__, kind.__name__.lower()))
+    kinds.sort(key=lambda kind: kind.__name__.lower())
+    family_of = {word: title for title, words in FAMILIES.items() for word in words.split()}
+    sections: dict[str, list[type[Operator]]] = {title: [] for title in FAMILIES}
+    for kind in kinds:
+        module = kind.__module__.rpartition(".")[2]
+        sections[family_of.get(kind.__name__) or family_of[module]].append(kind)
     lines = [INTRODUCTION.format(count=len(kinds))]
-    for module, members in itertools.groupby(kinds, lambda kind: kind.__module__):
-        title = module.rpartition(".")[2].replace("_", " ").capitalize()
-        summary = (sys.modules[module].__doc__ or "").split("\n\n")[0]
-        lines += [f"## {title}", "", summary, ""]
+    for title, members in sections.items():
+        lines += [f"## {title}", ""]
         lines += ["| Operator | Meaning | Rule | Gradient | Refusals | Hazards |", "|---" * 6 + "|"]
         lines += [*map(_row, members), ""]
     return "\n".join(lines)

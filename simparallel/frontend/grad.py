@@ -17,10 +17,10 @@ from simparallel.operators.shape import Cast, Identity, Reshape, filled
 from simparallel.operators.state import MeanOverCopies
 from simparallel.tracing.job import flatten
 from simparallel.tracing.parameter import Parameter
-from simparallel.tracing.tensor import Tensor
-from simparallel.tracing.tracer import Call, Tracer, active
+from simparallel.tracing.tensor import Tensor, mark_views
+from simparallel.tracing.tracer import TracedCall as Call
+from simparallel.tracing.tracer import Tracer, active
 from simparallel.tracing.values import tracing
-from simparallel.tracing.writes import mark_views
 
 
 class GradOperation:

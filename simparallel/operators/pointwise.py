@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import numbers
+import sys
 from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any, ClassVar
@@ -139,7 +140,8 @@ def pointwise(
         "reference": staticmethod(reference),
         "scalar": staticmethod(scalar),
         "formula": gradient and staticmethod(gradient),
-        "__module__": scalar.__module__,
+        # The caller's, as for a namedtuple, so that pickle finds the class.
+        "__module__": sys._getframe(1).f_globals["__name__"],
         "__doc__": doc,
         **traits,
     }

@@ -189,22 +189,31 @@ def conceivable(
     node: Node, settings: Settings, devices: int, among: str = ""
 ) -> Iterator[Strategy]:
     """Every strategy whose factors (of those `among`) can be split so. Not all are legal."""
+    for counts in conceivable_counts(node, settings, devices, among):
+        yield from_counts(node, counts)
+
+
+def conceivable_counts(
+    node: Node, settings: Settings, devices: int, among: str = ""
+) -> Iterator[dict[str, int]]:
+    """The same strategies, each as the counts of the factors that it splits."""
     rule = node.rule
     described = {rule.factor(letter) for letters in rule.described for letter in letters}
     factors = [f for f in among or rule.factors if f in described and f not in rule.whole]
+    fitting = []
+    for factor in factors:
+        even = settings.split == "even" or rule.needs_even(factor)
+        fitting.append([n for n in divisors(devices)[1:] if not even or rule.divides(factor, n)])
 
-    def extend(counts: tuple[int, ...], left: int) -> Iterator[Strategy]:
-        if len(counts) == len(factors):
-            yield from_counts(node, dict(zip(factors, counts)))
-            return
-        factor = factors[len(counts)]
-        for count in divisors(left):
-            if rule.divides(factor, count) or not (
-                settings.split == "even" or rule.needs_even(factor)
-            ):
-                yield from extend((*counts, count), left // count)
+    def extend(counts: dict[str, int], first: int, left: int) -> Iterator[dict[str, int]]:
+        """These counts, and those that also split factors from `first` on, the last ones first."""
+        yield counts
+        for index in reversed(range(first, len(factors))):
+            for count in fitting[index]:
+                if left % count == 0:
+                    yield from extend({**counts, factors[index]: count}, index + 1, left // count)
 
-    return extend((), devices)
+    return extend({}, 0, devices)
 
 
 def legal(node: Node, settings: Settings, devices: int, among: str = "") -> list[Strategy]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 import traceback
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
@@ -11,6 +12,7 @@ from typing import Any
 
 from simparallel.checking import Report
 from simparallel.errors import Mismatch, StrategyError
+from simparallel.graph import Graph
 from simparallel.testing import coverage
 from simparallel.testing.cases import Case, build, catalogue, products, scales
 from simparallel.testing.cases.case import attempt
@@ -23,6 +25,9 @@ _CYCLE = (*KINDS[:2] * 10, *[KINDS[1]] * 4, KINDS[2])
 _SEARCHED = 3
 # One case in a cycle is a large product, which costs as much as several others.
 _PRODUCT = 3
+# Finite differences judge gradient rules, which are alike at every size. On larger tensors than
+# this they took a third of a campaign's time.
+_DIFFERENCED = 1 << 13
 
 
 @dataclass(frozen=True)
@@ -47,11 +52,12 @@ class Tally:
     features: Counter[str] = field(default_factory=Counter)
     communicating: int = 0
     failures: list[Failure] = field(default_factory=list)
-    # Of the cases that have gradients, whether finite differences could confirm them.
+    # Of the small cases that have gradients, whether finite differences could confirm them.
     confirmed: Counter[bool] = field(default_factory=Counter)
 
     def __add__(self, other: Tally) -> Tally:
-        return Tally(*[mine + theirs for mine, theirs in zip(*map(_values, (self, other)))])
+        names = [item.name for item in dataclasses.fields(self)]
+        return Tally(*[getattr(self, name) + getattr(other, name) for name in names])
 
     @property
     def cases(self) -> int:
@@ -64,10 +70,6 @@ class Tally:
         self.operators.update({node.kind for node in report.plan.partition.graph.nodes})
         self.splits.update(coverage.split_kinds(report))
         self.features.update(coverage.features(case, report))
-
-
-def _values(tally: Tally) -> list[Any]:
-    return [getattr(tally, item.name) for item in dataclasses.fields(tally)]
 
 
 @dataclass(frozen=True)
@@ -147,9 +149,11 @@ class Campaign:
             case = self._build(index, draw)
             if not case.illegal:
                 report = attempt(case)
-                confirmed = compare_with_differences(report.plan.partition.graph)
+                graph = report.plan.partition.graph
+                confirmed = compare_with_differences(graph) if _is_small(graph) else None
                 tally.count(case, report)
-                tally.confirmed.update([] if confirmed is None else [confirmed])
+                if confirmed is not None:
+                    tally.confirmed[confirmed] += 1
                 return None
             try:
                 attempt(case)
@@ -163,6 +167,11 @@ class Campaign:
             operator = error.operator if isinstance(error, Mismatch) else ""
             script = case.script() if case else ""
             return Failure(index, type(error).__name__, message, operator, script)
+
+
+def _is_small(graph: Graph) -> bool:
+    values = [x for node in graph.nodes for x in (*node.inputs, *node.outputs)]
+    return all(math.prod(x.shape) <= _DIFFERENCED for x in values)
 
 
 def _size(tape: Tape) -> tuple[int, int, int]:
@@ -179,10 +188,8 @@ def _edits(tape: Tape) -> Iterator[Tape]:
         yield tape[:section] + tape[section + 1 :]
     for section in range(len(tape)):
         for place in range(len(tape[section]) if section < len(tape) else 0):
-            for divisor in (0, 2, 1):
-                if section < len(tape) and place < len(tape[section]):
+            for simpler in (lambda _: 0, lambda x: (x - 1) // 2, lambda x: x - 1):
+                if section < len(tape) and place < len(tape[section]) and tape[section][place]:
                     edit = [list(part) for part in tape]
-                    choice = edit[section][place]
-                    edit[section][place] = divisor and max(choice - 1, 0) // divisor
-                    if choice:
-                        yield edit
+                    edit[section][place] = simpler(edit[section][place])
+                    yield edit

@@ -1,10 +1,12 @@
 """Operators are values: their type and their fields say all."""
 
 import dataclasses
+import pickle
 from unittest import mock
 
 import pytest
 
+from simparallel.operators import REGISTRY
 from simparallel.operators.matmul import MatMul
 from simparallel.operators.state import AssignAdd, AssignSub
 
@@ -20,3 +22,8 @@ def test_operators_compare_hash_and_print_by_type_and_fields():
 def test_an_operator_cannot_change():
     with pytest.raises(dataclasses.FrozenInstanceError):
         MatMul().transpose_a = True
+
+
+def test_every_built_in_operator_pickles_by_name():
+    built_in = [x for x in REGISTRY.values() if x.__module__.startswith("simparallel.")]
+    assert [x for x in built_in if pickle.loads(pickle.dumps(x)) is not x] == []

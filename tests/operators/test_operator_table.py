@@ -23,6 +23,7 @@ def test_the_page_is_current(page):
     [
         ("MatMul", ["`mk,kn->mn`; sum `k`", "yes", "", "transpose_a"]),
         ("Softmax", ["`ab->ab`; coupled `b`", "yes", "unsplit-axis", ""]),
+        ("Transpose", ["`ab->ba` for `input_perm=(1, 0)`", "yes", "", ""]),
         ("Floor", ["`ab->ab`", "zero", "", ""]),
         ("ResizeBilinear", ["`ncHW->nchw`; halo `HW`", "yes", "resize-height, C10, C11", ""]),
     ],
@@ -30,3 +31,11 @@ def test_the_page_is_current(page):
 def test_a_row_has_the_rule_the_gradient_the_refusals_and_the_hazards(page, name, cells):
     (row,) = [line for line in page.splitlines() if line.startswith(f"| `{name}(")]
     assert [cell.strip() for cell in row.split("|")[-5:-1]] == cells
+
+
+@pytest.mark.parametrize(
+    ("name", "family"), [("TruncateDiv", "Arithmetic"), ("ReLU", "Activations")]
+)
+def test_an_operator_stands_under_its_family(page, name, family):
+    before = page.partition(f"| `{name}(")[0]
+    assert before.rpartition("## ")[2].startswith(family)

@@ -13,7 +13,7 @@ import pytest
 import simparallel as sp
 from simparallel.planner import strategy as strategies
 from simparallel.testing.cases import build, catalogue
-from simparallel.testing.cases.case import attempt
+from simparallel.testing.cases.case import Case, attempt
 from simparallel.testing.cases.draws import Seeded
 
 # Few kinds, so that branches join and parameters are shared. Every third network takes any kind.
@@ -58,9 +58,7 @@ def generated(seed, most=7):
         options.setdefault("dataset_strategy", "full_batch")
     plain = {"strategy": None, "out_strategy": None, "matrix": None}
     steps = tuple(step._replace(**plain) for step in case.blueprint.steps)
-    return dataclasses.replace(
-        case, options=options, blueprint=case.blueprint._replace(steps=steps)
-    )
+    return Case(options, dataclasses.replace(case.blueprint, steps=steps))
 
 
 def choices(plan):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from simparallel.frontend.layouts import Layout
@@ -52,7 +53,8 @@ class Step(NamedTuple):
     matrix: Matrix | None = None
 
 
-class Blueprint(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Blueprint:
     """`seed` draws the operands, and the upstream gradients of a check."""
 
     seed: int

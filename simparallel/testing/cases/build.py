@@ -113,7 +113,7 @@ def _pipelined(case: Case, builder: Builder, stages: int) -> Case:
     starts = [working[len(working) * stage // stages] for stage in range(1, stages)]
     steps = [x._replace(stage=bisect.bisect(starts, i)) for i, x in enumerate(blueprint.steps)]
     options = {**case.options, "devices": devices, "pipeline_stages": stages}
-    return Case(options, blueprint._replace(steps=tuple(steps)))
+    return Case(options, dataclasses.replace(blueprint, steps=tuple(steps)))
 
 
 def _case(builder: Builder, *, arrives: bool) -> Case:

@@ -83,17 +83,12 @@ def legal(
     """
     devices = settings.stage_devices
     among = settings.rulebook.searched_factors(node) if settings.mode == "auto_parallel" else ""
-    candidates = list(strategies.conceivable(node, settings, devices, among))
-    if not candidates:
-        return None
-
-    def factors(index: int) -> int:
-        return sum([count > 1 for count in strategies.to_counts(node, candidates[index]).values()])
-
+    candidates = list(strategies.conceivable_counts(node, settings, devices, among))
     # Faults gather where several factors are split at once, so the richer of two draws is taken.
-    start = max([draw.integer(0, len(candidates) - 1) for _ in range(2)], key=factors)
+    drawn = [draw.integer(0, len(candidates) - 1) for _ in range(2)]
+    start = max(drawn, key=lambda index: len(candidates[index]))
     for index in (*range(start, len(candidates)), *reversed(range(start))):
-        strategy, held = candidates[index], dict(layouts)
+        strategy, held = strategies.from_counts(node, candidates[index]), dict(layouts)
         fits = strategies.is_legal(node, strategy, settings, devices)
         if not (fits and settle(node, strategy, settings, parameters, held)):
             continue
