@@ -79,6 +79,17 @@ class CollectiveError(RuntimeError):
     """Ranks disagree about a collective, or would wait for each other for ever."""
 
 
+class RankError(CollectiveError):
+    """The process of each of `ranks` failed in the same way. `error` is what the first raised."""
+
+    def __init__(
+        self, message: str, *, ranks: tuple[int, ...] = (), error: BaseException | None = None
+    ) -> None:
+        super().__init__(message)
+        self.ranks = ranks
+        self.error = error
+
+
 def missing_name(module: str, name: str) -> AttributeError:
     """The error that a module's `__getattr__` raises for a name it does not have."""
     if name.startswith("__"):

@@ -12,6 +12,7 @@ from simparallel.host.threads import run_all
 from simparallel.host.types import Array
 
 REDUCTIONS = {"sum": np.add, "max": np.maximum, "min": np.minimum, "prod": np.multiply}
+_COMBINES = REDUCTIONS | {"band": np.bitwise_and, "bor": np.bitwise_or, "bxor": np.bitwise_xor}
 # A running sum of this many elements stays in a core's cache while the terms stream past.
 _CHUNK = 1 << 15
 
@@ -38,7 +39,7 @@ def reduce(parts: Sequence[Array], reduction: str, buffers: Buffers) -> Array:
 
 def fold(reduction: str, terms: Sequence[Array], out: Array | None = None) -> Array:
     """`reduce` of at least two terms, on this thread."""
-    combine = REDUCTIONS[reduction]
+    combine = _COMBINES[reduction]
     total: Array = combine(terms[0], terms[1], out=out)
     for index in range(2, len(terms)):
         combine(total, terms[index], out=total)

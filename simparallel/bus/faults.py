@@ -17,7 +17,9 @@ from simparallel.host.types import Array
 from simparallel.layout import part
 
 FAULTS = ("drop", "duplicate", "reorder", "wrong_group", "wrong_reduction", "corrupt")
-_REDUCING = ("all_reduce", "reduce_scatter")
+_REDUCING = ("all_reduce", "reduce_scatter", "reduce")
+# Only scripts that call collectives by hand have these.
+_ROOTED = ("reduce", "gather", "scatter")
 
 
 @dataclass
@@ -53,7 +55,7 @@ def inject_fault(
     """
     for name, value, options in (
         ("fault", fault, FAULTS),
-        ("collective", collective or KINDS[0], KINDS),
+        ("collective", collective or KINDS[0], KINDS + _ROOTED),
         ("phase", phase or "forward", ("forward", "backward", "update")),
     ):
         if value not in options:

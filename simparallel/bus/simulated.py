@@ -63,6 +63,8 @@ class SimulatedBus(Bus):
         whole = collectives.reduce(parts, collective.reduction, self.buffers)
         if kind == "all_reduce":
             return [whole] * size, 2 * whole.nbytes * (size - 1)
+        if kind == "reduce":
+            return [whole] * size, whole.nbytes * (size - 1)
         views = collectives.cut(whole, divided, bounds)
         return [copies.packed(view) for view in views], whole.nbytes * (size - 1)
 

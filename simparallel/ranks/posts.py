@@ -9,32 +9,45 @@ from simparallel.host.types import Shape
 from simparallel.layout.names import show_ranks
 
 Site = tuple[str, int] | None
+# The peer of a receive that takes a message from any rank.
+ANY = -1
+MESSAGES = ("send", "recv")
 
 
 class Group:
-    """Ranks in order. Its hash is kept, so that a post costs the same in a group of any size."""
+    """Ranks in order. Its hash is kept, so that a post costs the same in a group of any size.
 
-    __slots__ = ("_hash", "index", "ranks")
+    Groups of the same ranks with different names are apart: their calls never meet.
+    """
 
-    def __init__(self, ranks: tuple[int, ...]) -> None:
-        self.ranks, self._hash = ranks, hash(ranks)
+    __slots__ = ("_hash", "index", "name", "ranks")
+
+    def __init__(self, ranks: tuple[int, ...], name: str = "") -> None:
+        self.ranks, self.name, self._hash = ranks, name, hash((ranks, name))
         self.index = {rank: index for index, rank in enumerate(ranks)}
 
     def __hash__(self) -> int:
         return self._hash
 
     def __eq__(self, other: object) -> bool:
-        return self is other or (isinstance(other, Group) and self.ranks == other.ranks)
+        if self is other:
+            return True
+        return isinstance(other, Group) and (self.ranks, self.name) == (other.ranks, other.name)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Group, (self.ranks,)
+        return Group, (self.ranks, self.name)
+
+    def __str__(self) -> str:
+        return show_ranks(self.ranks) + (f" (group {self.name})" if self.name else "")
 
 
 class Request(NamedTuple):
     """What the members of a group must agree on, beside their data's shape and dtype.
 
-    `peer` is a broadcast's root, or the other end of a message, as a global rank. With `uneven`,
-    sizes along `joined` may differ. A send that does not `wait` lets its rank go on.
+    `peer` is a collective's root, or the other end of a message, as a global rank. With `uneven`,
+    sizes along `joined` may differ. A call that does not `wait` lets its rank go on.
+    Messages meet only on one `channel`. Those that are `ordered` meet in the order in which the
+    two ranks issued them, whatever their tags and directions.
     """
 
     kind: str
@@ -46,12 +59,17 @@ class Request(NamedTuple):
     peer: int = -1
     tag: Any = 0
     wait: bool = True
+    channel: str = ""
+    ordered: bool = False
 
 
 class Post(NamedTuple):
     """One call by one rank. `serial` is the key of its data, which stays with the rank's host.
 
-    `form` is what the caller passed: an "array", a "tensor", or a "traced" tensor.
+    `form` is what the caller passed: an "array", a "tensor", a "traced" tensor, or a "buffer",
+    which travels as a flat run of elements. `callers` are the lines that led to `site`. `splits`
+    counts the elements that an all_to_all of buffers sends to each member, and expects of each.
+    Ordered messages of one `batch` may overtake each other.
     """
 
     rank: int
@@ -63,6 +81,9 @@ class Post(NamedTuple):
     form: str
     site: Site
     phase: str
+    callers: tuple[Site, ...] = ()
+    splits: tuple[tuple[int, ...], tuple[int, ...]] | None = None
+    batch: int | None = None
 
     def __str__(self) -> str:
         request = self.request
@@ -82,12 +103,22 @@ class Post(NamedTuple):
             words.append(f"tag={request.tag!r}")
         text = f"{request.kind}({', '.join(words)})"
         if request.peer >= 0:
-            text += f" {'to' if request.kind == 'send' else 'from'} rank {request.peer}"
+            direction = "to" if request.kind in ("send", "reduce", "gather") else "from"
+            text += f" {direction} rank {request.peer}"
+        elif request.kind == "recv":
+            text += " from any rank"
         if self.group:
-            text += f" over {show_ranks(self.group.ranks)}"
-        return (
-            text + (" for the gradient" if self.phase == "backward" else "") + show_site(self.site)
-        )
+            text += f" over {self.group}"
+        elif request.channel:
+            text += f" (group {request.channel})"
+        if self.phase == "backward":
+            text += " in the backward pass" if self.form == "buffer" else " for the gradient"
+        return text + show_sites((self.site, *self.callers))
+
+
+def show_sites(sites: tuple[Site, ...]) -> str:
+    """A line and those that led to it, as " at a.py:3, called at a.py:9"."""
+    return ", called".join(map(show_site, sites))
 
 
 class Ended(NamedTuple):
