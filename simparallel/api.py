@@ -18,7 +18,8 @@ from simparallel.frontend.state import state_of
 from simparallel.host import collector
 from simparallel.planner import Settings
 from simparallel.report import Plan
-from simparallel.tracing.job import Job, as_input, is_data, require_flat
+from simparallel.tracing import stepping
+from simparallel.tracing.job import Job, as_input, is_data, require_flat, same_form
 from simparallel.tracing.tracer import active
 
 Network = Callable[..., Any]
@@ -56,20 +57,25 @@ class Simulation:
         job = _job(net, inputs, optimizer, input_grads, options)
         # A checkpoint needs the state that this trace does not read, too.
         state = state_of(*[holder for holder in (net, optimizer) if isinstance(holder, Cell)])
-        self._driver = driver.Driver(dataclasses.replace(job, parameters=state), lasting=True)
-        self._driver.place()
+        self._runner = stepping.JobRunner(dataclasses.replace(job, parameters=state), lasting=True)
+        self._runner.place()
 
     @property
     def plan(self) -> Plan:
         """The plan being run."""
-        return self._driver.plan
+        return self._runner.plan
 
     def step(self, *inputs: Any) -> Run:
         """Run one step on new inputs, or on the last ones. A step that fails changes nothing."""
-        inputs, planned = tuple(map(as_input, inputs)), self._driver.inputs
-        if inputs and not driver.same_form(inputs, planned):
+        inputs, planned = tuple(map(as_input, inputs)), self._runner.inputs
+        if inputs and not same_form(inputs, planned):
             raise ValueError(f"This simulation takes ({_show(planned)}), not ({_show(inputs)}).")
-        return self._driver.step(inputs)
+        return self._runner.step(inputs)
+
+
+def runner_of(simulation: Simulation) -> stepping.JobRunner:
+    """What holds a simulation's state, for checkpoints."""
+    return simulation._runner
 
 
 def simulate(
@@ -112,7 +118,7 @@ def check(
     if randomize not in (None, True, False):
         raise TypeError(f"randomize must be None, True or False, not {randomize!r}.")
     job = _job(net, inputs, optimizer, input_grads, options, checks=True)
-    return driver.check(
+    return stepping.check(
         job, steps=steps, float64=precision == "float64", randomize=randomize, seed=seed
     )
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from simparallel.api import Simulation
+from simparallel.api import Simulation, runner_of
 from simparallel.dtypes import is_float
 from simparallel.frontend.cell import Cell
 from simparallel.frontend.primitives.random import DRAWS, new_count
@@ -18,6 +18,7 @@ from simparallel.host import tensor_files
 from simparallel.host.tensor_files import Location, TensorFile
 from simparallel.host.types import Array
 from simparallel.tracing.parameter import Parameter
+from simparallel.tracing.stepping import JobRunner
 
 
 class _Entry(NamedTuple):
@@ -31,12 +32,12 @@ def save(path: Location, *holders: Simulation | Cell) -> None:
     `holders` is one Simulation, or cells such as a network and its optimizer. The file is replaced
     whole or not at all. With bus="mpi" every process calls this, and the first one writes.
     """
-    entries, simulation = _state(path, holders)
+    entries, runner = _state(path, holders)
     for name, count in made_counts(*_cells(holders)).items():
         entries.setdefault(name, _Entry(count, count.load))
     if (suffix := os.path.splitext(path)[1].lower()) in (".npz", ".npy", ".ckpt"):
         raise ValueError(f"A checkpoint is a safetensors file, which {suffix} would misname.")
-    bus = simulation._driver.bus if simulation else None
+    bus = runner.bus if runner else None
     writes = bus is None or 0 in bus.hosted
     with bus.together() if bus else nullcontext():
         arrays = {}
@@ -54,8 +55,8 @@ def load(path: Location, *holders: Simulation | Cell, strict: bool = True) -> li
     `holders` is as for `save`. Each of their tensors must be in the file, unless `strict` is
     False; the file may hold others. If anything is wrong, nothing changes.
     """
-    entries, simulation = _state(path, holders)
-    together = simulation._driver.bus.together() if simulation else nullcontext()
+    entries, runner = _state(path, holders)
+    together = runner.bus.together() if runner else nullcontext()
     with together, tensor_files.opened(path) as file:
         if not file.versioned:  # plain weights say nothing of random draws
             entries = {k: x for k, x in entries.items() if k in file.names or not k.endswith(DRAWS)}
@@ -77,8 +78,8 @@ def load(path: Location, *holders: Simulation | Cell, strict: bool = True) -> li
             if name in file.names
         }
     names = list(arrays)
-    if simulation:
-        simulation._driver.assign(arrays)
+    if runner:
+        runner.assign(arrays)
     else:
         for name in names:
             entries[name].parameter.set_data(arrays.pop(name))
@@ -91,12 +92,12 @@ def _cells(holders: tuple[Any, ...]) -> list[Cell]:
     return [holder for holder in holders if isinstance(holder, Cell)]
 
 
-def _state(path: Any, holders: tuple[Any, ...]) -> tuple[dict[str, _Entry], Simulation | None]:
+def _state(path: Any, holders: tuple[Any, ...]) -> tuple[dict[str, _Entry], JobRunner | None]:
     if not isinstance(path, str | os.PathLike):
         raise TypeError(f"The first argument is the file's path, not a {type(path).__name__}.")
     if len(holders) == 1 and isinstance(holders[0], Simulation):
-        found = holders[0]._driver.state()
-        return {name: _Entry(*pair) for name, pair in found.items()}, holders[0]
+        runner = runner_of(holders[0])
+        return {name: _Entry(*pair) for name, pair in runner.state().items()}, runner
     if not holders or not all(isinstance(holder, Cell) for holder in holders):
         raise TypeError("After the path come one Simulation, or a network and its optimizer.")
     parameters: dict[str, Parameter] = {}

@@ -1,16 +1,23 @@
-"""Runs a Job step after step, with or without checks, and retraces it when a guard flips."""
+"""Steps or checks a graph, and has it traced again when a guard flips.
+
+A guard is a result on which the traced Python code branched. If the ranks see another value than
+the trace assumed, the step is dropped, and traced again with the value that they saw.
+"""
 
 from __future__ import annotations
 
-import dataclasses
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections import Counter
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
+
+import numpy as np
 
 from simparallel.bus import Bus, Event, SimulatedBus
 from simparallel.bus.mpi import MpiBus
 from simparallel.checking import Checker, Report
+from simparallel.dtypes import wide
 from simparallel.errors import Unsupported
 from simparallel.graph import Graph
 from simparallel.host import collector
@@ -19,19 +26,22 @@ from simparallel.host.types import Array
 from simparallel.planner import PlannedPartition, Settings
 from simparallel.planner.rulebook import Hazard
 from simparallel.report import Plan
-from simparallel.runtime import Outcome, Stepper
+from simparallel.runtime import Outcome, Placed, Stepper
 from simparallel.sharded.array import ShardedArray
-from simparallel.tracing.job import Job, input_name, is_data, load
-from simparallel.tracing.parameter import Edits
-from simparallel.tracing.snapshot import Snapshot
-from simparallel.tracing.tensor import Tensor
-from simparallel.tracing.tracer import Known, Seen, flips
 
-# A reading that is given what the ranks saw flips again only if the new plan rounds otherwise.
+# Values of leaves by (kind, name), where they have moved on from what the leaves would load.
+# The key ("guard", "n") gives what the ranks saw at the nth guard.
+Known = Mapping[tuple[str, str], Array]
+# The same for a step, which can also start from shards that another graph has left.
+Given = Mapping[tuple[str, str], Array | Placed]
+# Makes the graph of one step that starts from these values.
+Trace = Callable[[Known], Graph]
+
+# A trace that is given what the ranks saw flips again only if the new plan rounds otherwise.
 _MOST_FLIPS = 16
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclass(frozen=True)
 class Run:
     """What one step produced.
 
@@ -81,296 +91,234 @@ def plan(graph: Graph, settings: Settings) -> Plan:
     return found
 
 
-def open_bus(job: Job) -> Bus:
-    if job.settings.bus == "mpi":
-        return MpiBus(job.settings.devices)
-    return SimulatedBus(job.settings.devices)
+def open_bus(settings: Settings) -> Bus:
+    return MpiBus(settings.devices) if settings.bus == "mpi" else SimulatedBus(settings.devices)
 
 
-def _flipped(
-    graph: Graph, outcome: Outcome, failed: list[int], readings: bool = True
-) -> dict[tuple[str, str], Array]:
-    """What the ranks saw at each guard up to the first that went the other way; empty if none did.
+class Seen:
+    """The outcome of a guard on all of a parameter's values. Other guards' are bools and ints."""
+
+    def __init__(self, name: str, array: Array) -> None:
+        self.name, self.array = name, array
+
+    def __str__(self) -> str:
+        return "on a parameter's values"
+
+
+def flips(assumed: Any, found: Array) -> bool:
+    """Whether a guard that was traced with this outcome goes another way on these values."""
+    if isinstance(assumed, Seen):
+        return not np.array_equal(wide(assumed.array), wide(found), equal_nan=True)
+    return bool(type(assumed)(found.item()) != assumed)
+
+
+def holds_one_step(graph: Graph) -> bool:
+    """Whether hand-written collectives met while a graph was traced, and left their data in it."""
+    return any(node.op.remote for node in graph.nodes)
+
+
+def _flipped(graph: Graph, outcome: Outcome, counts: Counter[int]) -> Known:
+    """What the ranks saw at each guard up to the first that flipped; empty if none did.
 
     The next trace takes these as they are, because a float64 evaluation may disagree with them.
-    `failed` collects the readings of parameters that have flipped in this step. Without `readings`,
-    only conditions count.
+    `counts` has how often each reading of a parameter has flipped in this step.
     """
     seen: dict[tuple[str, str], Array] = {}
     for result, array in zip(graph.results, outcome.results):
-        if result.role == "guard":
-            found = seen["guard", str(len(seen))] = array.full()
-            reading = isinstance(result.key, Seen)
-            if (readings or not reading) and flips(result.key, found):
-                if reading:
-                    failed.append(len(seen))
-                    _require_settling(result.key, failed.count(len(seen)))
-                return seen
+        if result.role != "guard":
+            continue
+        number, assumed = len(seen), result.key
+        found = seen["guard", str(number)] = array.full()
+        if not flips(assumed, found):
+            continue
+        if isinstance(assumed, Seen):
+            # Such a graph read its step's parameters, to within rounding. Tracing it again would
+            # repeat its collectives, and only on the ranks where the rounding shows.
+            if holds_one_step(graph):
+                continue
+            counts[number] += 1
+            if counts[number] > _MOST_FLIPS:
+                raise Unsupported(
+                    f"{assumed.name!r} is read as Python data after a write that differs each time "
+                    "the step is traced, so no trace fits. Draw random numbers with operators that "
+                    "are made outside construct, or read the parameter after the step."
+                )
+        return seen
     return {}
 
 
-def _require_settling(reading: Seen, flipped: int) -> None:
-    if flipped > _MOST_FLIPS:
-        raise Unsupported(
-            f"{reading.name!r} is read as Python data after a write that differs each time the "
-            "step is traced, so no trace fits. Draw random numbers with operators that are made "
-            "outside construct, or read the parameter after the step."
-        )
+@dataclass
+class _Running:
+    """A planned graph, and the values that its next attempt is given."""
 
+    plan: Plan
+    stepper: Stepper
+    known: Given
 
-@contextmanager
-def _named(variables: Mapping[str, Any]) -> Iterator[None]:
-    """State is kept by name, and placing a cell in another one renames its parameters."""
-    renamed = [(x, name, x.name) for name, x in variables.items() if x.name != name]
-    try:
-        for variable, name, _ in renamed:
-            variable.name = name
-        yield
-    finally:
-        for variable, _, name in renamed:
-            variable.name = name
-
-
-class _Trace:
-    """One trace of a job, planned and ready to step."""
-
-    def __init__(
-        self, job: Job, bus: Bus, known: Known, earlier: Mapping[str, Any], *, lasting: bool
-    ) -> None:
-        with collector.paused():
-            self.job = job
-            self.traced = job.trace(known=known, earlier=earlier, return_inputs=not lasting)
-            self._snapshot = Snapshot(self.traced.sources if lasting else ())
-            self.graph = self.traced.graph
-            self.plan = plan(self.graph, job.settings)
-            self.stepper = Stepper(self.plan.partition, bus)
-        # Hand-written collectives met while this was traced, so it holds that one step's data.
-        self._single = any(node.op.remote for node in self.graph.nodes)
-        self.used = False
-
-    def serves(self, inputs: Sequence[Any]) -> bool:
-        """Whether a step on these inputs needs no new trace."""
-        if self._single and (self.used or any(a is not b for a, b in zip(inputs, self.job.inputs))):
-            return False
-        return same_form(inputs, self.job.inputs) and self._snapshot.holds()
-
-    def attempt(self, known: Known) -> Outcome:
-        self.used = True
-        given = {leaf.value: known[leaf.key] for leaf in self.graph.leaves if leaf.key in known}
+    def attempt(self) -> Outcome:
+        known, leaves = self.known, self.stepper.graph.leaves
+        given = {leaf.value: known[leaf.key] for leaf in leaves if leaf.key in known}
         return self.stepper.attempt(given)
 
-    def flipped(self, outcome: Outcome, failed: list[int]) -> dict[tuple[str, str], Array]:
-        # A trace of one step read that step's parameters, to within rounding. Tracing it again
-        # would repeat its collectives, and only on the ranks where the rounding shows.
-        return _flipped(self.graph, outcome, failed, readings=not self._single)
+    def commit(self, outcome: Outcome) -> None:
+        self.stepper.commit(outcome)
+        self.known = {}
 
-    def held(self, kind: str) -> dict[str, ShardedArray]:
-        found = {x.name: self.stepper.holds(x) for x in self.graph.leaves if x.kind == kind}
-        return {name: array for name, array in found.items() if array is not None}
+
+@dataclass
+class _Checking:
+    """A planned graph, whose steps are checked."""
+
+    plan: Plan
+    checker: Checker
+
+    def attempt(self) -> Outcome:
+        return self.checker.attempt()
+
+    def commit(self, outcome: Outcome) -> None:
+        self.checker.commit(outcome)
+
+
+_Prepared = TypeVar("_Prepared", _Running, _Checking)
+
+
+def _step(prepared: _Prepared, retrace: Callable[[Known], _Prepared]) -> tuple[_Prepared, Outcome]:
+    """Attempt a step until no guard flips, and commit it. Every step goes through here."""
+    counts: Counter[int] = Counter()
+    outcome = prepared.attempt()
+    while guards := _flipped(prepared.plan.partition.graph, outcome, counts):
+        prepared = retrace(guards)
+        outcome = prepared.attempt()
+    prepared.commit(outcome)
+    return prepared, outcome
+
+
+def step_once(plan: Plan, stepper: Stepper, known: Given) -> Outcome:
+    """Commit one step of a graph that has no guards, and so needs no way to be traced again."""
+
+    def refuse(_: Known) -> _Running:
+        raise Unsupported("A graph that is built once cannot branch on a tensor's value.")
+
+    return _step(_Running(plan, stepper, known), refuse)[1]
+
+
+def run_of(plan: Plan, outcome: Outcome, params: dict[str, ShardedArray]) -> Run:
+    """Print what a step prints, and sort its other results. `output` is a tuple of them all."""
+    roles: dict[str, dict[Any, ShardedArray]] = {"output": {}, "grad": {}, "input_grad": {}}
+    for result, array in zip(plan.partition.graph.results, outcome.results):
+        if result.role == "print":
+            _, text = result.key
+            print(array.full() if text is None else text)
+        elif result.role in roles:
+            roles[result.role][result.key] = array
+    by_position = roles["input_grad"]
+    input_grads = tuple([by_position.get(i) for i in range(max(by_position, default=-1) + 1)])
+    outputs = tuple(roles["output"].values())
+    return Run(outputs, roles["grad"], params, input_grads, outcome.trace, plan)
 
 
 class Driver:
-    """Holds a job's state as shards. The Parameters themselves change only in `write_back`.
+    """Takes steps, and holds the inputs and the state as shards between them."""
 
-    A `lasting` one takes many steps, and follows what is done to the network between them.
-    """
-
-    def __init__(self, job: Job, *, lasting: bool = False) -> None:
-        self.bus, self._lasting = open_bus(job), lasting
-        self._trace = _Trace(job, self.bus, {}, {}, lasting=lasting)
-        # State that only earlier traces used, and every parameter that any of them wrote.
-        self._dormant: dict[tuple[str, str], Array] = {}
-        self._written: dict[str, Any] = {}
-        self._new_inputs: dict[int, ShardedArray] = {}
-        self._edits = Edits()
-        self._note_parameters()
-
-    def _note_parameters(self) -> None:
-        if self._lasting:
-            self._edits.note(self._variables())
-            self._writes = {x.key for x in self._trace.graph.results if x.role == "state"}
-            self._writes.update(self._written)
-
-    def _follow_parameters(self) -> None:
-        if self._lasting and (edited := self._edits.since(self._writes)):
-            self.assign({name: parameter.load() for name, parameter in edited.items()})
-            self._edits.note(edited)
+    def __init__(self, trace: Trace, settings: Settings) -> None:
+        self.bus, self._settings = open_bus(settings), settings
+        self._running = self._prepare(trace, {}, {})
+        # The state that only earlier graphs used.
+        self._dormant: dict[str, Array] = {}
 
     @property
     def plan(self) -> Plan:
-        return self._trace.plan
+        return self._running.plan
 
-    @property
-    def inputs(self) -> tuple[Any, ...]:
-        return self._trace.job.inputs
+    def _prepare(self, trace: Trace, known: Known, guards: Known) -> _Running:
+        with collector.paused():
+            planned = plan(trace({**known, **guards}), self._settings)
+            return _Running(planned, Stepper(planned.partition, self.bus), known)
 
     def place(self) -> None:
         """Copy the inputs and parameters now. Later changes to the inputs have no effect."""
-        self._trace.stepper.place()
+        self._running.stepper.place()
 
-    def step(self, inputs: Sequence[Any] = ()) -> Run:
-        """One step, on new inputs or on the last ones. If it fails, nothing has changed."""
-        self._follow_parameters()
-        trace = before = self._trace
-        job = dataclasses.replace(trace.job, inputs=tuple(inputs)) if inputs else trace.job
-        fresh = {("input", input_name(i)): load(x) for i, x in enumerate(inputs) if is_data(x)}
-        outcome = trace.attempt(fresh) if trace.serves(job.inputs) else None
-        dormant, failed = self._dormant, list[int]()
-        guards = trace.flipped(outcome, failed) if outcome else {}
-        if outcome is None or guards:
-            dormant = dormant | {("state", k): x.full() for k, x in trace.held("state").items()}
-            last = {("input", name): x.full() for name, x in trace.held("input").items()}
-            known, variables = dormant | (fresh or last), self._variables()
-            earlier = {name: x for name, x in variables.items() if ("state", name) in known}
-            while outcome is None or guards:
-                with _named(variables):
-                    trace = _Trace(job, self.bus, known | guards, earlier, lasting=self._lasting)
-                _require_same_parameters(earlier, trace)
-                outcome = trace.attempt(known)
-                guards = trace.flipped(outcome, failed)
-        trace.stepper.commit(outcome)
-        trace.job, self._trace, self._dormant = job, trace, dormant
-        _set_attributes(trace.traced.assigned)
-        if trace is not before:
-            self._note_parameters()
-        return self._run(outcome)
+    def step(self, trace: Trace, inputs: Mapping[str, Array], *, stale: bool = False) -> Run:
+        """One step, on new inputs or on the last ones. If it fails, nothing has changed.
 
-    def _run(self, outcome: Outcome) -> Run:
-        trace = self._trace
-        roles: dict[str, dict[Any, ShardedArray]] = {}
-        for result, array in zip(trace.graph.results, outcome.results):
-            roles.setdefault(result.role, {})[result.key] = array
-        for name in roles.get("state", ()):
-            self._written[name] = trace.graph.state[name].variable
-        for (_, text), array in roles.get("print", {}).items():
-            print(array.full() if text is None else text)
-        outputs = list(roles.get("output", {}).values())
-        self._new_inputs = dict(zip(reversed(trace.traced.written), reversed(outputs)))
-        by_position = roles.get("input_grad", {})
-        return Run(
-            output=trace.traced.rebuild(outputs),
-            grads=roles.get("grad", {}),
-            params=trace.held("state"),
-            input_grads=tuple(map(by_position.get, range(len(self.inputs) if by_position else 0))),
-            trace=outcome.trace,
-            plan=self.plan,
-        )
+        `trace` is called if a guard flips, or at once if the present graph is `stale`.
+        """
+        running = self._running
+        running.known = _keyed("input", inputs)
+        state: dict[str, Array] = {}
 
-    def state(self) -> dict[str, tuple[Any, Callable[[], Array]]]:
-        """Each variable, with a function that fetches its committed value."""
-        self._follow_parameters()
-        held = self._trace.held("state")
-        return {
-            name: (
-                variable,
-                held[name].full
-                if name in held
-                else partial(self._dormant.__getitem__, ("state", name))
-                if ("state", name) in self._dormant
-                else variable.load,
-            )
-            for name, variable in self._variables().items()
-        }
+        def retrace(guards: Known) -> _Running:
+            if not state:
+                state.update(self._dormant | _assembled(running.stepper, "state"))
+            last = inputs or _assembled(running.stepper, "input")
+            return self._prepare(trace, _keyed("state", state) | _keyed("input", last), guards)
 
-    def _variables(self) -> dict[str, Any]:
-        return self._written | {name: x.variable for name, x in self._trace.graph.state.items()}
+        self._running, outcome = _step(retrace({}) if stale else running, retrace)
+        self._dormant = state or self._dormant
+        return run_of(self.plan, outcome, self._running.stepper.held("state"))
+
+    def state(self) -> dict[str, Callable[[], Array]]:
+        """For each variable that is held, a function that fetches its committed value."""
+        dormant = {name: partial(self._dormant.__getitem__, name) for name in self._dormant}
+        held = {name: array.full for name, array in self._running.stepper.held("state").items()}
+        return {**dormant, **held}
 
     def assign(self, arrays: Mapping[str, Array]) -> None:
         """Replace the committed values of these variables."""
-        self._trace.stepper.assign(arrays)
-        self._trace.used = True
-        unused = arrays.keys() - self._trace.graph.state.keys()
-        self._dormant = self._dormant | {("state", name): arrays[name] for name in unused}
-
-    def write_back(self) -> None:
-        """Give the Parameters, and inputs that were written, the values that the steps left."""
-        state = self.state()
-        values = [(parameter, state[name][1]()) for name, parameter in self._written.items()]
-        for parameter, array in values:
-            parameter._advance(array)
-        for index, written in self._new_inputs.items():
-            if isinstance(given := self.inputs[index], Tensor):
-                given._take(Tensor(written.full()))
+        stepper = self._running.stepper
+        stepper.assign(arrays)
+        unused = arrays.keys() - stepper.graph.state.keys()
+        self._dormant = self._dormant | {name: arrays[name] for name in unused}
 
 
-def _require_same_parameters(earlier: Mapping[str, Any], trace: _Trace) -> None:
-    """State goes on by name, which is right only for a parameter that each trace makes anew."""
-    for name, leaf in trace.graph.state.items():
-        new: Any = leaf.variable
-        if earlier.get(name, new) is not new and new._made_in is None:
-            raise Unsupported(
-                f"The parameter {name!r} was replaced by another during a run. Use set_data."
-            )
+def _keyed(kind: str, arrays: Mapping[str, Array]) -> dict[tuple[str, str], Array]:
+    return {(kind, name): array for name, array in arrays.items()}
 
 
-def same_form(new: Sequence[Any], old: Sequence[Any]) -> bool:
-    """Whether a trace made for one list of inputs serves for another."""
-
-    def alike(a: Any, b: Any) -> bool:
-        if is_data(a) and is_data(b):
-            return bool(a.shape == b.shape and a.dtype == b.dtype)
-        if isinstance(a, Tensor) or isinstance(b, Tensor):  # whose == is element-wise
-            return a is b
-        return a is b or (not is_data(a) and not is_data(b) and type(a) is type(b) and a == b)
-
-    return new is old or (len(new) == len(old) and all(map(alike, new, old)))
+def _assembled(stepper: Stepper, kind: str) -> dict[str, Array]:
+    return {name: array.full() for name, array in stepper.held(kind).items()}
 
 
 def check(
-    job: Job,
+    trace: Trace,
+    settings: Settings,
     *,
     steps: int,
     float64: bool = True,
     randomize: bool | None = None,
     positive: bool = False,
     seed: int = 0,
+    between_steps: Callable[[], bool] = lambda: False,
 ) -> Report:
-    """Run a job's steps sharded and unsharded, with random upstream gradients, and compare."""
-    bus = open_bus(job)
-    # What the latest trace's step does to its cells' numbers, and what they were before the check.
-    assigned: Sequence[tuple[Any, str, Any]] = ()
-    original: dict[tuple[int, str], tuple[Any, str, Any]] = {}
+    """Run steps sharded and unsharded, and compare them. `Checker` explains the options.
 
-    planned: Any = None
+    `between_steps` is called before each step but the first, and says whether to trace anew.
+    """
+    bus = open_bus(settings)
+    latest: Checker | None = None
 
-    def prepare(known: Known, earlier: Mapping[str, Any]) -> Checker:
-        nonlocal assigned, planned
-        traced = job.trace(upstream=True, known=known, earlier=earlier, private=True)
-        planned = plan(traced.graph, job.settings)
+    def retrace(guards: Known) -> _Checking:
+        nonlocal latest
+        known = latest.verified() if latest else {}
+        planned = plan(trace({**known, **guards}), settings)
         checker = Checker(planned.partition, bus, float64=float64, seed=seed)
-        checker.load(randomize, positive)
-        assigned = traced.assigned
-        return checker
+        checker.load(randomize=randomize, positive=positive)
+        if latest:
+            checker.resume(latest, known)
+        latest = checker
+        return _Checking(planned, checker)
 
-    def step(checker: Checker | None) -> Checker:
-        failed: list[int] = []
-        stale = bool(assigned)
-        for cell, name, _ in assigned:
-            original.setdefault((id(cell), name), (cell, name, vars(cell)[name]))
-        _set_attributes(assigned)
-        checker = checker or prepare({}, {})
-        outcome = checker.attempt()
-        while (guards := {} if stale else _flipped(checker.graph, outcome, failed)) or stale:
-            known = checker.verified()
-            earlier = {name: leaf.variable for name, leaf in checker.graph.state.items()}
-            before, checker = checker, prepare(known | guards, earlier)
-            checker.resume(before, known)
-            outcome, stale = checker.attempt(), False
-        checker.commit(outcome)
-        return checker
+    def step(last: _Checking | None) -> _Checking:
+        stale = last is None or between_steps()
+        return _step(last if last and not stale else retrace({}), retrace)[0]
 
-    checker = None
-    try:
-        for _ in range(steps - 1):
-            with collector.paused(), single_threaded_blas:
-                checker = step(checker)
+    checking = None
+    for _ in range(steps - 1):
         with collector.paused(), single_threaded_blas:
-            # A single step's checker is gone when the collector resumes, so little is scanned.
-            return step(checker).report(planned)
-    finally:
-        _set_attributes(original.values())
-
-
-def _set_attributes(assigned: Iterable[tuple[Any, str, Any]]) -> None:
-    for cell, name, value in assigned:
-        vars(cell)[name] = value
+            checking = step(checking)
+    with collector.paused(), single_threaded_blas:
+        checking = step(checking)
+        report = checking.checker.report(checking.plan)
+        checking = latest = None  # so that the collector has little to scan when it resumes
+    return report

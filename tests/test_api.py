@@ -1,3 +1,5 @@
+import pickle
+
 import numpy as np
 import pytest
 
@@ -64,15 +66,56 @@ def test_the_trace_names_each_collective_and_its_cause():
     assert sp.plan(net, X, devices=8).collectives == run.trace
 
 
-@pytest.mark.parametrize(
-    "mode", ["stand_alone", "data_parallel", "semi_auto_parallel", "auto_parallel"]
-)
-def test_every_mode_trains_and_is_checked(mode):
+@pytest.mark.parametrize("mode", ["data_parallel", "semi_auto_parallel", "auto_parallel"])
+def test_every_sharding_mode_trains_and_is_checked(mode):
     net = Mlp()
     optimizer = nn.Momentum(net.trainable_params(), 0.01, 0.9)
     report = sp.check(net, X, devices=4, mode=mode, optimizer=optimizer, steps=2)
-    assert (report.verdict, report.steps) == ("checked", 2)
-    assert report.plan.devices == (1 if mode == "stand_alone" else 4)
+    assert (report.verdict, report.steps, report.plan.devices) == ("checked", 2, 4)
+
+
+def test_stand_alone_mode_is_checked_only_if_one_rank_was_asked_for():
+    assert sp.check(Mlp(), X, mode="stand_alone")
+    with pytest.raises(sp.Inconclusive, match="ran on 1 of the 4 ranks"):
+        sp.check(Mlp(), X, devices=4, mode="stand_alone")
+
+
+def copied(item):
+    return pickle.loads(pickle.dumps(item))
+
+
+def test_a_report_pickles_with_all_that_its_plan_says(tmp_path):
+    net = megatron()
+    report = sp.check(lambda x: net(x), X, devices=8)
+    twin = copied(copied(report))
+    assert twin and str(twin) == str(report) and twin.trace == report.trace
+    for name in ("devices", "strategies", "collectives", "cost", "memory", "gap", "hazards"):
+        assert getattr(twin.plan, name) == getattr(report.plan, name)
+    assert sp.explain(twin.plan).html() == sp.explain(report.plan).html()
+    twin.plan.save_strategies(tmp_path / "s.json")
+    again = sp.plan(net, X, devices=8, strategies=tmp_path / "s.json")
+    assert again.strategies == twin.plan.strategies
+
+
+def test_a_run_pickles_with_its_shards():
+    net = megatron()
+    optimizer = nn.Momentum(net.trainable_params(), 0.01, 0.9)
+    run = sp.Simulation(net, X, devices=8, optimizer=optimizer, input_grads=True).step()
+    twin = copied(run)
+    assert (twin.trace, twin.hazards) == (run.trace, run.hazards)
+
+    def arrays(run):
+        return [run.output, *run.grads.values(), *run.params.values(), *run.input_grads]
+
+    for found, original in zip(arrays(twin), arrays(run), strict=True):
+        assert found.layout == original.layout
+        np.testing.assert_array_equal(found.shards, original.shards)
+
+
+def test_an_inconclusive_check_pickles_with_its_report():
+    with pytest.raises(sp.Inconclusive) as caught:
+        sp.check(lambda x: x * 0.0, X, devices=2)
+    assert copied(caught.value).report.reason == str(caught.value)
 
 
 def test_the_calls_change_neither_the_network_the_inputs_nor_the_context():

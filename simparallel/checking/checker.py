@@ -33,6 +33,8 @@ _SPARE_MEMORY = 1.0
 _PROBES, _MARGIN = 48, 8
 # A probe that flushes noise to 0 keeps a second copy of the tensors up to this size.
 _FLUSHED = 1 << 16
+# The kinds of leaves whose values pass from one trace to the next.
+_CARRIED = ("input", "state")
 _ANY = Tolerance(0.0, np.inf)
 
 
@@ -52,9 +54,10 @@ class Checker:
         self._written: dict[Value, Shards] = {}
         self._unproven: dict[str, None] = {}
         self._silent: dict[str, bool] = {}
-        self._steps = 0
+        # The steps committed with this graph, and with earlier traces.
+        self._steps = self._steps_before = 0
 
-    def load(self, randomize: bool | None, positive: bool = False) -> None:
+    def load(self, *, randomize: bool | None, positive: bool = False) -> None:
         """Fetch the leaves. Replace all that can be (True), none (False) or the constant ones."""
         revealer = None
         for leaf in self.graph.leaves:
@@ -154,7 +157,7 @@ class Checker:
         carried: dict[Value, float] = {}
         only_writes = all(x.role in ("state", "guard", "print") for x in self.graph.results)
         for index, (result, slot) in enumerate(zip(self.graph.results, slots)):
-            node, shards = result.value.node, outcome.results[index]._shards
+            node, shards = result.value.node, outcome.shards[index]
             where = (result, node.owner, node.phase) if node else (result, "", "forward")
             actual = reference.wide(local.whole(slot, shards, where))
             error, size = _distance(actual, expected[index])
@@ -241,18 +244,18 @@ class Checker:
 
     def verified(self) -> dict[tuple[str, str], Array]:
         """The inputs and the state as the last committed step left them, by (kind, name)."""
-        held = [
-            (x, self.stepper.holds(x)) for x in self.graph.leaves if x.kind in ("input", "state")
-        ]
-        return {x.key: array.full() if array else self.initial[x.value] for x, array in held}
+        found = {x.key: self.initial[x.value] for x in self.graph.leaves if x.kind in _CARRIED}
+        for kind in _CARRIED:
+            found |= {(kind, name): x.full() for name, x in self.stepper.held(kind).items()}
+        return found
 
     def resume(self, other: Checker, known: Mapping[tuple[str, str], Array]) -> None:
-        """Take over from another trace of the same network, whose last attempt is dropped."""
+        """Take over from another trace of the same network, from its last committed step."""
         for leaf in self.graph.leaves:
             self._start(leaf.value, known.get(leaf.key, self.initial[leaf.value]))
         self.randomized, self._silent = other.randomized, other._silent
         self._unproven, self.local.too_coarse = other._unproven, other.local.too_coarse
-        self.local.step = other.local.step - 1
+        self.local.step = self._steps_before = other._steps_before + other._steps
         self.local.worst, self.local.compared = other.local.worst, other.local.compared
 
 

@@ -29,9 +29,9 @@ _TRAIN = [*_frontend("model amp callback"), *_NN]
 
 _group("", "", *_COMMON, *_frontend("context parallel"), *_TRAIN)
 _group("common", "", *_COMMON)
-_group("common.api", "", *_frontend("launch primitives.composite"))
+_group("common.api", "", "compat.executor", "tracing.tensor", "frontend.primitives.composite")
 _group("common.dtype", "", "frontend.dtype")
-_group("common.initializer", "", "frontend.initializer")
+_group("common.initializer", "", "frontend.initializer", "tracing.tensor")
 _group("common.parameter", "", "tracing.parameter")
 _group("common.tensor", "", "tracing.tensor")
 _group("common.seed", "", "frontend.initializer")
@@ -47,7 +47,7 @@ _group("ops", "composite functional primitive", "frontend.ops")
 _group("ops.operations", "_inner_ops array_ops comm_ops math_ops nn_ops", "frontend.ops")
 _group(
     "parallel",
-    "_auto_parallel_context _cost_model_context _tensor _utils algo_parameter_config shard",
+    "_auto_parallel_context _cost_model_context _utils algo_parameter_config shard",
     "frontend.parallel",
     "compat.internals",
 )

@@ -31,7 +31,7 @@ class _Builder(Tracer):
         raise Unsupported("An explicit graph cannot branch on a tensor's value; use ops.Select.")
 
     def peek(self, variable: ir.Variable) -> Any:
-        self._peeked[id(variable)] = variable
+        self.peeked[id(variable)] = variable
         return variable.load()
 
 
@@ -42,7 +42,7 @@ class Graph:
     """
 
     def __init__(self) -> None:
-        self._tracer = _Builder(Settings(), None, False, {}, {})
+        self._tracer = _Builder(Settings())
         self._outputs: list[ir.Value] = []
         self._state = "new"
 
@@ -80,15 +80,18 @@ class Graph:
                 raise TypeError(f"Output {index} must be a tensor, not {type(tensor).__name__}.")
         self._outputs = [tensor._lift(self._tracer) for tensor in tensors]
 
-    def _built(self) -> ir.Graph:
-        if self._state != "built":
-            reason = "raised an error" if self._state == "failed" else "has not ended"
-            raise ValueError(f"This Graph is not built: its `with` block {reason}.")
-        return self._tracer.graph
 
-    def _copied(self) -> dict[int, ir.Variable]:
-        """The parameters whose own values were read as Python data, by id."""
-        return self._tracer._peeked
+def built(graph: Graph) -> ir.Graph:
+    """The nodes and leaves of a graph whose block has ended."""
+    if graph._state != "built":
+        reason = "raised an error" if graph._state == "failed" else "has not ended"
+        raise ValueError(f"This Graph is not built: its `with` block {reason}.")
+    return graph._tracer.graph
+
+
+def copied_parameters(graph: Graph) -> dict[int, ir.Variable]:
+    """The parameters whose own values were read as Python data in a graph's block, by id."""
+    return graph._tracer.peeked
 
 
 def _is_update(node: ir.Node) -> bool:

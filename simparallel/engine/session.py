@@ -14,23 +14,21 @@ import numpy as np
 from simparallel import driver
 from simparallel import graph as ir
 from simparallel.arguments import require_positive
-from simparallel.bus import Collective, Shards, SimulatedBus
+from simparallel.bus import SimulatedBus
 from simparallel.checking import Report
 from simparallel.driver import Run
 from simparallel.dtypes import checked
+from simparallel.engine import building
 from simparallel.engine.building import Graph, Variable
 from simparallel.errors import Unsupported
 from simparallel.host import collector
 from simparallel.host.types import Array
-from simparallel.layout import Layout, redistribute
 from simparallel.planner import Settings
-from simparallel.planner.lower import lower
-from simparallel.planner.program import Slot
 from simparallel.report import Plan
-from simparallel.runtime.executor import Executor
+from simparallel.runtime import Placed, Stepper
 from simparallel.runtime.scattering import scatter
 from simparallel.sharded.array import ShardedArray
-from simparallel.tracing.job import Job, Traced, as_input, is_data, load
+from simparallel.tracing.job import as_input, is_data, load
 from simparallel.tracing.parameter import Edits
 
 Inputs = Mapping[str, Any] | Sequence[Any]
@@ -42,23 +40,13 @@ class _Added:
     def __init__(self, graph: ir.Graph, settings: Settings, bus: SimulatedBus) -> None:
         with collector.paused():
             self.graph, self.plan = graph, driver.plan(graph, settings)
-            self.program = lower(self.plan.partition)
-            self.executor = Executor(self.program, bus)
-        self.executor.require_memory("This graph")
+            self.stepper = Stepper(self.plan.partition, bus)
         self.inputs = {leaf.name: leaf.value for leaf in graph.leaves if leaf.kind == "input"}
-        self.constants: dict[Slot, Shards] = {}
+        self.written = {result.key for result in graph.results if result.role == "state"}
         # What an Assign merely overwrites is not read.
         self.read = {result.value for result in graph.results}
         for node in graph.nodes:
             self.read.update(node.inputs[1:] if node.kind == "Assign" else node.inputs)
-
-
-@dataclasses.dataclass(frozen=True)
-class _Replay(Job):
-    """A job whose `function` returns a graph that is already built."""
-
-    def trace(self, **_: Any) -> Traced:
-        return Traced(self.function(), None)
 
 
 class Session:
@@ -93,20 +81,20 @@ class Session:
         self._parameters: dict[str, Any] = {}
         self._copied: dict[int, ir.Variable] = {}
         self._written: set[str] = set()
-        self._variables: dict[str, ShardedArray] = {}
+        self._variables: dict[str, Placed] = {}
         self._edits = Edits()
         self._lock = threading.Lock()
 
     @property
     def variables(self) -> dict[str, ShardedArray]:
         """The variables that have values, by name. Later runs do not change what is returned."""
-        return dict(self._variables)
+        return _wrapped(self._variables)
 
     def add_graph(self, graph_id: Hashable, graph: Graph) -> Plan:
         """Plan a graph and keep it under an id, such as a number or a string."""
         if not isinstance(graph, Graph):
             raise TypeError(f"add_graph takes an id and then a Graph, not {type(graph).__name__}.")
-        built = graph._built()
+        built = building.built(graph)
         specs = {name: ir.Spec(x.value.shape, x.value.dtype) for name, x in built.state.items()}
         with self._lock:
             if self._has(graph_id):
@@ -128,7 +116,7 @@ class Session:
                         f"Graph {graph_id!r} and an earlier one have different parameters named "
                         f"{name!r}. Name them apart, or use one parameter in both."
                     )
-            copied = self._copied | graph._copied()
+            copied = self._copied | building.copied_parameters(graph)
             written = self._written | {x.key for x in built.results if x.role == "state"}
             for name, parameter in (self._parameters | parameters).items():
                 if name in written and id(parameter) in copied:
@@ -152,27 +140,26 @@ class Session:
         with self._lock:
             added = self._find(graph_id)
             sources = self._sources(graph_id, inputs)
-            self._bus.begin_step()
-            leaves = {
-                added.program.leaves[leaf.value]: self._place(added, leaf, sources[leaf.value])
-                for leaf in added.graph.leaves
+            given: dict[tuple[str, str], Array | Placed] = {}
+            for leaf in added.graph.leaves:
+                if (
+                    leaf.kind == "state"
+                    and leaf.value in added.read
+                    and leaf.name in self._variables
+                ):
+                    given[leaf.key] = self._variables[leaf.name]
+                elif leaf.kind in ("input", "state"):
+                    given[leaf.key] = sources[leaf.value]()
+            outcome = driver.step_once(added.plan, added.stepper, given)
+            state = {
+                name: placed
+                for name, placed in added.stepper.hand_over().items()
+                if name in added.written or added.graph.state[name].value in added.read
             }
-            moves = self._bus.trace
-            found = added.executor.run(leaves)
-            roles: dict[str, dict[Any, ShardedArray]] = {"state": {}}
-            for name, leaf in added.graph.state.items():
-                if leaf.value in added.read:
-                    slot = added.program.leaves[leaf.value]
-                    roles["state"][name] = _wrapped(slot, leaves[slot])
-            for result, slot, shards in zip(added.graph.results, added.program.results, found):
-                roles.setdefault(result.role, {})[result.key] = _wrapped(slot, shards)
-            self._variables = self._variables | roles["state"]
-            trace = (*moves, *self._bus.trace)
-        for (_, text), array in roles.get("print", {}).items():
-            print(array.full() if text is None else text)
-        outputs = tuple(roles.get("output", {}).values())
-        output = outputs[0] if len(outputs) == 1 else outputs
-        return Run(output, roles.get("grad", {}), roles["state"], (), trace, added.plan)
+            self._variables = self._variables | state
+        run = driver.run_of(added.plan, outcome, _wrapped(state))
+        output = run.output[0] if len(run.output) == 1 else run.output
+        return dataclasses.replace(run, output=output, input_grads=())
 
     def check_graph(
         self,
@@ -193,8 +180,7 @@ class Session:
             dataclasses.replace(leaf, load=sources[leaf.value]) for leaf in graph.leaves
         ]
         graph.state = {leaf.name: leaf for leaf in graph.leaves if leaf.kind == "state"}
-        job = _Replay(lambda: graph, (), self._settings)
-        return driver.check(job, steps=steps, randomize=randomize)
+        return driver.check(lambda _: graph, self._settings, steps=steps, randomize=randomize)
 
     def _has(self, graph_id: Hashable) -> bool:
         try:
@@ -223,7 +209,7 @@ class Session:
             if leaf.value not in added.read:
                 sources[leaf.value] = partial(np.zeros, leaf.value.shape, leaf.value.dtype)
             elif name in self._variables:
-                sources[leaf.value] = self._variables[name].full
+                sources[leaf.value] = _wrap(self._variables[name]).full
             elif isinstance(leaf.variable, Variable):
                 unassigned.append(repr(name))
         if unassigned:
@@ -239,27 +225,9 @@ class Session:
         edited = self._edits.since(self._written)
         for name, parameter in edited.items():
             if (held := self._variables.get(name)) is not None:
-                slot = Slot(held.shape, held.dtype, held.layout)
-                self._variables[name] = _wrapped(slot, scatter(parameter.load(), slot, self._bus))
+                shards = scatter(parameter.load(), held.slot, self._bus)
+                self._variables[name] = Placed(held.slot, shards)
         self._edits.note(edited)
-
-    def _place(self, added: _Added, leaf: ir.Leaf, source: Callable[[], Array]) -> Shards:
-        slot, bus = added.program.leaves[leaf.value], self._bus
-        if leaf.kind == "state" and leaf.value in added.read and leaf.name in self._variables:
-            return self._moved(leaf.name, slot.layout)
-        shards = added.constants.get(slot)
-        shards = shards or scatter(source(), slot, bus)
-        if leaf.kind == "constant":
-            added.constants[slot] = shards
-        return shards
-
-    def _moved(self, name: str, layout: Layout) -> Shards:
-        """A variable's shards, carried by the bus if another graph left them in another layout."""
-        held = self._variables[name]
-        shards = held._shards
-        for move in redistribute(held.shape, held.layout, layout, self._settings.policy):
-            shards = self._bus.run(Collective.of(move, held.shape), shards, (name, "forward"))
-        return shards
 
 
 def _named(graph_id: Hashable, wanted: Mapping[str, ir.Value], inputs: Inputs) -> dict[str, Any]:
@@ -289,8 +257,13 @@ def _named(graph_id: Hashable, wanted: Mapping[str, ir.Value], inputs: Inputs) -
     return given
 
 
-def _wrapped(slot: Slot, shards: Shards) -> ShardedArray:
+def _wrap(placed: Placed) -> ShardedArray:
+    slot, shards = placed
     return ShardedArray(slot.shape, slot.dtype, slot.layout, shards)
+
+
+def _wrapped(variables: Mapping[str, Placed]) -> dict[str, ShardedArray]:
+    return {name: _wrap(placed) for name, placed in variables.items()}
 
 
 def _show(tensor: Any) -> str:

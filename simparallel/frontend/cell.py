@@ -20,8 +20,8 @@ from simparallel.planner import strategy
 from simparallel.tracing.holding import contained, is_contained, is_container
 from simparallel.tracing.job import map_nested
 from simparallel.tracing.parameter import UNNAMED, Parameter, ParameterTuple
-from simparallel.tracing.tensor import Tensor
-from simparallel.tracing.tracer import Call, Tracer, active
+from simparallel.tracing.tensor import Tensor, is_traced, outlive_step
+from simparallel.tracing.tracer import TracedCall, Tracer, active
 
 C = TypeVar("C", bound="Cell")
 _PLAIN = frozenset([bool, int, float, str])
@@ -108,7 +108,7 @@ class Cell:
         elif name == "pipeline_stage" and value is not None:
             at_least("pipeline_stage", value, 0)
         elif type(value) is Tensor:
-            value._made_in = None  # it outlives the step now
+            outlive_step(value)
         object.__setattr__(self, name, value)
         if self._searches(name, value) and any(contained(name, value, (Cell, Parameter))):
             self._name_apart()
@@ -151,7 +151,10 @@ class Cell:
             for node in graph.nodes[start:]:
                 graph.stages.setdefault(node, self.pipeline_stage)
         if not kwargs:
-            tracer.calls[id(self)] = self, Call(args, output, start, len(graph.nodes), graph.writes)
+            tracer.calls[id(self)] = (
+                self,
+                TracedCall(args, output, start, len(graph.nodes), graph.writes),
+            )
         return output
 
     def _construct_sharded(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -451,8 +454,7 @@ def _is_data_for_parameter(value: Any) -> bool:
 def _carried_over(held: Tensor, value: Any) -> bool:
     """Whether a tensor that this trace has read as a constant gives way to one that it computed."""
     tracer = active()
-    computed = isinstance(value, Tensor) and value._value is not None
-    return computed and tracer is not None and tracer.has_constant(held)
+    return is_traced(value) and tracer is not None and tracer.has_constant(held)
 
 
 def _is_parameter_list(value: Any) -> bool:

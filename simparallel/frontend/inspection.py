@@ -53,29 +53,3 @@ def parameter_layouts(plan: Plan | None, construct: Callable[..., Any]) -> dict[
             shape = [span.stop - span.start for span in layout.box(value.shape, layout.ranks[0])]
             found[names.get(name, name)] = (*device_matrix(layout, others), shape, 0, True, group)
     return found
-
-
-def shard_strategies(plan: Plan | None) -> dict[str, list[list[int]]]:
-    """Each operator's strategy as lists, under a name such as "Default/fc1/MatMul-op0".
-
-    `_VirtualDataset` stands for the inputs, and a `_VirtualOutput` for each output that has
-    dimensions, if the graph does not train.
-    """
-    if plan is None:
-        raise ValueError("This cell has not been compiled.")
-    partition, graph = plan.partition, plan.partition.graph
-    if not partition.settings.partitions:
-        return {}
-    inputs = [partition.home(leaf.value).splits for leaf in graph.leaves if leaf.kind == "input"]
-    entries: list[tuple[list[str], Any]] = [
-        ([*node.name.split(".")[:-1], node.kind], strategy)
-        for node, strategy in partition.chosen.items()
-    ]
-    entries.append((["_VirtualDataset"], inputs))
-    for result in graph.results:
-        if result.role == "output" and result.value.ndim and not graph.losses:
-            entries.append((["_VirtualOutput"], [partition.result_layout(result).splits]))
-    return {
-        f"Default/{'/'.join(path)}-op{number}": [list(counts) for counts in strategy]
-        for number, (path, strategy) in enumerate(entries)
-    }

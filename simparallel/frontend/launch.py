@@ -8,15 +8,16 @@ from typing import Any
 
 import numpy as np
 
-from simparallel.driver import Driver, plan, watchers
-from simparallel.errors import StrategyError, missing_name
-from simparallel.frontend import context, inspection
+from simparallel.driver import plan, watchers
+from simparallel.errors import StrategyError
+from simparallel.frontend import context
 from simparallel.graph import Graph
 from simparallel.planner import Settings
 from simparallel.planner.rulebook import wiring
 from simparallel.report import Plan
 from simparallel.sharded.array import ShardedArray
 from simparallel.tracing.job import Job, as_input, is_data, load, map_nested, require_flat
+from simparallel.tracing.stepping import JobRunner
 from simparallel.tracing.tensor import Tensor
 
 
@@ -58,13 +59,17 @@ def global_batch(inputs: Sequence[Any], settings: Settings) -> tuple[Any, ...]:
         return tuple(items)
     require_flat(items)
     if isinstance(strategy, str) or not settings.partitions:
-        strategy = [(settings.stage_devices, *[1] * items[i].ndim)[: items[i].ndim] for i in data]
+        strategy = [_by_batch(items[i].ndim, settings.stage_devices) for i in data]
     if [len(counts) for counts in strategy] != [items[i].ndim for i in data]:
         shapes = [items[i].shape for i in data]
         raise ValueError(f"dataset_strategy {strategy} does not fit inputs of shapes {shapes}.")
     for index, counts in zip(data, strategy):
         items[index] = _Repeated.tensor(items[index], counts)
     return tuple(items)
+
+
+def _by_batch(ndim: int, devices: int) -> tuple[int, ...]:
+    return tuple([devices if dim == 0 else 1 for dim in range(ndim)])
 
 
 class _Repeated:
@@ -87,9 +92,11 @@ class _Repeated:
 def require_wiring(job: Job) -> None:
     """On Ascend, refuse strategies whose collectives need groups that its servers cannot join."""
     settings = job.settings
-    ascend = settings.mindspore and context.get_context("device_target") == "Ascend"
+    ascend = context.get_context("device_target") == "Ascend"
+    if not (ascend and settings.rulebook.follows_ascend_wiring):
+        return
     # Every group among a power of 2 ranks is wired, and the search does not know of the wiring.
-    if ascend and settings.mode == "semi_auto_parallel" and settings.devices.bit_count() > 1:
+    if settings.mode == "semi_auto_parallel" and settings.devices.bit_count() > 1:
         graph = job.trace().graph
         wiring.require_wiring(graph, plan(graph, settings).collectives)
 
@@ -102,6 +109,39 @@ def announce(job: Job) -> bool:
             return True
         admitted = [watcher.admit(job) for watcher in watchers]
     return all(admitted)
+
+
+class Announcer:
+    """Announces the jobs of a loop: the first, and each later one whose graph is a new one.
+
+    A batch of another shape makes one, and so may a branch on data or a callback.
+    """
+
+    def __init__(self) -> None:
+        self._outlines: set[tuple[Any, ...]] = set()
+
+    def admits(self, job: Job) -> bool:
+        """False if a watcher wants the job only planned."""
+        with reporting():
+            outline = _outline(job.trace().graph) if watchers else ()
+        if outline in self._outlines:
+            return True
+        self._outlines.add(outline)
+        return announce(job)
+
+
+def _outline(graph: Graph) -> tuple[Any, ...]:
+    """What decides how a graph is sharded. Numbers, such as a learning rate, are left out."""
+    return tuple(
+        (
+            node.name,
+            str(node.rule),
+            repr((node.strategy, node.out_strategy, node.attributes)),
+            tuple([(value.shape, value.dtype) for value in (*node.inputs, *node.outputs)]),
+            graph.stages.get(node),
+        )
+        for node in graph.nodes
+    )
 
 
 def _lost_sharding(job: Job) -> bool:
@@ -149,6 +189,11 @@ def keep_plan(job: Job, plan: Plan) -> None:
     vars(job.function)["_plan"] = plan
 
 
+def kept_plan(cell: Any) -> Plan | None:
+    """The plan of a cell's last compilation or run."""
+    return vars(cell).get("_plan")
+
+
 def call_cell(cell: Any, inputs: Sequence[Any]) -> Any:
     """Run a cell on one rank's inputs. Watchers check it if it is sharded."""
     job = job_for(cell, inputs, local=True)
@@ -159,12 +204,12 @@ def call_cell(cell: Any, inputs: Sequence[Any]) -> Any:
 
 def run_once(job: Job) -> Any:
     """Run one step, update the parameters, and return the outputs whole."""
-    driver = Driver(job)
-    if watchers and job.settings.devices == 1 and _is_network(job, driver.plan.partition.graph):
+    runner = JobRunner(job)
+    if watchers and job.settings.devices == 1 and _is_network(job, runner.plan.partition.graph):
         _report_unsharded(job)
-    output = driver.step().output
-    driver.write_back()
-    keep_plan(job, driver.plan)
+    output = runner.step().output
+    runner.write_back()
+    keep_plan(job, runner.plan)
     return as_tensors(output)
 
 
@@ -183,29 +228,3 @@ def run_alone(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 
 def as_tensors(output: Any) -> Any:
     return map_nested(lambda x: Tensor(x.full()) if isinstance(x, ShardedArray) else x, output)
-
-
-class Executor:
-    """MindSpore's graph executor, as far as its tests use it."""
-
-    def compile(
-        self,
-        obj: Any,
-        *args: Any,
-        phase: str = "predict",
-        do_convert: bool = True,
-        auto_parallel_mode: bool = False,
-    ) -> tuple[str, bool]:
-        """Trace and plan a cell on global tensors, or in data_parallel on one rank's."""
-        compile_cell(obj, args)
-        return phase, True
-
-    def _get_shard_strategy(self, obj: Any) -> dict[str, list[list[int]]]:
-        return inspection.shard_strategies(obj._plan)
-
-    def __getattr__(self, name: str) -> Any:
-        raise missing_name("_cell_graph_executor", name)
-
-
-_cell_graph_executor = _executor = Executor()
-_CellGraphExecutor = Executor

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from simparallel.arguments import at_least, one_of
-from simparallel.driver import Driver
+from simparallel.driver import watchers
 from simparallel.errors import Unsupported
 from simparallel.frontend import context, launch, nn
 from simparallel.frontend.amp import build_train_network
@@ -17,6 +17,8 @@ from simparallel.frontend.callback import Callback, RunContext
 from simparallel.frontend.cell import Cell
 from simparallel.frontend.lacking import marked
 from simparallel.frontend.nn.metrics import Loss, get_metrics
+from simparallel.report import Plan
+from simparallel.tracing.stepping import JobRunner
 
 Batch = tuple[Any, ...]
 
@@ -71,9 +73,10 @@ class Model:
 
     @property
     def _train_network(self) -> Any:
-        plan = self.train_network._plan
-        staged = plan is not None and plan.partition.settings.pipeline_stages > 1
-        return _StageView(self.train_network) if staged else self.train_network
+        plan = launch.kept_plan(self.train_network)
+        if plan is None or plan.partition.settings.pipeline_stages == 1:
+            return self.train_network
+        return _StageView(self.train_network, plan)
 
     def train(
         self,
@@ -149,14 +152,14 @@ class Model:
 class _StageView:
     """A pipelined cell as the process of `global_rank` has it: without other stages' parameters."""
 
-    def __init__(self, cell: Cell) -> None:
-        self._cell = cell
+    def __init__(self, cell: Cell, plan: Plan) -> None:
+        self._cell, self._plan = cell, plan
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._cell, name)
 
     def parameters_and_names(self) -> Iterator[tuple[str, Any]]:
-        partition = self._cell._plan.partition
+        partition = self._plan.partition
         rank = context.get_auto_parallel_context("global_rank")
         for path, parameter in self._cell.parameters_and_names():
             leaf = partition.graph.state.get(parameter.name)
@@ -183,8 +186,8 @@ class _Loop:
             if not isinstance(callback, Callback):
                 raise TypeError(f"A callback must be a Callback, not {callback!r}.")
         self.network, self.dataset = network.set_auto_parallel(), dataset
-        self.driver: Driver | None = None
-        self.announced = False
+        self.runner: JobRunner | None = None
+        self.announcer = launch.Announcer()
         self.state = SimpleNamespace(
             mode=mode,
             network=model.predict_network,
@@ -243,11 +246,14 @@ class _Loop:
     def _step(self, batch: Batch, after_step: Callable[[Any], None] | None) -> bool:
         """False if a watcher wants the job only planned."""
         job = launch.job_for(self.network, batch, local=True)
-        if not self.announced and not launch.announce(job):
-            launch.plan_only(job)
-            return False
-        self.announced, self.driver = True, self.driver or Driver(job, lasting=True)
-        run = self.driver.step(job.inputs)
+        if watchers and self.runner and not self.runner.will_repeat(job.inputs):
+            self._write_back()  # a watcher starts from the Parameters
+        if self.runner is None:
+            if not self.announcer.admits(job):
+                launch.plan_only(job)
+                return False
+            self.runner = JobRunner(job, lasting=True)
+        run = self.runner.step(job.inputs)
         launch.keep_plan(job, run.plan)
         if self.callbacks or after_step:
             self.state.net_outputs = launch.as_tensors(run.output)
@@ -259,9 +265,9 @@ class _Loop:
         return True
 
     def _write_back(self) -> None:
-        if self.driver:
-            self.driver.write_back()
-            self.driver = None
+        if self.runner:
+            self.runner.write_back()
+            self.runner = None
 
     def _tell(self, event: str) -> None:
         for callback in self.callbacks:

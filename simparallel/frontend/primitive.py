@@ -1,4 +1,4 @@
-"""Primitive: an operator as users hold it, with its strategy."""
+"""Primitive: an operator as users hold it. Calling one is `apply` with a strategy."""
 
 from __future__ import annotations
 
@@ -9,20 +9,14 @@ from functools import cache, partial
 from types import MappingProxyType
 from typing import Any, ClassVar, TypeVar
 
-import numpy as np
-
 from simparallel.arguments import one_of
-from simparallel.dtypes import FLOAT64
 from simparallel.errors import Unsupported, missing_name
 from simparallel.frontend import launch
-from simparallel.host.sites import show_site, user_site
 from simparallel.operators import Operator
-from simparallel.operators.pointwise import promoted
-from simparallel.operators.shape import Fill
 from simparallel.planner import given_layouts
 from simparallel.tracing import writes
 from simparallel.tracing.parameter import Parameter
-from simparallel.tracing.tensor import Tensor
+from simparallel.tracing.tensor import VIEWS, Tensor, mark_views, note_write, record
 from simparallel.tracing.tracer import Tracer, active
 
 P = TypeVar("P", bound="Primitive")
@@ -120,8 +114,8 @@ class Primitive:
             found = launch.run_alone(self, *args, **kwargs)
         else:
             found = self._trace(tracer, *args, **kwargs)
-        if args and type(op).__name__ in writes.VIEWS:
-            writes.mark_views(args[0], found)
+        if args and type(op).__name__ in VIEWS:
+            mark_views(args[0], found)
         return found
 
     def _targets(self) -> Collection[int]:
@@ -131,18 +125,16 @@ class Primitive:
     def _write(
         self, tracer: Tracer | None, written: Collection[int], given: tuple[Any, ...], kwargs: Any
     ) -> Any:
-        args = self._with_targets(written, given)
+        args = writes.with_targets(self.name, written, given)
         if tracer is None:
             run = partial(launch.run_alone, self, **kwargs)
             found = writes.write_eagerly(self.name, written, args, run)
         else:
             found = self._trace(tracer, *args, **kwargs)
         if 0 in written and isinstance(args[0], Tensor):
-            found._written_to = args[0]
-            if given[0] is not args[0] and tracer is None:
-                given[0]._take(found)
-            elif given[0] is not args[0] and tracer and given[0]._belongs_to(tracer):
-                given[0]._become(found._value, tracer)
+            note_write(found, args[0])
+            if given[0] is not args[0]:
+                writes.follow_write(tracer, given[0], found)
         return found
 
     def _trace(self, tracer: Tracer, *args: Any, **kwargs: Any) -> Any:
@@ -168,20 +160,9 @@ class Primitive:
 
     def _apply(self, tracer: Tracer, op: Operator, args: tuple[Any, ...]) -> Any:
         graph = tracer.graph
-        graph.site, first = user_site(2), len(graph.nodes)
-        inputs: list[Any] = []
-        for item in args:
-            if isinstance(item, float) and not op.promotes and any(map(_is_float64, args)):
-                item = Tensor._traced(Fill(FLOAT64, (), float(item))(), tracer)
-            inputs.append(self._operand(tracer, op, len(inputs), item))
-        graph.label, graph.attributes = self._label, {}
-        if self._attrs or self._layouts:
-            graph.attributes.update(self._attrs, **self._layouts)
-        try:
-            found = op(*inputs)
-        finally:
-            graph.label, graph.attributes = "", {}
-        outputs = found if isinstance(found, tuple) else (found,)
+        first = len(graph.nodes)
+        attributes = {**self._attrs, **self._layouts} if self._attrs or self._layouts else None
+        outputs = record(tracer, op, args, self._label, attributes)
         if len(graph.nodes) > first and (node := graph.nodes[-1]).op is op:
             node.strategy, node.out_strategy = self.in_strategy, self.out_strategy
         for operand, output in op.writes.items():
@@ -193,41 +174,8 @@ class Primitive:
             return Tensor._traced(visible[0], tracer)
         return tuple([Tensor._traced(value, tracer) for value in visible])
 
-    def _with_targets(self, written: Collection[int], args: tuple[Any, ...]) -> tuple[Any, ...]:
-        """Where the operator writes, the result of an earlier write stands for its target."""
-        items = list(args)
-        for index, item in enumerate(args):
-            if index in written and isinstance(item, Tensor) and item._written_to is not None:
-                items[index] = item._written_to
-        first, *others = [x for index, x in enumerate(items) if index in written] or [None]
-        if isinstance(first, Tensor) and any(x is first for x in others):
-            what = repr(first.name) if isinstance(first, Parameter) else "one tensor"
-            raise ValueError(f"{self.name} would write {what} twice, as two inputs.")
-        return tuple(items)
-
-    def _operand(self, tracer: Tracer, op: Operator, index: int, item: Any) -> Any:
-        if isinstance(item, np.ndarray):
-            item = Tensor(item)
-        if isinstance(item, Tensor):
-            return item._lift(tracer, index in op.writes)
-        if isinstance(item, np.generic):
-            item = item.item()
-        if not isinstance(item, int | float):
-            where = show_site(tracer.graph.site)
-            raise TypeError(
-                f"{self.name}{where} needs a tensor as input {index}, not {type(item).__name__}."
-            )
-        if op.promotes:
-            return item
-        return promoted([item])[0]
-
     def __repr__(self) -> str:
         return f"Prim[{self.name}]"
-
-
-def _is_float64(item: Any) -> bool:
-    """Whether it is a tensor beside which a Python float must not be rounded to float32."""
-    return isinstance(item, Tensor | np.ndarray) and item.dtype == FLOAT64
 
 
 def _field_names(op: Operator) -> list[str]:

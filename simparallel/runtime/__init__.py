@@ -1,5 +1,5 @@
 """Runs programs."""
 
-from simparallel.runtime.stepper import Outcome, Stepper
+from simparallel.runtime.stepper import Outcome, Placed, Stepper
 
-__all__ = ["Outcome", "Stepper"]
+__all__ = ["Outcome", "Placed", "Stepper"]

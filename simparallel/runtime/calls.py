@@ -18,7 +18,7 @@ from simparallel.planner.program import Compute, Slot
 from simparallel.runtime.turns import DENSE_SPEEDUP, shared_rows
 
 
-class Call:
+class KernelCall:
     """A Compute instruction, with what need not be worked out again at every step."""
 
     def __init__(self, instruction: Compute, bus: Bus) -> None:
@@ -107,7 +107,7 @@ class Call:
 class _Site:
     __slots__ = ("call", "position")
 
-    def __init__(self, call: Call, position: int) -> None:
+    def __init__(self, call: KernelCall, position: int) -> None:
         self.call, self.position = call, position
 
     def shape(self, operand: int) -> Shape:

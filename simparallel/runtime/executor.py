@@ -14,7 +14,7 @@ from simparallel.host import memory
 from simparallel.host.threads import single_threaded_blas
 from simparallel.planner.program import Compute, Mark, Moved, Program, Slot, Transfer, is_small
 from simparallel.runtime import turns
-from simparallel.runtime.calls import Call
+from simparallel.runtime.calls import KernelCall
 
 Held = Mapping[Slot, Shards]
 # In a small program of slots up to this many elements, so many marks are shown at a time.
@@ -29,7 +29,7 @@ class Observer(Protocol):
 class Executor:
     def __init__(self, program: Program, bus: Bus) -> None:
         self.program, self.bus = program, bus
-        self._calls: dict[Compute, Call] = {}
+        self._calls: dict[Compute, KernelCall] = {}
         sizes = program.sizes()
         self.small = is_small(sizes, bus.devices)
         self._batch = BATCH if self.small and not bus.spread and max([0, *sizes]) <= BATCHED else 1
@@ -44,7 +44,6 @@ class Executor:
         held, program, bus = dict(leaves), self.program, self.bus
         releases = [] if self.small else program.releases[::-1]
         marks: list[Mark] = []
-        bus.begin_step()
         with single_threaded_blas, np.errstate(all="ignore"):
             try:
                 for step in program.instructions:
@@ -73,10 +72,10 @@ class Executor:
                     raise fault from fault.__cause__  # which hides the error that followed
         return list(map(held.__getitem__, program.results))
 
-    def _call(self, step: Compute) -> Call:
+    def _call(self, step: Compute) -> KernelCall:
         call = self._calls.get(step)
         if call is None:
-            call = self._calls[step] = Call(step, self.bus)
+            call = self._calls[step] = KernelCall(step, self.bus)
         return call
 
 

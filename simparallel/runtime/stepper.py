@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from simparallel.bus import Bus, Event, Shards
+from simparallel.bus import Bus, Collective, Event, Shards
 from simparallel.graph import Leaf, Value
 from simparallel.host.types import Array
+from simparallel.layout import redistribute
 from simparallel.planner.lower import lower
 from simparallel.planner.partition import Partition
 from simparallel.planner.program import Slot
@@ -17,10 +18,18 @@ from simparallel.runtime.scattering import scatter
 from simparallel.sharded.array import ShardedArray
 
 
+class Placed(NamedTuple):
+    """A tensor's shards, with the slot that says how they lie."""
+
+    slot: Slot
+    shards: Shards
+
+
 class Outcome(NamedTuple):
-    """An uncommitted step: its results, in the graph's order, and the leaves that it ran on."""
+    """An uncommitted step: its results in the graph's order, and the leaves that it ran on."""
 
     results: list[ShardedArray]
+    shards: list[Shards]
     trace: tuple[Event, ...]
     leaves: dict[Slot, Shards]
 
@@ -37,7 +46,10 @@ class Stepper:
         observed: bool = False,
         spare: float = 0,
     ) -> None:
-        """`spare` is the memory that the caller will need too, as a share of the simulation's."""
+        """`float64` widens every float. An `observed` program has marks for an Observer.
+
+        `spare` is the memory that the caller will need too, as a share of the simulation's.
+        """
         self.partition, self.graph, self.bus = partition, partition.graph, bus
         self.program = lower(partition, float64=float64, observed=observed)
         share = (len(bus.hosted) / bus.devices + spare) * bus.neighbours
@@ -48,22 +60,28 @@ class Stepper:
             require_same_program(self.program, bus)
         self._held: dict[Slot, Shards] = {}
 
-    def attempt(self, given: Mapping[Value, Array], observer: Observer | None = None) -> Outcome:
+    def attempt(
+        self, given: Mapping[Value, Array | Placed], observer: Observer | None = None
+    ) -> Outcome:
         """Run a step on `given` leaves; the others keep their values, or are loaded."""
         bus, leaves = self.bus, dict(self._held)
         with bus.together():
+            bus.begin_step()
             for leaf in self.graph.leaves:
-                slot = self.program.leaves[leaf.value]
-                if leaf.value in given or slot not in leaves:
-                    array = given[leaf.value] if leaf.value in given else self.partition.load(leaf)
-                    leaves[slot] = self._scatter(leaf, array)
+                slot, source = self.program.leaves[leaf.value], given.get(leaf.value)
+                if isinstance(source, Placed):
+                    leaves[slot] = self._moved(leaf, source)
+                elif source is not None:
+                    leaves[slot] = self._scatter(leaf, source)
+                elif slot not in leaves:
+                    leaves[slot] = self._scatter(leaf, self.partition.load(leaf))
             if observer and bus.spread:
                 shards = self._executor.run(leaves, GatheringObserver(observer, bus))
                 shards = list(map(bus.everywhere, shards))
             else:
                 shards = self._executor.run(leaves, observer)
         results = list(map(self._wrap, self.program.results, shards))
-        return Outcome(results, tuple(bus.trace), leaves)
+        return Outcome(results, shards, tuple(bus.trace), leaves)
 
     def place(self) -> None:
         """Load the leaves. One that has only a shape waits for `attempt` or `assign`."""
@@ -88,17 +106,38 @@ class Stepper:
             bus.require_same(leaf.name, array)
         return scatter(array, slot, bus)
 
+    def _moved(self, leaf: Leaf, source: Placed) -> Shards:
+        """Shards that another graph left, carried by the bus if this one needs another layout."""
+        slot, shards = source
+        layout = self.program.leaves[leaf.value].layout
+        for move in redistribute(slot.shape, slot.layout, layout, self.partition.settings.policy):
+            shards = self.bus.run(Collective.of(move, slot.shape), shards, (leaf.name, "forward"))
+        return shards
+
     def commit(self, outcome: Outcome) -> None:
+        """Make a step's leaves, and the new values of its state, those of the next step."""
         held = dict(outcome.leaves)
-        for result, array in zip(self.graph.results, outcome.results):
+        for result, shards in zip(self.graph.results, outcome.shards):
             if result.role == "state":
-                held[self.program.leaves[self.graph.state[result.key].value]] = array._shards
+                held[self.program.leaves[self.graph.state[result.key].value]] = shards
         self._held = held
 
-    def holds(self, leaf: Leaf) -> ShardedArray | None:
-        """A leaf's committed value; None before the first step."""
-        slot = self.program.leaves[leaf.value]
-        return self._wrap(slot, self._held[slot]) if slot in self._held else None
+    def held(self, kind: str) -> dict[str, ShardedArray]:
+        """The committed values of the leaves of a kind, by name. One not yet loaded has none."""
+        found = {}
+        for leaf in self.graph.leaves:
+            if leaf.kind == kind and (slot := self.program.leaves[leaf.value]) in self._held:
+                found[leaf.name] = self._wrap(slot, self._held[slot])
+        return found
+
+    def hand_over(self) -> dict[str, Placed]:
+        """The committed state by name, for another graph. Only the constants stay held here."""
+        slots = self.program.leaves
+        state = {name: slots[leaf.value] for name, leaf in self.graph.state.items()}
+        placed = {name: Placed(slot, self._held[slot]) for name, slot in state.items()}
+        constants = [slots[leaf.value] for leaf in self.graph.leaves if leaf.kind == "constant"]
+        self._held = {slot: self._held[slot] for slot in constants}
+        return placed
 
     def _wrap(self, slot: Slot, shards: Shards) -> ShardedArray:
         if self.bus.spread:

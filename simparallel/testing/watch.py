@@ -9,12 +9,14 @@ from typing import Any
 from simparallel import driver
 from simparallel.arguments import one_of
 from simparallel.checking import Report
+from simparallel.driver import Seen
 from simparallel.errors import Inconclusive, Mismatch, StrategyError, TooLarge, Unsupported
 from simparallel.graph import Graph
 from simparallel.operators.adaptive import ScheduleEnded
+from simparallel.tracing import stepping
 from simparallel.tracing.job import Job
 from simparallel.tracing.tensor import Tensor
-from simparallel.tracing.tracer import Seen, active
+from simparallel.tracing.tracer import active
 
 Record = dict[str, Any]
 # When one test has several jobs, the earliest of these is its verdict. "none" is a job whose
@@ -66,9 +68,7 @@ class Watch(driver.Watcher):
         except Inconclusive as error:
             self._miss("none", str(error))
         except Unsupported as error:
-            driver.plan(
-                job.trace().graph, job.settings
-            )  # which raises if it cannot even be planned
+            driver.plan(job.trace().graph, job.settings)  # raises if it cannot even be planned
             self._miss("planned", str(error))
         else:
             hazards = [
@@ -156,13 +156,13 @@ def _check(job: Job) -> Report:
 
 def _check_steps(job: Job, graph: Graph, steps: int) -> Report:
     try:
-        report = driver.check(job, steps=steps, randomize=True)
+        report = stepping.check(job, steps=steps, randomize=True)
     except Inconclusive:
         # Signed data can turn a whole network to NaN through one Log or Sqrt.
-        report = driver.check(job, steps=steps, randomize=True, positive=True)
+        report = stepping.check(job, steps=steps, randomize=True, positive=True)
     if _branches(report.plan.partition.graph) != _branches(graph):
         # Random data went another way at some Python condition than the job's own data will.
-        driver.check(job, steps=steps, randomize=False)
+        stepping.check(job, steps=steps, randomize=False)
     return report
 
 

@@ -14,16 +14,17 @@ from simparallel.bus import Bus, SimulatedBus
 from simparallel.bus.mpi import MpiBus
 from simparallel.dtypes import is_float
 from simparallel.errors import Unsupported
-from simparallel.graph import Spec, Value
+from simparallel.graph import Graph, Spec, Value
 from simparallel.host.sites import user_site
 from simparallel.host.types import Array
 from simparallel.layout.mesh import Mesh
+from simparallel.operators.remote import _Remote
 from simparallel.ranks.matching import Match
 from simparallel.ranks.posts import Group, Request
 from simparallel.ranks.scheduler import Scheduler
 from simparallel.ranks.wire import Wire, dimension, resolve, shares
 from simparallel.sharded.conversion import as_array, read_only
-from simparallel.tracing.evaluate import KernelValues, Values, arrival
+from simparallel.tracing.evaluate import KernelValues, Values
 from simparallel.tracing.tensor import Tensor
 from simparallel.tracing.tracer import Tracer, active
 
@@ -290,6 +291,26 @@ class Comm:
         graph.site = wire.site
         value = arrival(graph, name, sent, Spec(result.shape, dtype), lambda: result, gradient)
         return Tensor._traced(value, tracer)
+
+
+def arrival(
+    graph: Graph,
+    name: str,
+    sent: Value | None,
+    spec: Spec,
+    load: Callable[[], Array],
+    backward: Callable[[Value | None], Value | None] | None,
+) -> Value:
+    """Record that a collective turned `sent` into what `load` gives."""
+
+    def refuse(_: Value | None) -> None:
+        raise Unsupported(f"A second derivative through {name} is not supported.")
+
+    received = graph.leaf("constant", f"{name} {len(graph.leaves)}", spec, load)
+    label, graph.label = graph.label, graph.label or name
+    result: Value = _Remote(backward=backward or refuse)(sent or received, received)
+    graph.label = label
+    return result
 
 
 def named_groups(comm: Comm) -> dict[str, tuple[int, ...]]:

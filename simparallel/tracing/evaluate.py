@@ -1,29 +1,35 @@
-"""Values of a trace that is still in progress, for collectives that cannot wait for its end."""
+"""Values of a trace that is still in progress, for guards and collectives."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from typing import Protocol
 
 import numpy as np
 
 from simparallel import reference
 from simparallel.bus import Shards, SimulatedBus
+from simparallel.driver import Known
 from simparallel.dtypes import DType, widened
-from simparallel.errors import Unsupported
-from simparallel.graph import Graph, Leaf, Node, Spec, Value
+from simparallel.graph import Graph, Leaf, Node, Value
 from simparallel.host.buffers import frozen
 from simparallel.host.types import Array
-from simparallel.operators.remote import _Remote
 from simparallel.planner.placement import Placement
 from simparallel.planner.program import Compute, Slot
-from simparallel.runtime.calls import Call
-from simparallel.tracing.tracer import Tracer
+from simparallel.runtime.calls import KernelCall
+
+
+class InProgress(Protocol):
+    """A Tracer, as far as an evaluator needs it."""
+
+    graph: Graph
+    known: Known
 
 
 class Values:
     """Evaluates each node at most once, by its reference. With `wide` floats stay in float64."""
 
-    def __init__(self, tracer: Tracer, *, wide: bool = False) -> None:
+    def __init__(self, tracer: InProgress, *, wide: bool = False) -> None:
         self.tracer, self.wide = tracer, wide
         self._known: dict[Value, Array] = {}
         self._leaves: dict[Value, Leaf] = {}
@@ -63,7 +69,7 @@ class Values:
 class KernelValues(Values):
     """Evaluates each node as one rank does: by its kernel."""
 
-    def __init__(self, tracer: Tracer, *, wide: bool = False) -> None:
+    def __init__(self, tracer: InProgress, *, wide: bool = False) -> None:
         super().__init__(tracer, wide=wide)
         self._bus = SimulatedBus(1)
 
@@ -77,7 +83,7 @@ class KernelValues(Values):
         reads = [Slot(x.shape, self._dtype(x), at) for x, at in zip(node.inputs, unsplit.inputs)]
         writes = [Slot(x.shape, self._dtype(x), at) for x, at in zip(node.outputs, unsplit.outputs)]
         held: dict[Slot, Shards] = {slot: [self._known[x]] for slot, x in zip(reads, node.inputs)}
-        Call(Compute(node, unsplit, reads, writes), self._bus).run(held)
+        KernelCall(Compute(node, unsplit, reads, writes), self._bus).run(held)
         return [held[slot][0] for slot in writes]
 
     def _expand(self, node: Node) -> Sequence[Array]:
@@ -88,23 +94,3 @@ class KernelValues(Values):
             self._known.update(zip(part.outputs, self._evaluate(part)))
         results = found if isinstance(found, tuple | list) else [found]
         return [self._known[value] for value in results]
-
-
-def arrival(
-    graph: Graph,
-    name: str,
-    sent: Value | None,
-    spec: Spec,
-    load: Callable[[], Array],
-    backward: Callable[[Value | None], Value | None] | None,
-) -> Value:
-    """Record that a collective turned `sent` into what `load` gives."""
-
-    def refuse(_: Value | None) -> None:
-        raise Unsupported(f"A second derivative through {name} is not supported.")
-
-    received = graph.leaf("constant", f"{name} {len(graph.leaves)}", spec, load)
-    label, graph.label = graph.label, graph.label or name
-    result: Value = _Remote(backward=backward or refuse)(sent or received, received)
-    graph.label = label
-    return result

@@ -8,14 +8,23 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from simparallel.driver import Known
 from simparallel.dtypes import checked
 from simparallel.errors import Unsupported
 from simparallel.graph import Graph, Spec, Value, Variable
 from simparallel.host.types import Array
 from simparallel.planner import Settings
 from simparallel.tracing.parameter import Parameter
-from simparallel.tracing.tensor import Tensor
-from simparallel.tracing.tracer import Known, Tracer
+from simparallel.tracing.tensor import Tensor, was_written
+from simparallel.tracing.tracer import Tracer
+
+
+class Assignment(NamedTuple):
+    """A number or a string that a step's Python code gives to a cell's attribute."""
+
+    cell: Any
+    name: str
+    value: Any
 
 
 class Traced(NamedTuple):
@@ -25,8 +34,7 @@ class Traced(NamedTuple):
     structure: Any
     # The cells and constants that the trace read.
     sources: Sequence[Any] = ()
-    # (cell, attribute, value) for each number or string that a step changes in Python.
-    assigned: Sequence[tuple[Any, str, Any]] = ()
+    assigned: Sequence[Assignment] = ()
     # The positions of the inputs whose new values are the graph's last outputs.
     written: Sequence[int] = ()
 
@@ -59,8 +67,14 @@ class Job:
         private: bool = False,
         return_inputs: bool = False,
     ) -> Traced:
-        """`private` promises that whoever holds a node of the graph holds the graph too."""
-        with Tracer(self.settings, self.training, upstream, known or {}, earlier or {}) as tracer:
+        """Call the function on stand-ins for the inputs. `Tracer` explains the first options.
+
+        `private` promises that whoever holds a node of the graph holds the graph too. With
+        `return_inputs`, the new values of inputs that are written become further outputs.
+        """
+        with Tracer(
+            self.settings, training=self.training, upstream=upstream, known=known, earlier=earlier
+        ) as tracer:
             graph = tracer.graph
             args = [_enter(tracer, index, item) for index, item in enumerate(self.inputs)]
             for parameter in self.parameters:
@@ -77,20 +91,22 @@ class Job:
                 structure = map_nested(leave, self.function(*args))
             finally:
                 assigned = _take_back(tracer)
-            written = [i for i, x in enumerate(args) if return_inputs and is_data(x) and x._earlier]
+            written = []
+            if return_inputs:
+                written = [i for i, x in enumerate(args) if is_data(x) and was_written(x)]
             tracer.finish(outputs, [args[index]._lift(tracer) for index in written])
         if private:
             graph.free_promptly()
         return Traced(graph, structure, tracer.sources(), assigned, written)
 
 
-def _take_back(tracer: Tracer) -> list[tuple[Any, str, Any]]:
+def _take_back(tracer: Tracer) -> list[Assignment]:
     """Undo what `construct` did to its cells' numbers: it counts once a step, not once a trace."""
     assigned = []
     for (_, name), (cell, before) in tracer.assigned.items():
         after = vars(cell).get(name, before)
         if type(after) is not type(before) or after != before:
-            assigned.append((cell, name, after))
+            assigned.append(Assignment(cell, name, after))
         vars(cell)[name] = before
     return assigned
 
@@ -98,6 +114,19 @@ def _take_back(tracer: Tracer) -> list[tuple[Any, str, Any]]:
 def is_data(item: Any) -> bool:
     """Whether an input is a tensor, and not something that the function takes as it is."""
     return isinstance(item, (Tensor, np.ndarray)) and not isinstance(item, Parameter)
+
+
+def same_form(new: Sequence[Any], old: Sequence[Any]) -> bool:
+    """Whether a trace made for one list of inputs serves for another."""
+    return new is old or (len(new) == len(old) and all(map(_alike, new, old)))
+
+
+def _alike(a: Any, b: Any) -> bool:
+    if is_data(a) and is_data(b):
+        return bool(a.shape == b.shape and a.dtype == b.dtype)
+    if isinstance(a, Tensor | np.ndarray) or isinstance(b, Tensor | np.ndarray):
+        return a is b  # their == is element-wise
+    return a is b or (type(a) is type(b) and a == b)
 
 
 def require_flat(inputs: Sequence[Any]) -> None:
@@ -138,7 +167,8 @@ def _enter(tracer: Tracer, index: int, item: Any) -> Any:
 def map_nested(function: Callable[[Any], Any], item: Any) -> Any:
     """Apply a function inside tuples, lists and dicts."""
     if isinstance(item, (tuple, list)):
-        return (list if isinstance(item, list) else tuple)([map_nested(function, x) for x in item])
+        found = [map_nested(function, x) for x in item]
+        return found if isinstance(item, list) else tuple(found)
     if isinstance(item, dict):
         return {key: map_nested(function, value) for key, value in item.items()}
     return function(item)

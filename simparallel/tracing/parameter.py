@@ -7,11 +7,11 @@ from typing import Any
 
 from simparallel.dtypes import is_float
 from simparallel.errors import Unsupported
-from simparallel.frontend.initializer import initializer
-from simparallel.graph import Value
+from simparallel.graph import Graph, Value
 from simparallel.host.types import Array
 from simparallel.operators.shape import Cast
 from simparallel.operators.state import Assign
+from simparallel.tracing.recipes import initializer
 from simparallel.tracing.tensor import Tensor
 from simparallel.tracing.tracer import Tracer, active
 
@@ -38,6 +38,7 @@ class Parameter(Tensor):
     follows: Parameter | None = None
     # How often its values were set, and how often a network's run has written them.
     _edits = _steps = 0
+    _is_state = True
 
     def __init__(
         self,
@@ -59,11 +60,6 @@ class Parameter(Tensor):
     def _take(self, data: Tensor) -> None:
         super()._take(data)
         self._edits += 1
-
-    def _advance(self, array: Array) -> None:
-        """Take the values that a network's step has left."""
-        super()._take(Tensor(array, self.dtype))
-        self._steps += 1
 
     def load(self) -> Array:
         """The current values, read-only."""
@@ -97,7 +93,9 @@ class Parameter(Tensor):
                 f"{self.name!r} has shape {self.shape}; the new data has {data.shape}."
             )
         if tracer and writes:
-            tracer.graph.write(self, Assign()(tracer.graph.read(self), data._lift(tracer, True)))
+            tracer.graph.write(
+                self, Assign()(tracer.graph.read(self), data._lift(tracer, as_stored=True))
+            )
         else:
             self._take(data)
         return self
@@ -128,6 +126,27 @@ class Parameter(Tensor):
             f"Parameter(name={self.name}, shape={self.shape}, dtype={self.dtype}, "
             f"requires_grad={self.requires_grad})"
         )
+
+
+def advance(parameter: Parameter, array: Array) -> None:
+    """Give a parameter the values that a network's step has left. That is no edit."""
+    Tensor._take(parameter, Tensor(array, parameter.dtype))
+    parameter._steps += 1
+
+
+def is_given(parameter: Parameter) -> bool:
+    """Whether a parameter holds an array, and not a recipe for one."""
+    return parameter._array is not None
+
+
+def require_unreplaced(earlier: Mapping[str, Any], graph: Graph) -> None:
+    """State goes on by name, which is right only for a parameter that each trace makes anew."""
+    for name, leaf in graph.state.items():
+        new: Any = leaf.variable
+        if earlier.get(name, new) is not new and new._made_in is None:
+            raise Unsupported(
+                f"The parameter {name!r} was replaced by another during a run. Use set_data."
+            )
 
 
 class Edits:

@@ -1,67 +1,75 @@
-"""`x[key]`, with NumPy's meaning, from StridedSlice, Reshape and one Gather."""
+"""What `x[key]` takes, with NumPy's meaning, in terms of StridedSlice, Reshape and one Gather."""
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from simparallel.errors import Unsupported
-from simparallel.frontend import ops
-from simparallel.tracing.tensor import Tensor
+from simparallel.host.types import Shape
+from simparallel.operators.slicing import StridedSlice
 
 
-def subscript(x: Tensor, key: Any) -> Any:
-    """A key holds ints, slices, None, `...` and at most one list, array or tensor of integers."""
-    items = [_item(item) for item in (key if isinstance(key, tuple) else (key,))]
-    arrays = [i for i, item in enumerate(items) if isinstance(item, Tensor | np.ndarray)]
-    if len(arrays) > 1:
+class Selection(NamedTuple):
+    """Apply `slicing`, reshape to `shape`, gather `indices` along `axis`, and transpose to `order`.
+
+    A step that is not needed is None.
+    """
+
+    slicing: StridedSlice | None
+    shape: Shape
+    indices: Any
+    axis: int
+    order: Shape | None
+
+
+def select(key: Any, whole: Shape, tensor: type) -> Selection:
+    """A key holds ints, slices, None, `...` and at most one list, array or `tensor` of integers."""
+    items = [_item(item, tensor) for item in (key if isinstance(key, tuple) else (key,))]
+    if sum(isinstance(item, (tensor, np.ndarray)) for item in items) > 1:
         raise Unsupported("Indexing with several arrays is not supported; use ops.GatherNd.")
-    # NumPy puts the array's dimensions first if anything stands between it and an int.
-    chosen = [i for i, item in enumerate(items) if isinstance(item, Tensor | np.ndarray | int)]
-    scattered = bool(chosen) and chosen[-1] - chosen[0] >= len(chosen)
     picks: list[range] = []
     shape: list[int] = []
     indices, axis = None, 0
-    for item in _spelled_out(items, x.ndim):
+    for item in _spelled_out(items, len(whole)):
         if item is None:
             shape.append(1)
             continue
         dim = len(picks)
-        everything = range(x.shape[dim])
         if isinstance(item, int):
-            index = int(_from_start(np.array(item), dim, x.shape))
+            index = int(_from_start(np.array(item), dim, whole))
             picks.append(range(index, index + 1))
             continue
         if not isinstance(item, slice):
-            indices = item if isinstance(item, Tensor) else _from_start(item, dim, x.shape)
+            indices = _from_start(item, dim, whole) if isinstance(item, np.ndarray) else item
             axis, item = len(shape), slice(None)
-        picks.append(everything[item])
+        picks.append(range(whole[dim])[item])
         shape.append(len(picks[-1]))
-    result = x
-    if picks != list(map(range, x.shape)):
-        if 0 in shape:
-            raise ValueError(f"The key {key!r} leaves nothing of a tensor of shape {x.shape}.")
-        # A stop of -1 would count from the end.
-        bounds = [
-            (p.start, p.stop if p.stop >= 0 else -n - 1, p.step) for p, n in zip(picks, x.shape)
-        ]
-        result = ops.StridedSlice()(x, *zip(*bounds))
-    if result.shape != tuple(shape):
-        result = result.reshape(tuple(shape))
-    if indices is None:
-        return result
-    result = ops.Gather()(result, indices, axis)
-    if scattered and axis and indices.ndim:
-        taken = range(axis, axis + indices.ndim)
-        result = result.transpose((*taken, *range(axis), *range(taken.stop, result.ndim)))
-    return result
+    if 0 in shape:
+        raise ValueError(f"The key {key!r} leaves nothing of a tensor of shape {whole}.")
+    order = None
+    # NumPy puts the array's dimensions first if anything stands between it and an int.
+    places = [i for i, item in enumerate(items) if isinstance(item, (tensor, np.ndarray, int))]
+    if indices is not None and axis and indices.ndim and places[-1] - places[0] >= len(places):
+        stop, ndim = axis + indices.ndim, len(shape) - 1 + indices.ndim
+        order = (*range(axis, stop), *range(axis), *range(stop, ndim))
+    return Selection(_slicing(picks, whole), tuple(shape), indices, axis, order)
 
 
-def _item(item: Any) -> Any:
+def _slicing(picks: list[range], whole: Shape) -> StridedSlice | None:
+    if picks == [range(size) for size in whole]:
+        return None
+    # A stop of -1 would count from the end.
+    stops = [pick.stop if pick.stop >= 0 else -size - 1 for pick, size in zip(picks, whole)]
+    starts, steps = [pick.start for pick in picks], [pick.step for pick in picks]
+    return StridedSlice(begin=tuple(starts), end=tuple(stops), strides=tuple(steps))
+
+
+def _item(item: Any, tensor: type) -> Any:
     if item is None or item is ... or isinstance(item, slice):
         return item
-    found = item if isinstance(item, Tensor) else np.asarray(item)
+    found: Any = item if isinstance(item, tensor) else np.asarray(item)
     if found.dtype.kind == "b":
         raise Unsupported("Indexing with booleans is not supported: the shape depends on the data.")
     if found.dtype.kind not in "iu":

@@ -1,38 +1,172 @@
-"""Tensor: an array, a recipe for one, or a value in the graph being traced."""
+"""Tensor: an array, a recipe for one, or a value in the graph being traced. And `apply`.
+
+A Tensor's public names are MindSpore's. Tracing code uses `_traced` to wrap a graph's value,
+`_lift` to get one, and `_load` and `_take` to read and replace data.
+"""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from simparallel.driver import Driver
 from simparallel.dtypes import BOOL, FLOAT32, FLOAT64, INT32, DType, checked, is_float
 from simparallel.errors import Unsupported, missing_name
-from simparallel.graph import Node, Value
+from simparallel.graph import Graph, Node, Value
 from simparallel.host.buffers import frozen
+from simparallel.host.sites import show_site, user_site
 from simparallel.host.types import Array
+from simparallel.operators import Operator, arithmetic, division, logic, rearrange, reduce
 from simparallel.operators.base import dimension, int_tuple
+from simparallel.operators.contraction import BatchMatMul
+from simparallel.operators.extrema import Argmax, Argmin
+from simparallel.operators.gather import Gather
+from simparallel.operators.masking import MaskedFill
+from simparallel.operators.matmul import MatMul
+from simparallel.operators.pointwise import promoted
+from simparallel.operators.scan import CumSum
+from simparallel.operators.shape import Cast, Fill, Reshape
+from simparallel.planner import Settings
 from simparallel.sharded.conversion import require_regular
+from simparallel.tracing.subscript import select
 from simparallel.tracing.tracer import Tracer, active
 
+# The operators whose result a user may take for the operand's own elements.
+_VIEWS = """
+    DiagPart EmbeddingLookup ExpandDims Flatten Gather GatherD GatherNd Identity Reshape ReverseV2
+    Slice SparseGatherV2 Split Squeeze StopGradient StridedSlice Transpose Unstack
+"""
+VIEWS = frozenset(_VIEWS.split())
 
-def _operator(name: str, on_booleans: str = "", reflected: bool = False) -> Callable[..., Any]:
+
+def apply(op: Operator, *operands: Any) -> Tensor:
+    """The result of an operator that has one, and writes nothing. Outside a trace it runs now."""
+    tracer = active()
+    if tracer is None:
+        found = _run_now(op, operands)
+    else:
+        found = Tensor._traced(record(tracer, op, operands)[0], tracer)
+    if type(op).__name__ in VIEWS:
+        mark_views(operands[0], found)
+    return found
+
+
+def record(
+    tracer: Tracer,
+    op: Operator,
+    operands: Sequence[Any],
+    label: str = "",
+    attributes: Mapping[str, Any] | None = None,
+) -> tuple[Value, ...]:
+    """Add an operator to the graph, on tensors, arrays and numbers, and return all its outputs."""
+    graph = tracer.graph
+    graph.site = user_site(2)
+    inputs: list[Any] = []
+    for index, item in enumerate(operands):
+        if isinstance(item, np.ndarray):
+            item = Tensor(item)
+        if isinstance(item, Tensor):
+            inputs.append(item._lift(tracer, as_stored=index in op.writes))
+        else:
+            inputs.append(_number(graph, op, operands, index))
+    graph.label, graph.attributes = label, dict(attributes or ())
+    try:
+        found = op(*inputs)
+    finally:
+        graph.label, graph.attributes = "", {}
+    return found if isinstance(found, tuple) else (found,)
+
+
+def _number(graph: Graph, op: Operator, operands: Sequence[Any], index: int) -> Any:
+    """An operand that is no tensor, as the operator takes it."""
+    item = operands[index]
+    if isinstance(item, float) and not op.promotes and any(map(_is_float64, operands)):
+        return Fill(FLOAT64, (), float(item))()  # so that it is not rounded to float32
+    if isinstance(item, np.generic):
+        item = item.item()
+    if not isinstance(item, int | float):
+        raise TypeError(
+            f"{type(op).__name__}{show_site(graph.site)} needs a tensor as input {index}, not "
+            f"{type(item).__name__}."
+        )
+    return item if op.promotes else promoted([item])[0]
+
+
+def _is_float64(item: Any) -> bool:
+    return isinstance(item, Tensor | np.ndarray) and item.dtype == FLOAT64
+
+
+def _run_now(op: Operator, operands: Sequence[Any]) -> Tensor:
+    settings = Settings(mode="stand_alone")
+
+    def trace(_: object) -> Graph:
+        with Tracer(settings) as tracer:
+            tracer.finish([record(tracer, op, operands)[0]])
+        return tracer.graph
+
+    (output,) = Driver(trace, settings).step(trace, {}).output
+    return Tensor(output.full())
+
+
+def mark_views(source: Any, found: Any) -> None:
+    """Remember that results are views of a parameter, if `source` is one or is such a view."""
+    if not isinstance(source, Tensor):
+        return
+    if source._is_part or source._is_state or written_tensor(source)._is_state:
+        for view in found if isinstance(found, tuple) else (found,):
+            view._is_part = True
+
+
+def is_part(tensor: Tensor) -> bool:
+    """Whether it is a slice of a tensor or a view of a parameter, which a write would not reach."""
+    return tensor._is_part
+
+
+def is_traced(item: Any) -> bool:
+    """Whether it is a tensor that a trace computed, which has no data."""
+    return isinstance(item, Tensor) and item._value is not None
+
+
+def was_written(tensor: Tensor) -> bool:
+    """Whether an operator has written to a traced tensor."""
+    return bool(tensor._earlier)
+
+
+def written_tensor(tensor: Tensor) -> Tensor:
+    """The tensor that a write to this one reaches: the result of a write stands for its target."""
+    return tensor if tensor._written_to is None else tensor._written_to
+
+
+def note_write(result: Tensor, target: Tensor) -> None:
+    result._written_to = target
+
+
+def outlive_step(tensor: Tensor) -> None:
+    """A tensor that a cell holds is a constant from now on, even if this trace made it."""
+    tensor._made_in = None
+
+
+def _operator(kind: Any, *, on_booleans: Any = None, reflected: bool = False) -> Callable[..., Any]:
+    """A method such as `__add__`."""
+
     def method(*operands: Any) -> Any:
-        if name not in ("Equal", "NotEqual"):  # MindSpore's tensors never equal a list
+        if kind not in (logic.Equal, logic.NotEqual):  # MindSpore's tensors never equal a list
             operands = tuple(Tensor(x) if isinstance(x, list | tuple) else x for x in operands)
         if not all(isinstance(x, Tensor | np.ndarray | np.generic | int | float) for x in operands):
             return NotImplemented
         logical = on_booleans and all(getattr(x, "dtype", type(x)) == BOOL for x in operands)
-        primitive = _primitive(on_booleans if logical else name)
-        return primitive(*(operands[::-1] if reflected else operands))
+        op = on_booleans() if logical else kind()
+        return apply(op, *(operands[::-1] if reflected else operands))
 
     return method
 
 
-def _both_ways(name: str, on_booleans: str = "") -> tuple[Callable[..., Any], Callable[..., Any]]:
-    return _operator(name, on_booleans), _operator(name, on_booleans, reflected=True)
+def _both_ways(kind: Any, on_booleans: Any = None) -> tuple[Callable[..., Any], Callable[..., Any]]:
+    forward = _operator(kind, on_booleans=on_booleans)
+    return forward, _operator(kind, on_booleans=on_booleans, reflected=True)
 
 
 def _product(a: Any, b: Any) -> Any:
@@ -48,18 +182,12 @@ def _product(a: Any, b: Any) -> Any:
         return row.reshape(row.shape[:-2] + row.shape[-1:])
     if a.ndim == 2 < b.ndim:
         a = a.reshape(1, *a.shape)
-    return _primitive("BatchMatMul" if a.ndim > 2 else "MatMul")(a, b)
+    return apply(BatchMatMul() if a.ndim > 2 else MatMul(), a, b)
 
 
 def _listed(arguments: tuple[Any, ...]) -> Any:
     """Sizes or axes that were given one by one, or as one sequence."""
     return arguments[0] if len(arguments) == 1 else arguments
-
-
-def _primitive(name: str, *attributes: Any) -> Any:
-    from simparallel.frontend import ops  # which needs this module first
-
-    return getattr(ops, name)(*attributes)
 
 
 class Tensor:
@@ -76,8 +204,7 @@ class Tensor:
     _tracer: Tracer | None = None
     # The mark of the trace during which it was made from data.
     _made_in: object = None
-    # Whether it is a slice of a tensor or a view of a parameter, which a write would not reach.
-    _is_part = False
+    _is_part = _is_state = False
     # The values that it had in this trace before it was written.
     _earlier: tuple[Value, ...] = ()
     # The tensor that an operator such as Assign wrote this result to.
@@ -129,7 +256,7 @@ class Tensor:
 
     def _before(self, tracer: Tracer, nodes: Container[Node | None]) -> Value:
         """Its value before any of these nodes wrote to it."""
-        value = self._lift(tracer, True)
+        value = self._lift(tracer, as_stored=True)
         for earlier in reversed(self._earlier):
             if value.node in nodes:
                 value = earlier
@@ -234,9 +361,14 @@ class Tensor:
         return int(self)
 
     def __getitem__(self, key: Any) -> Any:
-        from simparallel.tracing.subscript import subscript  # which needs this module first
-
-        part = subscript(self, key)
+        slicing, shape, indices, axis, order = select(key, self._shape, Tensor)
+        part = self if slicing is None else apply(slicing, self)
+        if part.shape != shape:
+            part = part.reshape(shape)
+        if indices is not None:
+            part = apply(Gather(axis), part, indices)
+        if order is not None:
+            part = part.transpose(order)
         if part is not self:
             part._is_part = True
         return part
@@ -253,20 +385,21 @@ class Tensor:
     def __pos__(self) -> Tensor:
         return self
 
-    __neg__, __abs__, __invert__ = _operator("Neg"), _operator("Abs"), _operator("LogicalNot")
-    __add__, __radd__ = _both_ways("Add")
-    __sub__, __rsub__ = _both_ways("Sub")
-    __mul__, __rmul__ = _both_ways("Mul")
-    __truediv__, __rtruediv__ = _both_ways("RealDiv")
-    __floordiv__, __rfloordiv__ = _both_ways("FloorDiv")
-    __mod__, __rmod__ = _both_ways("FloorMod")
-    __pow__, __rpow__ = _both_ways("Pow")
-    __and__, __rand__ = _both_ways("BitwiseAnd", "LogicalAnd")
-    __or__, __ror__ = _both_ways("BitwiseOr", "LogicalOr")
-    __xor__, __rxor__ = _both_ways("BitwiseXor", "NotEqual")
-    __eq__, __ne__ = _operator("Equal"), _operator("NotEqual")
-    __lt__, __le__ = _operator("Less"), _operator("LessEqual")
-    __gt__, __ge__ = _operator("Greater"), _operator("GreaterEqual")
+    __neg__, __abs__ = _operator(arithmetic.Neg), _operator(arithmetic.Abs)
+    __invert__ = _operator(logic.LogicalNot)
+    __add__, __radd__ = _both_ways(arithmetic.Add)
+    __sub__, __rsub__ = _both_ways(arithmetic.Sub)
+    __mul__, __rmul__ = _both_ways(arithmetic.Mul)
+    __truediv__, __rtruediv__ = _both_ways(arithmetic.RealDiv)
+    __floordiv__, __rfloordiv__ = _both_ways(division.FloorDiv)
+    __mod__, __rmod__ = _both_ways(division.FloorMod)
+    __pow__, __rpow__ = _both_ways(division.Pow)
+    __and__, __rand__ = _both_ways(logic.BitwiseAnd, logic.LogicalAnd)
+    __or__, __ror__ = _both_ways(logic.BitwiseOr, logic.LogicalOr)
+    __xor__, __rxor__ = _both_ways(logic.BitwiseXor, logic.NotEqual)
+    __eq__, __ne__ = _operator(logic.Equal), _operator(logic.NotEqual)
+    __lt__, __le__ = _operator(logic.Less), _operator(logic.LessEqual)
+    __gt__, __ge__ = _operator(logic.Greater), _operator(logic.GreaterEqual)
     __hash__ = object.__hash__
 
     def __matmul__(self, other: Any) -> Any:
@@ -277,11 +410,11 @@ class Tensor:
 
     def astype(self, dtype: Any, copy: bool = True) -> Any:
         """This tensor in another dtype. It is a new tensor, whatever `copy` is."""
-        return _primitive("Cast")(self, dtype)
+        return apply(Cast(dtype), self)
 
     def reshape(self, *shape: Any) -> Any:
         """This tensor in another shape."""
-        return _primitive("Reshape")(self, _listed(shape))
+        return apply(Reshape(_listed(shape)), self)
 
     view = reshape
 
@@ -295,20 +428,22 @@ class Tensor:
 
     def squeeze(self, axis: Any = None) -> Any:
         """This tensor without the dimensions `axis`, or without all of size 1."""
-        return _primitive("Squeeze", () if axis is None else axis)(self)
+        return apply(rearrange.Squeeze(() if axis is None else axis), self)
 
     def expand_dims(self, axis: int) -> Any:
         """This tensor with a new dimension of size 1."""
-        return _primitive("ExpandDims")(self, axis)
+        return apply(rearrange.ExpandDims(axis), self)
 
     def expand_as(self, x: Tensor) -> Any:
         """This tensor, broadcast to the shape of x."""
-        return _primitive("BroadcastTo", x.shape)(self)
+        return apply(rearrange.BroadcastTo(x.shape), self)
 
     def transpose(self, *axes: Any) -> Any:
         """This tensor with its dimensions in the order `axes`, or reversed."""
         order = _listed(axes) if axes else None
-        return _primitive("Transpose")(self, [*range(self.ndim)][::-1] if order is None else order)
+        if order is None:
+            order = tuple(reversed(range(self.ndim)))
+        return apply(rearrange.Transpose(order), self)
 
     @property
     def T(self) -> Any:
@@ -330,35 +465,35 @@ class Tensor:
         """The values limited to an interval, whose ends take this tensor's dtype or are None."""
         if xmin is None and xmax is None:
             raise ValueError("clip needs xmin, xmax or both.")
-        x = self._combined("Maximum", xmin)._combined("Minimum", xmax)
+        x = self._combined(logic.Maximum, xmin)._combined(logic.Minimum, xmax)
         return x if dtype is None else x.astype(dtype)
 
-    def _combined(self, name: str, other: Any) -> Any:
-        """The primitive `name` of this tensor and `other`, if there is one, in this dtype."""
+    def _combined(self, kind: Any, other: Any) -> Any:
+        """An operator applied to this tensor and `other`, if there is one, in this dtype."""
         if other is None:
             return self
         if not isinstance(other, Tensor):
             # A Python float stays one, so that a check in float64 does not see it rounded.
             plain = isinstance(other, int | float) and is_float(self._dtype)
-            return _primitive(name)(self, other if plain else Tensor(other, self._dtype))
-        return _primitive(name)(self, other.astype(self._dtype))
+            return apply(kind(), self, other if plain else Tensor(other, self._dtype))
+        return apply(kind(), self, other.astype(self._dtype))
 
     def masked_fill(self, mask: Any, value: Any) -> Any:
         """This tensor with `value` where the mask holds."""
-        return _primitive("MaskedFill")(self, mask, value)
+        return apply(MaskedFill(), self, mask, value)
 
-    def _reduced(self, name: str, axis: Any, keep: bool) -> Any:
+    def _reduced(self, kind: Any, axis: Any, keep: bool) -> Any:
         keep = bool(keep) if keep in (0, 1) else keep
-        return _primitive(name, keep)(self, () if axis is None else axis)
+        return apply(kind(keep_dims=keep, axis=() if axis is None else axis), self)
 
-    def _extreme(self, name: str, axis: Any, keep: bool, initial: Any, where: Any) -> Any:
-        x = self
-        if where is not True:
-            if initial is None:
-                raise ValueError("A maximum or minimum with `where` needs an `initial` value.")
-            mask = where if isinstance(where, Tensor) else Tensor(where)
-            x = x.masked_fill(~mask, initial)
-        return x._reduced(f"Reduce{name[:3]}", axis, keep)._combined(name, initial)
+    def _only(self, where: Any, initial: Any) -> Any:
+        """This tensor with `initial` outside `where`."""
+        if where is True:
+            return self
+        if initial is None:
+            raise ValueError("A maximum or minimum with `where` needs an `initial` value.")
+        mask = where if isinstance(where, Tensor) else Tensor(where)
+        return self.masked_fill(~mask, initial)
 
     def sum(
         self, axis: Any = None, dtype: Any = None, keepdims: bool = False, initial: Any = None
@@ -367,41 +502,43 @@ class Tensor:
         if dtype is None:
             dtype = INT32 if self._dtype == BOOL else self._dtype
         summed = self if dtype == self._dtype else self.astype(dtype)
-        return summed._reduced("ReduceSum", axis, keepdims)._combined("Add", initial)
+        return summed._reduced(reduce.ReduceSum, axis, keepdims)._combined(arithmetic.Add, initial)
 
     def mean(self, axis: Any = (), keep_dims: bool = False) -> Any:
         """The mean over `axis`, or over everything."""
-        return self._reduced("ReduceMean", axis, keep_dims)
+        return self._reduced(reduce.ReduceMean, axis, keep_dims)
 
     def var(self, axis: Any = None, ddof: int = 0, keepdims: bool = False) -> Any:
         """The sum of squared deviations over `axis`, divided by their number less `ddof`."""
-        centred = self - self.mean(axis, True)
-        total = (centred * centred).sum(axis, None, keepdims)
+        centred = self - self.mean(axis, keep_dims=True)
+        total = (centred * centred).sum(axis, keepdims=keepdims)
         return total / (self.size // total.size - ddof)
 
     def std(self, axis: Any = None, ddof: int = 0, keepdims: bool = False) -> Any:
         """The square root of `var`."""
-        return _primitive("Sqrt")(self.var(axis, ddof, keepdims))
+        return apply(arithmetic.Sqrt(), self.var(axis, ddof, keepdims))
 
     def max(
         self, axis: Any = None, keepdims: bool = False, initial: Any = None, where: Any = True
     ) -> Any:
         """The maximum over `axis`, or over everything, of `initial` and what `where` marks."""
-        return self._extreme("Maximum", axis, keepdims, initial, where)
+        found = self._only(where, initial)._reduced(reduce.ReduceMax, axis, keepdims)
+        return found._combined(logic.Maximum, initial)
 
     def min(
         self, axis: Any = None, keepdims: bool = False, initial: Any = None, where: Any = True
     ) -> Any:
         """The minimum over `axis`, or over everything, of `initial` and what `where` marks."""
-        return self._extreme("Minimum", axis, keepdims, initial, where)
+        found = self._only(where, initial)._reduced(reduce.ReduceMin, axis, keepdims)
+        return found._combined(logic.Minimum, initial)
 
     def all(self, axis: Any = (), keep_dims: bool = False) -> Any:
         """Whether all booleans over `axis`, or all there are, are true."""
-        return self._reduced("ReduceAll", axis, keep_dims)
+        return self._reduced(reduce.ReduceAll, axis, keep_dims)
 
     def any(self, axis: Any = (), keep_dims: bool = False) -> Any:
         """Whether any boolean over `axis`, or any at all, is true."""
-        return self._reduced("ReduceAny", axis, keep_dims)
+        return self._reduced(reduce.ReduceAny, axis, keep_dims)
 
     def _along(self, axis: int | None) -> tuple[Any, int]:
         return (self.flatten(), 0) if axis is None else (self, axis)
@@ -409,12 +546,12 @@ class Tensor:
     def argmax(self, axis: int | None = None) -> Any:
         """The index of the first maximum along `axis`, or in the flattened tensor."""
         x, axis = self._along(axis)
-        return _primitive("Argmax", axis)(x)
+        return apply(Argmax(axis), x)
 
     def argmin(self, axis: int | None = None) -> Any:
         """The index of the first minimum along `axis`, or in the flattened tensor."""
         x, axis = self._along(axis)
-        return _primitive("Argmin", axis)(x)
+        return apply(Argmin(axis), x)
 
     def cumsum(self, axis: int | None = None, dtype: Any = None) -> Any:
         """The running sums along `axis`, or of the flattened tensor, converted to `dtype`.
@@ -422,5 +559,6 @@ class Tensor:
         Booleans and integers of under 32 bits are summed in int32.
         """
         narrow = self._dtype.kind in "biu" and self._dtype.itemsize < 4
-        sums = _primitive("CumSum")(*(self.astype(INT32) if narrow else self)._along(axis))
+        x, axis = (self.astype(INT32) if narrow else self)._along(axis)
+        sums = apply(CumSum(axis=axis), x)
         return sums if dtype is None else sums.astype(dtype)

@@ -8,20 +8,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from simparallel import reference
+from simparallel.driver import Known, Seen
 from simparallel.dtypes import DType
 from simparallel.graph import Graph, Result, Value, Variable
 from simparallel.host.buffers import frozen
 from simparallel.host.types import Array
 from simparallel.planner import Settings
+from simparallel.tracing.evaluate import Values
 from simparallel.tracing.named_strategies import impose
 
-# Values of leaves by (kind, name), where they have moved on from what the leaves would load.
-# The kind "guard" gives what the ranks saw at the nth Python condition.
-Known = Mapping[tuple[str, str], Array]
 
-
-class Call(NamedTuple):
+class TracedCall(NamedTuple):
     """A traced call: its result, its stretch of nodes, and the writes made by its end."""
 
     args: tuple[Any, ...]
@@ -29,23 +26,6 @@ class Call(NamedTuple):
     start: int
     stop: int
     writes: int
-
-
-class Seen:
-    """The outcome of a guard on all of a parameter's values."""
-
-    def __init__(self, name: str, array: Array) -> None:
-        self.name, self.array = name, array
-
-    def __str__(self) -> str:
-        return "on a parameter's values"
-
-
-def flips(outcome: Any, found: Array) -> bool:
-    """Whether a guard that was traced with this outcome goes another way on these values."""
-    if isinstance(outcome, Seen):
-        return not np.array_equal(reference.wide(outcome.array), reference.wide(found), True)
-    return bool(type(outcome)(found.item()) != outcome)
 
 
 _active: ContextVar[Tracer | None] = ContextVar("tracer", default=None)
@@ -59,7 +39,8 @@ def active() -> Tracer | None:
 class Tracer:
     """`training` overrides every cell's mode. `upstream` makes upstream gradients random.
 
-    `earlier` has, by name, the variables whose values the run holds and their Parameters do not.
+    `known` has the values that the step starts from, where the leaves would load others. `earlier`
+    has, by name, the variables whose values the run holds and their Parameters do not.
     """
 
     # What messages call the tensors that keep a write.
@@ -68,23 +49,19 @@ class Tracer:
     def __init__(
         self,
         settings: Settings,
-        training: bool | None,
-        upstream: bool,
-        known: Known,
-        earlier: Mapping[str, Variable],
+        training: bool | None = None,
+        upstream: bool = False,
+        known: Known | None = None,
+        earlier: Mapping[str, Variable] | None = None,
     ) -> None:
-        self.graph, self._earlier = Graph(), earlier
-        self.settings, self.training, self.upstream, self.known = (
-            settings,
-            training,
-            upstream,
-            known,
-        )
+        self.graph, self.settings = Graph(), settings
+        self.training, self.upstream = training, upstream
+        self.known, self._earlier = known or {}, earlier or {}
         # The dtype to which the cell being traced casts its floats.
         self.precision: DType | None = None
         # By id of the cell: its path, and its latest call, which a gradient may reuse.
         self.paths: dict[int, str] = {}
-        self.calls: dict[int, tuple[Any, Call]] = {}
+        self.calls: dict[int, tuple[Any, TracedCall]] = {}
         # The cells with those paths, and the innermost call's cell with its random primitives.
         self.cells: list[Any] = []
         self.cell: Any = None
@@ -99,7 +76,9 @@ class Tracer:
         self._guards = 0
         # Guards on parameters that the step had not used yet, by their place among the results.
         self._early: dict[int, Variable] = {}
-        self._peeked: dict[int, Variable] = {}
+        # By id, the parameters whose values were read as Python data.
+        self.peeked: dict[int, Variable] = {}
+        self._values: Values | None = None
         self._constants: dict[int, tuple[Any, Value]] = {}
 
     def __enter__(self) -> Tracer:
@@ -110,7 +89,9 @@ class Tracer:
     def __exit__(self, *_: object) -> None:
         self.graph.__exit__()
         _active.reset(self._token)
-        self.calls.clear()  # their tensors refer to this tracer
+        # These refer to this tracer, which would then wait for the cycle collector.
+        self.calls.clear()
+        self._values = None
 
     def constant(self, source: Any, load: Callable[[], Array]) -> Value:
         if id(source) not in self._constants:
@@ -127,7 +108,10 @@ class Tracer:
     def _at_next_guard(self, value: Value) -> Array:
         key = "guard", str(self._guards)
         self._guards += 1
-        return self.known[key] if key in self.known else self._evaluate(value)
+        if key in self.known:
+            return self.known[key]
+        self._values = self._values or Values(self, wide=True)
+        return self._values.of(value)
 
     def uses(self, variable: Variable) -> bool:
         """Whether a variable is state of this step, so far."""
@@ -139,7 +123,7 @@ class Tracer:
 
     def depends_on(self, variable: Variable) -> bool:
         """Whether the run has taken a variable's values already, in this step or before it."""
-        if self._is_held(variable) or id(variable) in self._peeked:
+        if self._is_held(variable) or id(variable) in self.peeked:
             return True
         if not self.uses(variable):
             return False
@@ -174,7 +158,7 @@ class Tracer:
 
     def peek(self, variable: Variable) -> Array:
         """A parameter's values at this point of the step. They are guarded, as a condition is."""
-        self._peeked[id(variable)] = variable
+        self.peeked[id(variable)] = variable
         if self.uses(variable) or self._is_held(variable):
             value = self.graph.read(variable)
         else:  # it need not become state, and may share its name with what does
@@ -198,21 +182,8 @@ class Tracer:
         like = {result.value: result.like for result in graph.results}
         graph.results[:0] = [Result("output", i, x, like.get(x)) for i, x in enumerate(outputs)]
         self.refuse_lost_writes()
-        count = len(outputs)
-        graph.results[count:count] = [Result("output", *pair) for pair in enumerate(inputs, count)]
+        for index, value in enumerate(inputs, len(outputs)):
+            graph.results.insert(index, Result("output", index, value))
         graph.finish()
         if self.settings.strategies:
             impose(self.settings.strategies, graph)
-
-    def _evaluate(self, value: Value) -> Array:
-        needed, nodes = {value}, []
-        for node in reversed(self.graph.nodes):
-            if not needed.isdisjoint(node.outputs):
-                nodes.append(node)
-                needed.update(node.inputs)
-        leaves = {
-            leaf.value: self.known[leaf.key] if leaf.key in self.known else leaf.load()
-            for leaf in self.graph.leaves
-            if leaf.value in needed
-        }
-        return reference.run(nodes[::-1], leaves, [value])[0]

@@ -25,7 +25,7 @@ def value_of(tensor: Tensor) -> Value:
     """A tensor's value in the graph. A parameter keeps its stored dtype."""
     if not isinstance(tensor, Tensor):
         raise TypeError(f"A tensor is needed, not {type(tensor).__name__}.")
-    return tensor._lift(tracing(), True)
+    return tensor._lift(tracing(), as_stored=True)
 
 
 def tensor_of(value: Value) -> Tensor:

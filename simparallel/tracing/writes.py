@@ -12,15 +12,8 @@ from simparallel.graph import Value
 from simparallel.operators import Operator
 from simparallel.operators.batch_norm import BatchNorm
 from simparallel.tracing.parameter import Parameter
-from simparallel.tracing.tensor import Tensor
+from simparallel.tracing.tensor import Tensor, is_part, written_tensor
 from simparallel.tracing.tracer import Tracer
-
-# The operators whose result a user may take for the operand's own elements.
-_VIEWS = """
-    DiagPart EmbeddingLookup ExpandDims Flatten Gather GatherD GatherNd Identity Reshape ReverseV2
-    Slice SparseGatherV2 Split Squeeze StopGradient StridedSlice Transpose Unstack
-"""
-VIEWS = frozenset(_VIEWS.split())
 
 
 def targets(op: Operator) -> Collection[int]:
@@ -28,17 +21,29 @@ def targets(op: Operator) -> Collection[int]:
     return () if isinstance(op, BatchNorm) and not op.is_training else op.writes
 
 
-def mark_views(source: Any, found: Any) -> None:
-    """Remember that results are views of a parameter, if `source` is one or is such a view."""
-    if isinstance(source, Tensor) and (
-        source._is_part or any(isinstance(x, Parameter) for x in (source, source._written_to))
-    ):
-        for view in found if isinstance(found, tuple) else (found,):
-            view._is_part = True
+def with_targets(name: str, written: Collection[int], args: tuple[Any, ...]) -> tuple[Any, ...]:
+    """The arguments, in which the result of an earlier write gives way to its target."""
+    items = tuple(
+        written_tensor(item) if index in written and isinstance(item, Tensor) else item
+        for index, item in enumerate(args)
+    )
+    first, *others = [x for index, x in enumerate(items) if index in written] or [None]
+    if isinstance(first, Tensor) and any(x is first for x in others):
+        what = repr(first.name) if isinstance(first, Parameter) else "one tensor"
+        raise ValueError(f"{name} would write {what} twice, as two inputs.")
+    return items
+
+
+def follow_write(tracer: Tracer | None, stand_in: Tensor, found: Tensor) -> None:
+    """Let the result of an earlier write, which stood for the target, show this write too."""
+    if tracer is None:
+        stand_in._take(found)
+    elif stand_in._belongs_to(tracer):
+        stand_in._become(found._lift(tracer), tracer)
 
 
 def _require_whole(writer: object, operand: int, target: Any) -> None:
-    if isinstance(target, Tensor) and target._is_part:
+    if isinstance(target, Tensor) and is_part(target):
         raise Unsupported(
             f"{writer} writes to its input {operand}, which is a slice or a view of another "
             "tensor, and that tensor would not change. Write to the whole, as ops.ScatterUpdate "

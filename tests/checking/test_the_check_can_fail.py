@@ -8,7 +8,7 @@ from simparallel import nn, ops
 from simparallel.bus import SimulatedBus, stacked
 from simparallel.bus.stack import Stack
 from simparallel.operators import REGISTRY
-from simparallel.runtime.calls import Call
+from simparallel.runtime.calls import KernelCall
 from tests.networks import Convolution, megatron, normal
 
 
@@ -85,7 +85,7 @@ def test_one_replica_of_a_large_result_is_blamed_on_its_own_operator(monkeypatch
     def net(x):
         return ops.Neg().shard(((1, 1),))(ops.Square().shard(((1, 1),))(x))
 
-    run = Call.run
+    run = KernelCall.run
 
     def faulty(self, held):
         run(self, held)
@@ -93,7 +93,7 @@ def test_one_replica_of_a_large_result_is_blamed_on_its_own_operator(monkeypatch
             first, second = held[self.writes[0]]
             held[self.writes[0]] = [first, np.nextafter(second, np.inf)]
 
-    monkeypatch.setattr(Call, "run", faulty)
+    monkeypatch.setattr(KernelCall, "run", faulty)
     with pytest.raises(sp.Mismatch) as caught:
         sp.check(net, normal(512, 512), devices=2)
     assert caught.value.operator == "Square"

@@ -22,6 +22,16 @@ def product(x, w):
     return ops.MatMul().shard(ROW_PARALLEL)(x, w)
 
 
+def verdict_of(*arguments, **options):
+    """An inconclusive check must raise, so a report that is returned counts as checked."""
+    try:
+        assert sp.check(*arguments, **options)
+    except sp.Inconclusive as error:
+        assert not error.report and "rounding could hide" in error.report.reason
+        return error.report.verdict
+    return "checked"
+
+
 def spoil(monkeypatch, name, change):
     """Apply `change` to each output that an operator's kernel writes."""
     kernel = REGISTRY[name].kernel
@@ -150,8 +160,7 @@ def test_a_result_that_shows_nothing_is_named_beside_those_that_do():
 )
 def test_a_check_is_inconclusive_where_rounding_could_hide_a_term(dtype, terms, verdict):
     x, w = normal(4, terms).astype(dtype), normal(terms, 4, seed=1).astype(dtype)
-    report = sp.check(product, x, w, devices=8, precision="native")
-    assert (report.verdict, bool(report)) == (verdict, verdict == "checked")
+    assert verdict_of(product, x, w, devices=8, precision="native") == verdict
 
 
 def test_a_lost_term_shows_in_the_reduction_even_in_bfloat16():
@@ -210,8 +219,8 @@ def test_a_wrong_product_among_subnormal_numbers_is_not_called_checked(monkeypat
     assert sp.check(product, x, w, devices=8, precision="native")
     spoil(monkeypatch, "MatMul", lambda out: out.shape == (8, 8) and out.__imul__(0.5))
     tiny = np.float16(2e-4)
-    report = sp.check(product, x * tiny, w * tiny, devices=8, precision="native")
-    assert report.verdict == "inconclusive" and "MatMul" in report.reason
+    with pytest.raises(sp.Inconclusive, match="missing term of MatMul"):
+        sp.check(product, x * tiny, w * tiny, devices=8, precision="native")
 
 
 def test_a_step_that_only_writes_is_judged_by_what_it_writes():
@@ -230,4 +239,4 @@ def test_a_step_that_only_writes_is_judged_by_what_it_writes():
 @pytest.mark.parametrize(("mean", "verdict"), [(1, "checked"), (1e6, "inconclusive")])
 def test_cancellation_that_leaves_less_than_the_bound_is_inconclusive(mean, verdict):
     x = (normal(4, 8) + mean).astype(np.float32)
-    assert sp.check(nn.LayerNorm((8,)), x, devices=2, precision="native").verdict == verdict
+    assert verdict_of(nn.LayerNorm((8,)), x, devices=2, precision="native") == verdict

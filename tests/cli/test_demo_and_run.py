@@ -76,8 +76,8 @@ def test_run_reports_what_a_script_did(tmp_path, capsys, source, argument, statu
     [
         "net(x)",  # which has a hazard
         "net.bias.name = net.weight.name; net(x)",
-        "net.insert_child_to_cell(name, inner := nn.Dense(8, 8)); net.construct = inner; "
-        "inner.matmul.shard(((3, 1), (1, 1))); net(x)",
+        "net.insert_child_to_cell(name, inner := nn.Dense(8, 8)); "
+        "net.construct = lambda x: inner(x); inner.matmul.shard(((3, 1), (1, 1))); net(x)",
         "raise KeyError(name) from OSError(name)",
     ],
 )

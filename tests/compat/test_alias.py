@@ -4,7 +4,6 @@ import importlib
 import re
 from pathlib import Path
 
-import numpy as np
 import pytest
 
 import simparallel as sp
@@ -41,30 +40,6 @@ def test_the_context_object_reads_and_writes_the_context(mindspore):
     held.set_device_num(4)
     assert held.get_device_num_is_set()
     assert held.get_device_num() == sp.context.get_auto_parallel_context("device_num") == 4
-
-
-def test_slices_by_a_tensor_map_join_to_the_whole(mindspore):
-    helpers, whole, slices = mindspore.parallel._tensor, np.arange(24).reshape(4, 6), []
-    for rank, (column, _, row) in enumerate(np.ndindex(3, 2, 2)):
-        sp.context.set_auto_parallel_context(global_rank=rank)
-        slices.append(helpers._load_tensor(sp.Tensor(whole), [3, 2, 2], [0, 2]).asnumpy())
-        np.testing.assert_array_equal(slices[-1], whole.reshape(2, 2, 3, 2)[row, :, column])
-    joined = helpers._reshape_param_data(sp.Tensor(np.concatenate(slices)), [3, 2, 2], [0, 2])
-    np.testing.assert_array_equal(joined.asnumpy(), whole)
-
-
-def test_a_rank_loads_one_saved_slice_only_if_it_is_the_one_it_needs(mindspore):
-    sp.context.set_auto_parallel_context(global_rank=1)
-    infer, saved = mindspore.parallel._utils._infer_rank_list, {"w": ([2, 2], [1, -1])}
-    assert infer(saved, {"w": ([2], [0, -1])}) == {"w": ([2], True)}
-    assert infer(saved, {"w": ([2], [-1, 0])}) == infer(saved) == {"w": ([0, 2], False)}
-
-
-def test_a_ranks_batch_takes_its_place_among_zeros(mindspore):
-    utils = mindspore.parallel._utils
-    (full,) = utils._to_full_tensor(sp.Tensor([[1, 2]]), 3, 1)
-    assert full.asnumpy().tolist() == [[0, 0], [1, 2], [0, 0]]
-    assert utils._to_full_shapes([(1, 2)], 3) == [(3, 2)]
 
 
 def test_the_manual_lists_every_kind_of_hazard():

@@ -5,7 +5,7 @@ import pytest
 
 import simparallel as sp
 from simparallel import ops
-from simparallel.engine import Data, Graph, Session
+from simparallel.engine import Data, Graph, Session, building
 from simparallel.planner import Settings, strategy
 
 RNG = np.random.default_rng(0)
@@ -32,8 +32,10 @@ def filter_gradient():
 
 
 def batch_norm_gradient():
+    mean, variance = sp.Parameter(GAMMA, "mean"), sp.Parameter(np.ones(4), "variance")
+
     def normalise(x, gamma, beta):
-        return ops.BatchNorm(True)(x, gamma, beta, GAMMA, np.ones(4))[0]
+        return ops.BatchNorm(True)(x, gamma, beta, mean, variance)[0]
 
     dy, expected = derived(normalise, X, GAMMA, GAMMA)
     statistics = X.mean((0, 2, 3)), X.var((0, 2, 3))
@@ -77,7 +79,7 @@ def test_every_legal_strategy_gives_the_gradient(case, options):
             graph.set_outputs(*found if isinstance(found, tuple) else [found])
         return graph
 
-    (node,) = built()._built().nodes
+    (node,) = building.built(built()).nodes
     choices = strategy.legal(node, Settings(**options), options["devices"])
     assert all(any(choice[0][dim] > 1 for choice in choices) for dim in range(4))
     session = Session(**options)

@@ -106,10 +106,11 @@ def test_a_failed_run_leaves_the_variables_intact(session, graph, inputs, error,
         )
     session.add_graph("step", step)
     session.run_graph("init")
-    before = session.variables
+    before = session.variables["w"].full()
     with pytest.raises(error, match=message):
         session.run_graph(graph, inputs)
-    assert session.variables == before
+    assert list(session.variables) == ["w"]
+    np.testing.assert_array_equal(session.variables["w"].full(), before)
     run = session.run_graph("step", [X, np.zeros(8, np.int32)])
     np.testing.assert_array_equal(run.params["w"].full(), W + X)
 

@@ -5,7 +5,7 @@ import pytest
 
 import simparallel as sp
 from simparallel import Model, Parameter, Tensor, context, nn, ops
-from simparallel.frontend.launch import _cell_graph_executor
+from simparallel.compat.executor import _cell_graph_executor
 from simparallel.testing.watch import Watch
 from tests.networks import Mlp, megatron, normal
 

@@ -108,10 +108,15 @@ def test_a_matmul_that_is_large_enough_for_panels_is_exact_on_integers(monkeypat
     np.testing.assert_array_equal(run.output.full(), a @ b)
 
 
+def bits_of(x):
+    """IEEE 754 leaves the sign of a NaN open, and NumPy's loops differ in it."""
+    return (np.where(np.isnan(x), x.dtype.type("nan"), x) if x.dtype.kind == "f" else x).tobytes()
+
+
 def results(case):
     run = case.simulate()
     arrays = [*flatten(run.output), *run.grads.values(), *run.params.values()]
-    return run.trace, [[(x.shape, x.tobytes()) for x in array.shards] for array in arrays]
+    return run.trace, [[(x.shape, bits_of(x)) for x in array.shards] for array in arrays]
 
 
 def legal_cases(count, **options):

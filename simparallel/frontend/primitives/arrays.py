@@ -15,8 +15,8 @@ from simparallel.frontend.primitives.random import _Random
 from simparallel.operators import Operator, candidates, gather, joining, order, shape
 from simparallel.operators.fields import Field, FieldLookup
 from simparallel.operators.shape import one_int
-from simparallel.tracing.parameter import Parameter
-from simparallel.tracing.tensor import Tensor
+from simparallel.tracing.parameter import Parameter, is_given
+from simparallel.tracing.tensor import Tensor, apply, is_traced
 from simparallel.tracing.tracer import Tracer
 
 __all__ = [
@@ -45,12 +45,13 @@ class Cast(Primitive):
 
     _operator = shape.Cast
 
-    def _operand(self, tracer: Tracer, op: Any, index: int, item: Any) -> Any:
+    def _apply(self, tracer: Tracer, op: Any, args: tuple[Any, ...]) -> Any:
+        (x,) = args
         # A number must not be rounded to 32 bits on its way to a wider dtype.
-        if isinstance(item, int | float | np.number):
-            value = float(item) if is_float(op.type) else np.asarray(item).astype(op.type).item()
-            return shape.Fill(op.type, (), value)()
-        return super()._operand(tracer, op, index, item)
+        if isinstance(x, int | float | np.number):
+            value = float(x) if is_float(op.type) else np.asarray(x).astype(op.type).item()
+            x = apply(shape.Fill(op.type, (), value))
+        return super()._apply(tracer, op, (x,))
 
 
 class _Joining(Primitive):
@@ -121,12 +122,12 @@ class _Lookup(Primitive):
                 )
             if (
                 self.in_strategy is None
-                and tracer.settings.mindspore
+                and tracer.settings.rulebook.manual_split_needs_strategy
                 and tracer.settings.partitions
             ):
                 raise self._refusal("manual-strategy", "MindSpore needs a strategy with it")
             # A step gives any parameter values, so what counts is how it was made.
-            given = isinstance(table, Parameter) and table._array is not None
+            given = isinstance(table, Parameter) and is_given(table)
             op = FieldLookup(fields, third == "offset", vars(self).setdefault("_given", given))
         return super()._apply(tracer, op, args)
 
@@ -214,7 +215,7 @@ class Range(Primitive):
 
     def _trace(self, tracer: Tracer, start: Any, limit: Any, delta: Any) -> Any:  # type: ignore[override]
         given = start, limit, delta
-        if any(isinstance(x, Parameter) or getattr(x, "_value", None) for x in given):
+        if any(isinstance(x, Parameter) or is_traced(x) for x in given):
             raise Unsupported("Range needs constants, because its shape depends on their values.")
         bounds = [x if isinstance(x, Tensor) else Tensor(x) for x in given]
         dtypes = {x.dtype for x in bounds}

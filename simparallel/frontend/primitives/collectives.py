@@ -18,8 +18,7 @@ from simparallel.graph import Spec, Value
 from simparallel.host.sites import show_site, user_site
 from simparallel.host.types import Shape
 from simparallel.ranks.wire import dimension, shares
-from simparallel.tracing.comm import Comm, running, with_local_gradient
-from simparallel.tracing.evaluate import arrival
+from simparallel.tracing.comm import Comm, arrival, running, with_local_gradient
 from simparallel.tracing.tensor import Tensor
 from simparallel.tracing.tracer import Tracer
 
