@@ -6,7 +6,6 @@ the trace assumed, the step is dropped, and traced again with the value that the
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -117,7 +116,7 @@ def holds_one_step(graph: Graph) -> bool:
     return any(node.op.remote for node in graph.nodes)
 
 
-def _flipped(graph: Graph, outcome: Outcome, counts: Counter[int]) -> Known:
+def _flipped(graph: Graph, outcome: Outcome, counts: dict[int, int]) -> Known:
     """What the ranks saw at each guard up to the first that flipped; empty if none did.
 
     The next trace takes these as they are, because a float64 evaluation may disagree with them.
@@ -136,7 +135,7 @@ def _flipped(graph: Graph, outcome: Outcome, counts: Counter[int]) -> Known:
             # repeat its collectives, and only on the ranks where the rounding shows.
             if holds_one_step(graph):
                 continue
-            counts[number] += 1
+            counts[number] = counts.get(number, 0) + 1
             if counts[number] > _MOST_FLIPS:
                 raise Unsupported(
                     f"{assumed.name!r} is read as Python data after a write that differs each time "
@@ -184,7 +183,7 @@ _Prepared = TypeVar("_Prepared", _Running, _Checking)
 
 def _step(prepared: _Prepared, retrace: Callable[[Known], _Prepared]) -> tuple[_Prepared, Outcome]:
     """Attempt a step until no guard flips, and commit it. Every step goes through here."""
-    counts: Counter[int] = Counter()
+    counts: dict[int, int] = {}
     outcome = prepared.attempt()
     while guards := _flipped(prepared.plan.partition.graph, outcome, counts):
         prepared = retrace(guards)

@@ -11,13 +11,13 @@ import numpy as np
 from simparallel import reference
 from simparallel.bus import Bus, Shards
 from simparallel.checking import audit, chain
-from simparallel.checking.batch import BatchedCheck
 from simparallel.checking.data import Revealer, generator, is_constant, is_filler, replaceable
+from simparallel.checking.local import LocalCheck
 from simparallel.checking.result import Report
 from simparallel.checking.shards import describe
 from simparallel.checking.tolerance import magnitudes
 from simparallel.errors import Inconclusive
-from simparallel.graph import Node, Value
+from simparallel.graph import Leaf, Node, Result, Value
 from simparallel.host.types import Array
 from simparallel.judging import diagnosis
 from simparallel.judging.compare import compare, within
@@ -35,46 +35,60 @@ _PROBES, _MARGIN = 48, 8
 _FLUSHED = 1 << 16
 # The kinds of leaves whose values pass from one trace to the next.
 _CARRIED = ("input", "state")
+_ROLES = {"output": "output", "state": "new value"}
 _ANY = Tolerance(0.0, np.inf)
 
 
 class Checker:
-    """Checks consecutive steps of one plan. Its caller holds BLAS at one thread."""
+    """Checks consecutive steps of one partition. Its caller holds BLAS at one thread.
+
+    With `float64` both sides widen every float. `seed` is that of the random data.
+    """
 
     def __init__(self, partition: Partition, bus: Bus, *, float64: bool, seed: int) -> None:
         self.stepper = Stepper(partition, bus, float64=float64, observed=True, spare=_SPARE_MEMORY)
         self.graph, self.settings, self.float64 = partition.graph, partition.settings, float64
         self.rng = generator(seed)
-        self.local = BatchedCheck(bus.buffers, float64)
+        self.local = LocalCheck(bus.buffers, float64=float64)
         self.randomized: list[str] = []
         self.initial: dict[Value, Array] = {}
         # The reference's own leaves for the next step. It never sees a sharded value.
         self.leaves: dict[Value, Array] = {}
         # The shards that the last step wrote to each variable, from which the next must start.
         self._written: dict[Value, Shards] = {}
+        # The results whose end-to-end comparison showed nothing, in order.
         self._unproven: dict[str, None] = {}
+        # For each role of a result, whether all results so far were zero, infinite or NaN.
         self._silent: dict[str, bool] = {}
+        self._only_writes = all(x.role in ("state", "guard", "print") for x in self.graph.results)
         # The steps committed with this graph, and with earlier traces.
         self._steps = self._steps_before = 0
 
     def load(self, *, randomize: bool | None, positive: bool = False) -> None:
-        """Fetch the leaves. Replace all that can be (True), none (False) or the constant ones."""
+        """Fetch the leaves. Replace all that can be (True), none (False) or the constant ones.
+
+        With `positive`, replacements are positive wherever no operator asks for another range.
+        """
         revealer = None
         for leaf in self.graph.leaves:
-            array = None
-            if leaf.kind == "upstream":
-                array = np.asarray(self.rng.standard_normal(leaf.value.shape))
-            elif leaf.kind == "copies":
-                array = audit.confirmed_copies(self.stepper.partition, leaf)
-            elif (randomize is not False and replaceable(leaf)) or (randomize and is_filler(leaf)):
-                array = None if randomize else leaf.load()
-                if array is None or is_constant(array):
-                    revealer = revealer or Revealer(self.graph, self.rng, positive)
-                    if (drawn := revealer.draw(leaf)) is not None:
-                        array = drawn
-                        self.randomized.append(leaf.name)
-            array = leaf.load() if array is None else array
-            self._start(leaf.value, array)
+            array, replace = self._own_values(leaf, randomize)
+            if replace:
+                revealer = revealer or Revealer(self.graph, self.rng, positive=positive)
+                if (drawn := revealer.draw(leaf)) is not None:
+                    array = drawn
+                    self.randomized.append(leaf.name)
+            self._start(leaf.value, leaf.load() if array is None else array)
+
+    def _own_values(self, leaf: Leaf, randomize: bool | None) -> tuple[Array | None, bool]:
+        """A leaf's values, if they had to be fetched, and whether to replace them."""
+        if leaf.kind == "upstream":
+            return np.asarray(self.rng.standard_normal(leaf.value.shape)), False
+        if leaf.kind == "copies":
+            return audit.confirmed_copies(self.stepper.partition, leaf), False
+        if randomize:
+            return None, replaceable(leaf) or is_filler(leaf)
+        array = leaf.load()
+        return array, randomize is None and replaceable(leaf) and is_constant(array)
 
     def _start(self, value: Value, array: Array) -> None:
         dtype = self.stepper.program.leaves[value].dtype
@@ -90,8 +104,7 @@ class Checker:
         self.local.begin_step(due)
         if not self._steps:
             chain.require_faithful(self.stepper.program, self.graph, self.local.step)
-            settings = self.settings
-            audit.require_as_asked(self.stepper.program, self.graph, settings, self.local.step)
+            audit.require_as_asked(self.stepper.program, self.graph, self.settings, self.local.step)
         return self.stepper.attempt(self.initial if self._steps == 0 else {}, self.local)
 
     def commit(self, outcome: Outcome) -> None:
@@ -144,7 +157,7 @@ class Checker:
         """One unsharded step. It writes the new state into `leaves`."""
         results = self.graph.results
         wanted = [result.value for result in results]
-        arrays = reference.run(self.graph.nodes, leaves, wanted, adjust, self.stepper.small)
+        arrays = reference.run(self.graph.nodes, leaves, wanted, adjust, small=self.stepper.small)
         for result, array in zip(results, arrays):
             if result.role == "state":
                 leaves[self.graph.state[result.key].value] = array
@@ -153,39 +166,45 @@ class Checker:
     def _compare(self, outcome: Outcome, expected: list[Array]) -> None:
         """Allow the sum of all tolerances so far, and then what the step's conditioning adds."""
         local, slots = self.local, self.stepper.program.results
+        # How far the probes so far have moved each result.
         spread, probes = [0.0] * len(expected), 0
         carried: dict[Value, float] = {}
-        only_writes = all(x.role in ("state", "guard", "print") for x in self.graph.results)
         for index, (result, slot) in enumerate(zip(self.graph.results, slots)):
             node, shards = result.value.node, outcome.shards[index]
             where = (result, node.owner, node.phase) if node else (result, "", "forward")
-            actual = reference.wide(local.whole(slot, shards, where))
+            actual = reference.wide(local.assembled(slot, shards, where))
             error, size = _distance(actual, expected[index])
             scale = max(size, local.scales.get(result.value, 0.0))
             rounding = local.budget * scale + local.floor if actual.dtype.kind == "f" else 0.0
             while not error <= rounding + _MARGIN * spread[index]:
                 if probes == _PROBES:
-                    difference = compare(
-                        actual, expected[index], rounding + _MARGIN * spread[index]
-                    )[1]
+                    allowed = rounding + _MARGIN * spread[index]
+                    _, difference = compare(actual, expected[index], allowed)
                     assert difference is not None
                     raise diagnosis.of_values(local.subject(where), difference, slot.layout)
                 moved = self._probe(expected, flush=probes % 4 == 3)
-                spread, probes = list(map(max, spread, moved)), probes + 1
+                spread = [max(before, now) for before, now in zip(spread, moved)]
+                probes += 1
             swamped = error > rounding and _MARGIN * spread[index] >= size
             local.record(0.0 if swamped else error, scale)
             if result.role == "state":
                 leaf = self.graph.state[result.key].value
                 carried[leaf], self._written[leaf] = scale, shards
-            if result.role not in ("guard", "print") and (node is None or node.inputs):
-                if swamped or size == 0:
-                    self._unproven[f"t{describe(result)[1:]}"] = None
-                if result.role != "state" or only_writes:
-                    role = {"output": "output", "state": "new value"}.get(result.role, "gradient")
-                    self._silent[role] = self._silent.get(role, True) and size == 0
+            self._note_evidence(result, blank=size == 0, swamped=swamped)
         local.scales.update(carried)
 
-    def _probe(self, expected: list[Array], flush: bool) -> list[float]:
+    def _note_evidence(self, result: Result, *, blank: bool, swamped: bool) -> None:
+        """Note what a result has shown: nothing if it is `blank`, or `swamped` by rounding."""
+        node = result.value.node
+        if result.role in ("guard", "print") or (node and not node.inputs):
+            return
+        if blank or swamped:
+            self._unproven[f"t{describe(result)[1:]}"] = None
+        if result.role != "state" or self._only_writes:
+            role = _ROLES.get(result.role, "gradient")
+            self._silent[role] = blank and self._silent.get(role, True)
+
+    def _probe(self, expected: list[Array], *, flush: bool) -> list[float]:
         """How far each result moves when every operator errs at random within its tolerance.
 
         With `flush`, elements that are nothing but rounding error become exactly 0. A correct run

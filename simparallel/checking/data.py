@@ -3,14 +3,11 @@
 from __future__ import annotations
 
 import math
-from functools import cache, lru_cache
-from typing import Any
 
 import numpy as np
-from numpy.random.bit_generator import ISeedSequence
 
 from simparallel.dtypes import is_float
-from simparallel.graph import Graph, Leaf, Value
+from simparallel.graph import Graph, Leaf, Node, Value
 from simparallel.host.types import Array
 from simparallel.operators.base import Domain
 
@@ -24,20 +21,7 @@ _STREAM = 1
 
 def generator(seed: int) -> np.random.Generator:
     """The source of a check's random numbers."""
-    return np.random.Generator(np.random.PCG64(_seed(seed)))  # type: ignore[arg-type]
-
-
-class _Seed(ISeedSequence):
-    """Hashing a seed takes as long as checking an operator, so it is done once."""
-
-    def __init__(self, seed: int) -> None:
-        self._state = cache(np.random.SeedSequence([seed, _STREAM]).generate_state)
-
-    def generate_state(self, n_words: int, dtype: Any = np.uint32) -> Array:
-        return self._state(n_words, dtype)
-
-
-_seed = lru_cache(maxsize=16)(_Seed)
+    return np.random.default_rng([seed, _STREAM])
 
 
 def spaced(rng: np.random.Generator, shape: tuple[int, ...], low: float, high: float) -> Array:
@@ -80,7 +64,7 @@ def is_filler(leaf: Leaf) -> bool:
 class Revealer:
     """Draws leaves within the domains of the operators that take them."""
 
-    def __init__(self, graph: Graph, rng: np.random.Generator, positive: bool = False) -> None:
+    def __init__(self, graph: Graph, rng: np.random.Generator, *, positive: bool = False) -> None:
         self.rng, self.positive = rng, positive
         self.domains: dict[Value, Domain] = {}
         self.fan_in: dict[Value, int] = {}
@@ -89,22 +73,24 @@ class Revealer:
                 continue
             found = list(zip(node.inputs, node.op.domains(*node.inputs)))
             if node.inputs and (node.op.exact or node.kind == "Cast") and not found:
-                # Bounds that differ by column do not survive a change of shape.
-                wanted = self.domains.get(node.outputs[0])
-                found = [
-                    (x, wanted)
-                    for x in node.inputs
-                    if wanted
-                    and (x is node.inputs[0] or node.kind in ("Concat", "Stack"))
-                    and (np.ndim(wanted.low) == 0 or x.shape == node.outputs[0].shape)
-                ]
-                if node.outputs[0] in self.fan_in:
-                    self.fan_in[node.inputs[0]] = self.fan_in[node.outputs[0]]
+                found = self._passed_on(node)
             for value, domain in found:
                 if domain:
                     self.domains[value] = _narrowed(domain, self.domains.get(value, domain))
             if node.op.linear and len(node.inputs) == 2:
                 self.fan_in[node.inputs[1]] = node.rule.terms
+
+    def _passed_on(self, node: Node) -> list[tuple[Value, Domain | None]]:
+        """A node that only moves values needs of its inputs what is needed of its output."""
+        output = node.outputs[0]
+        if output in self.fan_in:
+            self.fan_in[node.inputs[0]] = self.fan_in[output]
+        wanted = self.domains.get(output)
+        if wanted is None:
+            return []
+        moved = node.inputs if node.kind in ("Concat", "Stack") else node.inputs[:1]
+        # Bounds that differ by column do not survive a change of shape.
+        return [(x, wanted) for x in moved if np.ndim(wanted.low) == 0 or x.shape == output.shape]
 
     def draw(self, leaf: Leaf) -> Array | None:
         """Random values; None for integers whose valid range is unknown."""

@@ -31,7 +31,7 @@ from simparallel.runtime.executor import Held
 class LocalCheck(ShardCheck):
     """Judges nodes, and gathers what the end-to-end comparison needs."""
 
-    def __init__(self, buffers: Buffers, float64: bool) -> None:
+    def __init__(self, buffers: Buffers, *, float64: bool) -> None:
         """`float64` says that the program has no narrower float."""
         super().__init__(buffers)
         self._buffers, self._float64 = buffers, float64
@@ -46,29 +46,51 @@ class LocalCheck(ShardCheck):
         self.too_coarse: tuple[Node, DType] | None = None
 
     def finished(self, mark: Finished, held: Held) -> None:
-        node, slots, kept = mark.node, mark.outputs, self._kept
+        """Compare a node's outputs with the reference's, on the inputs that it had."""
+        node, slots = mark.node, mark.outputs
         where = node, node.owner, node.phase
-        inputs, pending, sizes, errors = [], False, None, None
+        inputs, pending = [], False
         for slot in mark.inputs:
-            if slot in kept:
-                inputs.append(kept[slot])
+            if slot in self.kept:
+                inputs.append(self.kept[slot])
             else:
-                inputs.append(self.whole(slot, held[slot], where))
+                inputs.append(self.assembled(slot, held[slot], where))
                 pending = pending or bool(slot.layout.partial)
         if not self._float64:
-            inputs = list(map(reference.wide, inputs))
-        allowed = self._tolerances(mark)
+            inputs = [reference.wide(x) for x in inputs]
+        allowed, sizes, errors = self._tolerances(mark), None, None
         if pending:
             allowed, sizes = self._on_terms(mark, held, allowed, where)
-        elif slots[0].size >= bands.LARGE * bands.BAND and (rows := bands.rows_per_band(node)):
-            actuals, dissents = zip(*[self.gather(slot, held[slot], where) for slot in slots])
-            errors = None if any(dissents) else bands.errors(node, inputs, actuals, allowed, rows)
-        errors = errors or self._at_once(node, inputs, slots, held, allowed, sizes, where)
+        elif slots[0].size >= bands.LARGE * bands.BAND:
+            errors = self._in_bands(mark, inputs, held, allowed, where)
+        if errors is None:
+            errors = self._at_once(node, inputs, slots, held, allowed, sizes, where)
         if not (self._float64 or self.too_coarse):
             self._note_coarseness(node, slots, held, allowed, errors, where)
         self._note(node, allowed, errors)
 
+    def _in_bands(
+        self,
+        mark: Finished,
+        inputs: list[Array],
+        held: Held,
+        allowed: list[Tolerance],
+        where: Where,
+    ) -> Errors | None:
+        """None if the node cannot be judged some rows at a time, or if anything is amiss."""
+        rows = bands.rows_per_band(mark.node)
+        if not rows:
+            return None
+        actuals = []
+        for slot in mark.outputs:
+            actual, dissent = self.gather(slot, held[slot], where)
+            if dissent:
+                return None
+            actuals.append(actual)
+        return bands.errors(mark.node, inputs, actuals, allowed, rows)
+
     def _note(self, node: Node, allowed: Sequence[Tolerance], errors: Errors) -> None:
+        """Add a node's bounds to the step's. One that passes errors on inherits their scale."""
         op, scales, inherited = node.op, self.scales, 0.0
         if op.exact or op.additive or node.phase == "update":
             for value in node.inputs:
@@ -76,7 +98,8 @@ class LocalCheck(ShardCheck):
                     inherited = scales[value]
         for index, value in enumerate(node.outputs):
             bound, (error, scale) = allowed[index], errors[index]
-            self.tolerances[value], scales[value] = bound, inherited if inherited > scale else scale
+            self.tolerances[value] = bound
+            scales[value] = inherited if inherited > scale else scale
             self.budget += bound.relative
             self.floor += bound.floor
             self.record(error, scale)
@@ -129,7 +152,7 @@ class LocalCheck(ShardCheck):
         """Notice where the values, in a dtype narrower than float64, let a fault hide."""
         if node.phase == "forward" and slots[0].dtype != FLOAT64 and allowed[0] is not EXACT:
             # Terms can cancel so far that the bound is as large as what is left of them.
-            size = np.abs(reference.wide(self.whole(slots[0], held[slots[0]], where))).max()
+            size = np.abs(reference.wide(self.assembled(slots[0], held[slots[0]], where))).max()
             if 0 < size <= 4 * allowed[0].relative * errors[0][1]:
                 self.too_coarse = node, slots[0].dtype
         for slot, bound, (_, scale) in zip(slots, allowed, errors):

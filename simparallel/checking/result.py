@@ -41,13 +41,15 @@ class Report:
         return self.verdict == "checked"
 
     def __str__(self) -> str:
-        head = (
-            f"{self.verdict}: {self.compared} tensors over {self.steps} "
-            f"step{'s' * (self.steps != 1)} on {self.devices} ranks, "
+        steps = "1 step" if self.steps == 1 else f"{self.steps} steps"
+        lines = [
+            f"{self.verdict}: {self.compared} tensors over {steps} on {self.devices} ranks, "
             f"worst error {self.worst_error:.1e}"
-        )
-        notes = [self.reason] * bool(self.reason) + [f"hazard: {h}" for h in self.hazards]
+        ]
+        if self.reason:
+            lines.append(self.reason)
+        lines += [f"hazard: {hazard}" for hazard in self.hazards]
         if self.unproven:
-            more = f", and {len(self.unproven) - 3} more" * (len(self.unproven) > 3)
-            notes.append(f"nothing shown end to end by {', '.join(self.unproven[:3])}{more}")
-        return "\n".join([head, *notes])
+            more = f", and {len(self.unproven) - 3} more" if len(self.unproven) > 3 else ""
+            lines.append(f"nothing shown end to end by {', '.join(self.unproven[:3])}{more}")
+        return "\n".join(lines)

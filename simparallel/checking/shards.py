@@ -55,7 +55,8 @@ class ShardCheck:
     def __init__(self, buffers: Buffers) -> None:
         self.step = 0
         self._empty = buffers.empty
-        self._kept: dict[Slot, Array] = {}
+        # The global arrays of the small slots that this step has assembled and found in order.
+        self.kept: dict[Slot, Array] = {}
         self._recent: dict[Slot, Array] = {}
         self._leaves: dict[Slot, tuple[str, Any]] = {}
 
@@ -66,16 +67,16 @@ class ShardCheck:
         self.forget()
 
     def forget(self) -> None:
-        self._kept.clear()
+        self.kept.clear()
         self._recent.clear()
 
     def subject(self, where: Where) -> Subject:
         what, operator, phase = where
         return Subject(describe(what), operator, phase, self.step)
 
-    def whole(self, slot: Slot, shards: Shards, where: Where) -> Array:
+    def assembled(self, slot: Slot, shards: Shards, where: Where) -> Array:
         """A slot's global array, whose replicas all agree. A pending sum is carried out."""
-        array = self._kept.get(slot)
+        array = self.kept.get(slot)
         if array is None:
             array, dissent = self.gather(slot, shards, where)
             if dissent:
@@ -84,14 +85,16 @@ class ShardCheck:
         return array
 
     def gather(self, slot: Slot, shards: Shards, where: Where) -> tuple[Array, Dissent | None]:
-        """`whole`, for a caller that can say more about replicas that differ."""
-        array = self._kept.get(slot, self._recent.get(slot))
-        if array is not None or (array := self._quickly(slot, shards)) is not None:
+        """`assembled`, for a caller that can say more about replicas that differ."""
+        array = self.kept.get(slot, self._recent.get(slot))
+        if array is None:
+            array = self._quickly(slot, shards)
+        if array is not None:
             return array, None
         if slot.layout.partial:
             return np.asarray(sum(self.terms(slot, shards, where))), None
         if slot in self._leaves and (array := self._leaf(slot, shards, where)) is not None:
-            self._kept[slot] = array
+            self.kept[slot] = array
             return array, None
         try:
             array, dissent = assemble(slot.shape, slot.dtype, slot.layout, shards, self._empty)
@@ -109,15 +112,16 @@ class ShardCheck:
             stacked = dataclasses.replace(stacked, ranges=(None, *layout.ranges))
         stack = Slot((stacked.splits[0], *slot.shape), slot.dtype, stacked)
         shards = [None if shard is None else shard[None] for shard in shards]
-        return reference.wide(self.whole(stack, shards, where))
+        return reference.wide(self.assembled(stack, shards, where))
 
     def moved(self, mark: Moved, held: Held) -> None:
         source, target = mark.reads
         if source.layout.partial:
             whole = stacks.total(source, held[source], _COMBINE[source.layout.reduction])
         else:
-            whole = self._kept.get(source)
-            whole = self._quickly(source, held[source]) if whole is None else whole
+            whole = self.kept.get(source)
+            if whole is None:
+                whole = self._quickly(source, held[source])
         if whole is not None and stacks.holds(target, held[target], whole):
             self._keep(target, whole)
         elif source.layout.partial:
@@ -128,13 +132,13 @@ class ShardCheck:
     def _copied(self, mark: Moved, before: Shards, after: Shards) -> None:
         source, target = mark.reads
         where = f"A tensor moved for '{mark.cause[0]}'", *mark.cause
-        whole = self.whole(source, before, where)
+        whole = self.assembled(source, before, where)
         if ranks := misplaced(whole, target.layout, after):
             raise diagnosis.of_movement(self.subject(where), whole, target.layout, after, ranks)
         self._keep(target, whole)
 
     def _quickly(self, slot: Slot, shards: Shards) -> Array | None:
-        """`whole`, if the shards are stacked and plainly in order."""
+        """`assembled`, if the shards are stacked and plainly in order."""
         if slot.layout.partial:
             return None
         due = self._leaves[slot][1] if slot in self._leaves else shards
@@ -149,7 +153,7 @@ class ShardCheck:
 
     def _keep(self, slot: Slot, array: Array) -> None:
         if array.size <= _KEPT:
-            self._kept[slot] = array
+            self.kept[slot] = array
         else:
             self._recent[slot] = array
             if len(self._recent) > _RECENT:

@@ -35,31 +35,32 @@ class KernelCall:
             self.sites = self.sites[self.skipped :][: len(self.ranks)]
         self.everywhere = len(self.ranks) == bus.devices
         self.boxes: dict[int, Any] = {}
-        self.work, dtype, uniform = 0, slots[0].dtype, True
-        for slot in slots:
-            self.work += slot.size
-            uniform = uniform and slot.dtype == dtype
+        self.work = sum([slot.size for slot in slots])
         if op.linear:
             self.work += self.writes[0].size * node.rule.terms // DENSE_SPEEDUP
         self.kernel = op.kernel
-        if op.kernel and not (uniform and dtype in (FLOAT64, FLOAT32)):
+        if op.kernel and {slot.dtype for slot in slots} not in ({FLOAT64}, {FLOAT32}):
             self.kernel = _converting(op.kernel, instruction)
 
     def run(self, held: dict[Slot, Shards]) -> None:
-        """Ranks share a result only if they have the same boxes and the very same input objects."""
-        blocks, holdings = [], []
-        for slot in self.reads:
-            shards = held[slot]
-            if type(shards) is Stack:
-                blocks.append(shards.block)
-                holdings.append(shards.rows)
-        if self.everywhere and len(blocks) == len(self.reads):
-            rows, workers, picks = shared_rows(self.sites, *holdings)
-            self._one_by_one(list(map(views, blocks, picks.T.tolist())), rows, workers, held)
+        """Run the kernel on one worker of each set of ranks that would get the same result.
+
+        Those have the same boxes and the very same input objects. `rows` gives each rank's worker.
+        """
+        operands = [held[slot] for slot in self.reads]
+        stacks = [shards for shards in operands if type(shards) is Stack]
+        columns: list[Iterable[Any]] = []
+        if self.everywhere and len(stacks) == len(operands):
+            rows, workers, picks = shared_rows(self.sites, *[stack.rows for stack in stacks])
+            for stack, picked in zip(stacks, picks.T.tolist()):
+                columns.append(views(stack.block, picked))
         else:
-            inputs = [held[slot][self.ranks.start : self.ranks.stop] for slot in self.reads]
-            rows, workers = numbered(list(zip(self.sites, *[map(id, x) for x in inputs])))
-            self._one_by_one([map(x.__getitem__, workers) for x in inputs], rows, workers, held)
+            hosted = [shards[self.ranks.start : self.ranks.stop] for shards in operands]
+            identities = [map(id, shards) for shards in hosted]
+            rows, workers = numbered(list(zip(self.sites, *identities)))
+            for shards in hosted:
+                columns.append([shards[worker] for worker in workers])
+        self._one_by_one(columns, rows, workers, held)
 
     def _one_by_one(
         self, columns: list[Iterable[Any]], rows: Rows, workers: Rows, held: dict[Slot, Shards]
@@ -67,7 +68,8 @@ class KernelCall:
         """Call the kernel for each worker. `columns` has each input's shards, one per worker."""
         if self.kernel is None:
             shapes = self._shapes(self.writes[0], workers)
-            held[self.writes[0]] = self._by_rank(list(map(self.op.view, *columns, shapes)), rows)
+            found = [self.op.view(*arguments) for arguments in zip(*columns, shapes)]
+            held[self.writes[0]] = self._by_rank(found, rows)
             return
         empty = self.bus.buffers.empty
         results: list[Any] = []
@@ -81,21 +83,22 @@ class KernelCall:
         if self.op.positional:
             columns.append([_Site(self, self.skipped + worker) for worker in workers])
         threads.run_all(self.kernel, list(zip(*columns)), self.work)
-        for slot, found in zip(self.writes, results):
-            if type(found) is list:
-                held[slot] = self._by_rank(list(map(frozen, found)), rows)
+        for slot, result in zip(self.writes, results):
+            if type(result) is list:
+                held[slot] = self._by_rank([frozen(shard) for shard in result], rows)
             else:
-                stack = Stack(found, rows)
+                stack = Stack(result, rows)
                 held[slot] = stack if self.everywhere else self._padded(stack)
 
     def _shapes(self, slot: Slot, workers: Rows) -> list[Shape]:
         if slot.tiling:
             return [slot.tiling.local] * len(workers)
-        shapes, blocks = list(map(extent, slot.layout.boxes(slot.shape))), slot.layout.blocks
+        shapes = [extent(box) for box in slot.layout.boxes(slot.shape)]
+        blocks = slot.layout.blocks
         return [shapes[blocks[self.skipped + worker]] for worker in workers]
 
     def _by_rank(self, distinct: list[Array], rows: Rows) -> Shards:
-        return self._padded(map(distinct.__getitem__, rows))
+        return self._padded([distinct[row] for row in rows])
 
     def _padded(self, arrays: Iterable[Array]) -> Shards:
         """With None for the ranks that do not run it here."""
@@ -105,6 +108,8 @@ class KernelCall:
 
 
 class _Site:
+    """The `Site` that a positional kernel is given."""
+
     __slots__ = ("call", "position")
 
     def __init__(self, call: KernelCall, position: int) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from typing import NoReturn
 
 import numpy as np
 
@@ -11,7 +11,7 @@ from simparallel.bus import Bus, Shards
 from simparallel.dtypes import DType
 from simparallel.host.types import Array, Shape
 from simparallel.layout import Layout
-from simparallel.planner.program import Compute, Mark, Program
+from simparallel.planner.program import Compute, Finished, Mark, Moved, Program
 from simparallel.runtime.executor import Held, Observer
 from simparallel.sharded.array import ShardedArray
 
@@ -41,6 +41,9 @@ class HostedArray(ShardedArray):
             raise IndexError(f"Another process hosts rank {rank}; this one has {self._bus.hosted}.")
         return super().shard(rank)
 
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("Other processes hold shards of this array. Pickle its full() instead.")
+
     def full(self) -> Array:
         shards = self._bus.everywhere(self._shards)
         return ShardedArray(self.shape, self.dtype, self.layout, shards).full()
@@ -52,7 +55,11 @@ class GatheringObserver:
     def __init__(self, observer: Observer, bus: Bus) -> None:
         self.observer, self.bus = observer, bus
 
-    def see(self, marks: Sequence[Mark], held: Held) -> None:
-        for mark in marks:
-            shards = {slot: self.bus.everywhere(held[slot]) for slot in mark.reads}
-            self.observer.see([mark], shards)
+    def moved(self, mark: Moved, held: Held) -> None:
+        self.observer.moved(mark, self._gathered(mark, held))
+
+    def finished(self, mark: Finished, held: Held) -> None:
+        self.observer.finished(mark, self._gathered(mark, held))
+
+    def _gathered(self, mark: Mark, held: Held) -> Held:
+        return {slot: self.bus.everywhere(held[slot]) for slot in mark.reads}

@@ -77,10 +77,10 @@ class Stepper:
                     leaves[slot] = self._scatter(leaf, self.partition.load(leaf))
             if observer and bus.spread:
                 shards = self._executor.run(leaves, GatheringObserver(observer, bus))
-                shards = list(map(bus.everywhere, shards))
+                shards = [bus.everywhere(result) for result in shards]
             else:
                 shards = self._executor.run(leaves, observer)
-        results = list(map(self._wrap, self.program.results, shards))
+        results = [self._wrap(slot, result) for slot, result in zip(self.program.results, shards)]
         return Outcome(results, shards, tuple(bus.trace), leaves)
 
     def place(self) -> None:

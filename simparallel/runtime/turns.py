@@ -21,34 +21,37 @@ DENSE_SPEEDUP = 16
 _TASK = 2
 
 
-def run(step: Compute, held: dict[Slot, Shards], buffers: Buffers) -> bool:
-    """False, with nothing done, unless the kernel can, and all are Stacks of one float dtype."""
-    op, dtype = step.node.op, step.writes[0].dtype
+def run(instruction: Compute, held: dict[Slot, Shards], buffers: Buffers) -> bool:
+    """Run an instruction, and say so, if its operands are all Stacks of one float dtype.
+
+    Its kernel must have an `in_turn` form. `KernelCall` runs every other instruction.
+    """
+    op, dtype = instruction.node.op, instruction.writes[0].dtype
     kernel = getattr(op.kernel, "in_turn", None)
     if kernel is None or not (dtype is FLOAT64 or dtype is FLOAT32):
         return False
     blocks, holdings, outputs, work = [], [], [], 0
-    for slot in step.reads:
+    for slot in instruction.reads:
         shards = held[slot]
         if type(shards) is not Stack or slot.dtype is not dtype:
             return False
         blocks.append(shards.block)
         holdings.append(shards.rows)
         work += slot.size
-    rows, workers, picks = shared_rows(step.placement.sites, *holdings)
-    for slot in step.writes:
+    rows, workers, picks = shared_rows(instruction.placement.sites, *holdings)
+    for slot in instruction.writes:
         if slot.tiling is None or slot.dtype is not dtype:
             return False
         outputs.append(buffers.empty((len(workers),) + slot.tiling.local, dtype))
         work += slot.size
     if op.linear:
-        work += slot.size * step.node.rule.terms // DENSE_SPEEDUP
+        work += instruction.writes[0].size * instruction.node.rule.terms // DENSE_SPEEDUP
     if work < threads.WORTH_A_THREAD:
         kernel(op, picks, *blocks, *outputs)
     else:
         threads.run_all(kernel, _tasks(op, picks, blocks, outputs, work), work)
-    for slot in step.writes:
-        held[slot] = Stack(outputs.pop(0), rows)
+    for slot, block in zip(instruction.writes, outputs):
+        held[slot] = Stack(block, rows)
     return True
 
 
