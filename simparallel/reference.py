@@ -48,20 +48,19 @@ def run(
 ) -> list[Array]:
     """The `wanted` values. Unless the graph is `small`, others are released after last use."""
     needed, releases = set(wanted), []
-    for node in () if small else reversed(nodes):
-        releases.append(dead := {*node.inputs, *node.outputs} - needed)
-        needed |= dead
+    if not small:
+        for node in reversed(nodes):
+            dead = {*node.inputs, *node.outputs} - needed
+            releases.append(dead)
+            needed |= dead
     values = {value: wide(array) for value, array in leaves.items()}
     with np.errstate(all="ignore"):
         for node in nodes:
-            inputs = []
-            for value in node.inputs:
-                inputs.append(values[value])
-            outputs = evaluate(node, inputs)
+            inputs = [values[value] for value in node.inputs]
+            outputs: Sequence[Array] = evaluate(node, inputs)
             if adjust:
-                outputs = list(adjust(node, inputs, outputs))
-            for value in node.outputs:
-                values[value] = outputs.pop(0)
+                outputs = adjust(node, inputs, outputs)
+            values.update(zip(node.outputs, outputs))
             if releases:
                 for value in releases.pop():
                     del values[value]

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Container, Sequence
 from contextvars import ContextVar, Token
 from dataclasses import dataclass
-from operator import attrgetter
 from typing import Any, ClassVar, NamedTuple, Protocol
 
 from simparallel.dtypes import DType
@@ -14,7 +13,6 @@ from simparallel.host.sites import show_site
 from simparallel.host.types import Array, Shape
 
 MAX_NODES = 500_000
-_KIND = attrgetter("kind")
 
 
 class Spec(NamedTuple):
@@ -244,9 +242,9 @@ class Graph:
                 f"{type(op).__name__}{show_site(self.site)} cannot take ({given}): {error}."
             ) from None
         node = Node(op, rule, inputs, self)
-        outputs: list[Value] = []
-        for shape in shapes:
-            dtype = dtypes[len(outputs)] if type(dtypes) is tuple else dtypes
+        outputs = []
+        for index, shape in enumerate(shapes):
+            dtype = dtypes[index] if type(dtypes) is tuple else dtypes
             outputs.append(Value(shape, dtype, node))
         node.outputs = tuple(outputs)
         self.nodes.append(node)
@@ -254,7 +252,7 @@ class Graph:
 
     def has(self, *kinds: str) -> bool:
         """Whether some node is of one of these kinds."""
-        return not set(kinds).isdisjoint(map(_KIND, self.nodes))
+        return any(node.kind in kinds for node in self.nodes)
 
     def in_network(self, node: Node) -> bool:
         """Whether a node is of the network's forward pass, and not of the code that trains it."""
@@ -326,7 +324,7 @@ class Graph:
                         live.add(value.like.node)
                 if node.adjoint:
                     live.add(node.adjoint.forward)
-        self._traced, self.nodes = self.nodes, list(filter(live.__contains__, self.nodes))
+        self._traced, self.nodes = self.nodes, [node for node in self.nodes if node in live]
         if self.differentiated:
             # As in MindSpore, code around the differentiated network is not partitioned.
             for node in set(self.nodes) - self.differentiated:

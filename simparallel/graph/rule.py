@@ -14,6 +14,7 @@ from simparallel.host.types import Shape
 
 MAX_NDIM = 16
 _ALPHABETS = (string.ascii_lowercase, string.ascii_uppercase, "αβγδεζηθικλμνξοπ")
+_REDUCTIONS = ("sum", "max", "min", "prod")
 _IDEOGRAPHS = 0x4E00  # the start of some 20,000 consecutive letters
 
 
@@ -116,7 +117,7 @@ class _Parsed(Form):
         strategy: str | None,
         device_order: str,
     ) -> None:
-        """ "->ab" has one 0-d input, and "*->ab" none. `sized` only tells forms apart."""
+        """The text "->ab" has one 0-d input, and "*->ab" none. `sized` only tells forms apart."""
         self.arguments = text, reductions, whole, coupled, tied, sized, strategy
         left, arrow, right = text.partition("->")
         if not arrow:
@@ -124,14 +125,17 @@ class _Parsed(Form):
         self.inputs = () if left == "*" else tuple(left.split(","))
         self.outputs = tuple(right.split(","))
         self.described = self.inputs if strategy is None else tuple(strategy.split(","))
-        named = [pair for pair in zip(("sum", "max", "min", "prod"), reductions) if pair[1]]
+        named = [(kind, factors) for kind, factors in zip(_REDUCTIONS, reductions) if factors]
         if len(named) > 1:
             raise ValueError(f"The rule {text!r} mixes two kinds of reduction.")
         self.reduction, self.reduced = named[0] if named else ("sum", "")
         self.whole, self.coupled, self.tied = whole, coupled, dict(tied)
         appearing = device_order + "".join(filter(str.isalpha, text))
         self.factors = "".join(dict.fromkeys(map(self.factor, appearing)))
-        self.summed = {*(self.reduced if self.reduction in ("sum", "prod") else ""), *coupled}
+        # The factors whose terms are rounded into one element of a result.
+        self.summed = set(coupled)
+        if self.reduction in ("sum", "prod"):
+            self.summed.update(self.reduced)
         # Whether an output may be empty or have too many dimensions, though no input does.
         self.invents = not set(right) <= set(left + ",1") or max(map(len, self.outputs)) > MAX_NDIM
         self.shapers = tuple(map(_shaper, self.outputs))
@@ -192,6 +196,7 @@ class Rule(Form):
         )
 
     def _take(self, form: _Parsed) -> None:
+        """Copy a form's fields, in the order of `Form.__slots__`."""
         self.form = form
         (
             self.coupled,

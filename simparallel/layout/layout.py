@@ -231,7 +231,8 @@ def cut(size: int, axes: Axes, split: str) -> Spans:
     if size % count == 0 or split == "ceil":
         sizes = _chunks(size, count)
     elif split == "balanced":
-        sizes = [size // count + (block < size % count) for block in range(count)]
+        least, longer = divmod(size, count)
+        sizes = [least + 1] * longer + [least] * (count - longer)
     elif split == "nested":
         sizes = [size]
         for axis in axes:
@@ -242,7 +243,7 @@ def cut(size: int, axes: Axes, split: str) -> Spans:
             "or 'balanced'."
         )
     bounds = [0, *itertools.accumulate(sizes)]
-    return tuple(map(slice, bounds, bounds[1:]))
+    return tuple([slice(start, stop) for start, stop in itertools.pairwise(bounds)])
 
 
 def _deal(held: Any, hands: int, parts: int, split: str) -> list[Any]:

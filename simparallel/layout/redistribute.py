@@ -7,7 +7,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from simparallel.host.types import Shape
 from simparallel.layout.layout import Axes, Axis, Layout, ways
@@ -17,7 +17,7 @@ from simparallel.layout.routes import lacking, most_lacking
 # where they move nothing needless, else a direct exchange, which meets the lower bound.
 Policy = Literal["gather", "alltoall", "least"]
 EXCHANGES = ("send_recv", "neighbor_exchange")
-# Routes whose traffic differs by less than this many shards move equally much.
+# Ways whose traffic differs by less than this many shards move equally much.
 _TIE = 1e-9
 REDUCTIONS = ("all_reduce", "reduce_scatter")
 
@@ -81,7 +81,11 @@ def lower_bound(shape: Shape, source: Layout, target: Layout) -> int:
 def redistribute(
     shape: Shape, source: Layout, target: Layout, policy: Policy = "least"
 ) -> tuple[Move, ...]:
-    """The moves from `source` to `target`, which must have no pending reduction."""
+    """The moves from `source` to `target`, which must have no pending reduction.
+
+    Every collective of a plan is chosen here: standard ones if they serve, and otherwise an
+    all_reduce of what is pending, followed by a direct exchange.
+    """
     if not source.partial and source.dims == target.dims and source == target:
         return ()
     if source.ranks == target.ranks and not (source.ranges or target.ranges):
@@ -163,20 +167,40 @@ def _common(first: Axes, second: Axes) -> Axes:
     return first[:count]
 
 
-# A move's kind and axes, and the dimensions that it joins and divides.
-_Step = tuple[str, Axes, int, int]
+class _Step(NamedTuple):
+    """A Move without its layouts."""
+
+    kind: str
+    axes: Axes
+    joined: int = -1
+    divided: int = -1
+
+
+class _Way(NamedTuple):
+    """Steps, with the elements that a rank receives in them, as a multiple of its shard."""
+
+    received: float
+    collectives: int
+    steps: tuple[_Step, ...]
+
+    def beats(self, other: _Way) -> bool:
+        if abs(self.received - other.received) < _TIE:
+            return self.collectives < other.collectives
+        return self.received < other.received
+
+
 # For each dimension, the axes that it has yet to give up, and those that it has yet to take.
 _Todo = tuple[tuple[Axes, Axes], ...]
-# The elements that a rank receives, as a multiple of its shard; the number of collectives; these.
-_Route = tuple[float, int, tuple[_Step, ...]]
 
 
 def _after(todo: _Todo, step: _Step) -> _Todo:
-    changed, (_, axes, joined, divided) = list(todo), step
-    if joined >= 0:
-        changed[joined] = todo[joined][0][: -len(axes)], todo[joined][1]
-    if divided >= 0:
-        changed[divided] = (), todo[divided][1][len(axes) :]
+    changed = list(todo)
+    if step.joined >= 0:
+        surplus, wanted = todo[step.joined]
+        changed[step.joined] = surplus[: -len(step.axes)], wanted
+    if step.divided >= 0:
+        _, wanted = todo[step.divided]
+        changed[step.divided] = (), wanted[len(step.axes) :]
     return tuple(changed)
 
 
@@ -190,16 +214,17 @@ def _shrinking(todo: _Todo, partial: Axes) -> _Step | None:
             takers.append((dim, wanted))
     for dim, wanted in takers:
         if wanted[0] not in busy:
-            return "slice", tuple(itertools.takewhile(lambda x: x not in busy, wanted)), -1, dim
+            free = itertools.takewhile(lambda axis: axis not in busy, wanted)
+            return _Step("slice", tuple(free), divided=dim)
     for dim, wanted in takers:
         if wanted[0] in partial:
-            scattered = itertools.takewhile(partial.__contains__, wanted)
-            return "reduce_scatter", tuple(scattered), -1, dim
-    return ("all_reduce", partial, -1, -1) if partial else None
+            pending = itertools.takewhile(lambda axis: axis in partial, wanted)
+            return _Step("reduce_scatter", tuple(pending), divided=dim)
+    return _Step("all_reduce", partial) if partial else None
 
 
-def _choices(todo: _Todo, all_to_all: bool) -> list[_Step]:
-    """The ways to give up some minor axes of one dimension."""
+def _choices(todo: _Todo, policy: Policy) -> list[_Step]:
+    """The steps that give up some minor axes of one dimension."""
     needed: Axes = ()
     for _, wanted in todo:
         needed += wanted
@@ -207,42 +232,40 @@ def _choices(todo: _Todo, all_to_all: bool) -> list[_Step]:
     for giver, (surplus, _) in enumerate(todo):
         for count in range(len(surplus), 0, -1):
             axes = surplus[-count:]
-            if all_to_all:
+            if policy != "gather":
                 for taker, (blocked, wanted) in enumerate(todo):
                     if not blocked and wanted[:count] == axes:
-                        steps.append(("all_to_all", axes, giver, taker))
+                        steps.append(_Step("all_to_all", axes, joined=giver, divided=taker))
             # A gather stops early only to free an axis, or to leave one for an all_to_all.
             if count == len(surplus) or axes[0] in needed or surplus[-count - 1] in needed:
-                steps.append(("all_gather", axes, giver, -1))
+                steps.append(_Step("all_gather", axes, joined=giver))
     return steps
 
 
 @lru_cache(maxsize=1 << 15)
-def _cheapest(todo: _Todo, all_to_all: bool) -> _Route:
+def _cheapest(todo: _Todo, policy: Policy) -> _Way:
     """The steps that move the fewest elements, and of those the ones with fewest collectives."""
     if step := _shrinking(todo, ()):
-        received, calls, rest = _cheapest(_after(todo, step), all_to_all)
-        return received / ways(step[1]), calls, (step, *rest)
-    best: _Route | None = None
-    for step in _choices(todo, all_to_all):
-        received, calls, rest = _cheapest(_after(todo, step), all_to_all)
-        size = ways(step[1])
-        received = (
-            received * size + size - 1 if step[0] == "all_gather" else received + 1 - 1 / size
-        )
-        if (
-            best is None
-            or received < best[0] - _TIE
-            or (received < best[0] + _TIE and calls + 1 < best[1])
-        ):
-            best = received, calls + 1, (step, *rest)
-    return best or (0.0, 0, ())
+        rest = _cheapest(_after(todo, step), policy)
+        return _Way(rest.received / ways(step.axes), rest.collectives, (step, *rest.steps))
+    best = None
+    for step in _choices(todo, policy):
+        rest, size = _cheapest(_after(todo, step), policy), ways(step.axes)
+        if step.kind == "all_gather":  # which also multiplies the shard that the rest moves
+            received = size - 1 + rest.received * size
+        else:
+            received = 1 - 1 / size + rest.received
+        way = _Way(received, rest.collectives + 1, (step, *rest.steps))
+        if best is None or way.beats(best):
+            best = way
+    return best or _Way(0.0, 0, ())
 
 
 def _frugal(steps: Sequence[_Step]) -> bool:
     """Whether no rank receives an element that it drops or passes on."""
-    rest = list(itertools.dropwhile("slice".__eq__, [kind for kind, *_ in steps]))
-    return rest == ["all_to_all"] or all(kind == "all_gather" for kind in rest)
+    kinds = [step.kind for step in steps]
+    after_slices = list(itertools.dropwhile(lambda kind: kind == "slice", kinds))
+    return after_slices == ["all_to_all"] or all(kind == "all_gather" for kind in after_slices)
 
 
 @lru_cache(maxsize=1 << 12)
@@ -279,8 +302,9 @@ class _Walk:
         steps, partial = [], self.partial
         while partial and (step := _shrinking(todo, partial)):
             steps.append(step)
-            todo, partial = _after(todo, step), tuple([a for a in partial if a not in step[1]])
-        rest = _cheapest(todo, self.policy != "gather")[2]
+            todo = _after(todo, step)
+            partial = tuple([axis for axis in partial if axis not in step.axes])
+        rest = _cheapest(todo, self.policy).steps
         if self.policy == "least" and not _frugal(rest):
             # Reduce as far as possible with collectives, and exchange what is left.
             if not steps:
@@ -291,9 +315,11 @@ class _Walk:
         steps += rest
         for step in steps[:-1]:
             self.emit(*step)
-        for step in steps[-1:]:
+        if steps:  # the last move ends in the target's own axes, which are not refined
+            kind, axes, joined, divided = steps[-1]
             before = self.moves[-1].target if self.moves else self.source
-            self.moves.append(Move(step[0], before, before.with_dims(self.target.dims), *step[1:]))
+            after = before.with_dims(self.target.dims)
+            self.moves.append(Move(kind, before, after, axes, joined, divided))
         return tuple(self.moves)
 
     def emit(self, kind: str, axes: Axes, joined: int, divided: int) -> None:
@@ -303,11 +329,12 @@ class _Walk:
             self.dims[divided] += axes
         if self.partial:
             self.partial = tuple([axis for axis in self.partial if axis not in axes])
-        dims = []
-        for now, start, goal, first, last in zip(
-            self.dims, self.start, self.goal, self.source.dims, self.target.dims
-        ):
-            dims.append(last if now == goal else first if now == start else now)
+        dims = list(self.dims)
+        for dim, now in enumerate(dims):  # one that is at either end keeps that end's own axes
+            if now == self.goal[dim]:
+                dims[dim] = self.target.dims[dim]
+            elif now == self.start[dim]:
+                dims[dim] = self.source.dims[dim]
         before = self.moves[-1].target if self.moves else self.source
         after = before.with_dims(tuple(dims), self.partial)
         self.moves.append(Move(kind, before, after, axes, joined, divided))

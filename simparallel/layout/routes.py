@@ -5,7 +5,7 @@ from __future__ import annotations
 import bisect
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -45,6 +45,14 @@ class Route(NamedTuple):
     pieces: tuple[Piece, ...]
 
 
+class _Overlap(NamedTuple):
+    """Along one dimension: a holder's step from the first, what is taken there, and its place."""
+
+    step: int
+    take: slice
+    put: slice
+
+
 def routes(shape: Shape, source: Layout, target: Layout) -> tuple[Route, ...]:
     """One route per target rank. A rank takes from itself if it can, else from its replica set."""
     count = len(source.ranks)
@@ -54,13 +62,7 @@ def routes(shape: Shape, source: Layout, target: Layout) -> tuple[Route, ...]:
         _overlaps(source.spans(dim, size), target.spans(dim, size), offsets(source.dims[dim]))
         for dim, size in enumerate(shape)
     ]
-    recipes = [
-        [
-            (sum(p[0] for p in parts), tuple(p[1] for p in parts), tuple(p[2] for p in parts))
-            for parts in itertools.product(*per_dim)
-        ]
-        for per_dim in itertools.product(*overlaps)
-    ]
+    recipes = [_pieces(per_dim) for per_dim in itertools.product(*overlaps)]
     shapes = [extent(box) for box in target.boxes(shape)]
     positions = {rank: position for position, rank in enumerate(source.ranks)}
     result = []
@@ -70,6 +72,15 @@ def routes(shape: Shape, source: Layout, target: Layout) -> tuple[Route, ...]:
         pieces = [Piece(source.ranks[origin + step], *boxes) for step, *boxes in recipes[block]]
         result.append(Route(rank, block, shapes[block], tuple(pieces)))
     return tuple(result)
+
+
+def _pieces(per_dim: Sequence[Sequence[_Overlap]]) -> list[tuple[int, Box, Box]]:
+    """One block's pieces: each one's holder, as a step from the first, and its two local boxes."""
+    pieces = []
+    for parts in itertools.product(*per_dim):
+        step = sum([part.step for part in parts])
+        pieces.append((step, tuple([x.take for x in parts]), tuple([x.put for x in parts])))
+    return pieces
 
 
 def flows(
@@ -105,8 +116,8 @@ def flows(
         yield holders[senders], receivers[some, None], sizes
 
 
-def _overlaps(held: Spans, wanted: Spans, steps: list[int]) -> list[list[tuple[int, slice, slice]]]:
-    """For each wanted interval: the holders' steps, and the overlap in both local coordinates."""
+def _overlaps(held: Spans, wanted: Spans, steps: list[int]) -> list[list[_Overlap]]:
+    """For each wanted interval, its overlaps with the held ones."""
     starts = [span.start for span in held]
     result = []
     for want in wanted:
@@ -117,7 +128,7 @@ def _overlaps(held: Spans, wanted: Spans, steps: list[int]) -> list[list[tuple[i
             low, high = max(have.start, want.start), min(have.stop, want.stop)
             if low < high:
                 take = slice(low - have.start, high - have.start)
-                parts.append((step, take, slice(low - want.start, high - want.start)))
+                parts.append(_Overlap(step, take, slice(low - want.start, high - want.start)))
         result.append(parts)
     return result
 
@@ -141,7 +152,7 @@ def _shortfall(shape: Shape, source: Layout, target: Layout) -> tuple[int, int]:
     if source.ranks != target.ranks:
         positions = {rank: position for position, rank in enumerate(source.ranks)}
         shared = np.array([positions.get(rank, -1) for rank in target.ranks])
-        kept = kept * (shared >= 0).astype(int)
+        kept = np.where(shared >= 0, kept, 0)
     for dim, size in enumerate(shape):
         have, want = _bounds(source, dim, size)[:, shared], _bounds(target, dim, size)
         wanted = wanted * (want[1] - want[0])

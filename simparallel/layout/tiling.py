@@ -34,7 +34,7 @@ class Tiling:
         """The tensor with its elements, in row-major order, one block after another."""
         if self.in_place:
             return whole
-        cut = whole.reshape(sum(zip(self.splits, self.local), ()))
+        cut = whole.reshape([size for pair in zip(self.splits, self.local) for size in pair])
         return cut.transpose(_orders(len(self.shape))[0])
 
     def join(self, blocks: NDArray[Any]) -> NDArray[Any]:

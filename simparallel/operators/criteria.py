@@ -296,21 +296,19 @@ class NLLLoss(_Reducing):
         return losses.sum() / (total if self.reduction == "mean" else 1), total
 
     def hot(self, x: Value, labels: Value) -> Value:
+        """Each row's class. It is a choice and no factor, since other classes may be infinite."""
         on, off = (Fill(computable(x.dtype), (), level)() for level in (1, 0))
-        result: Value = LabelHot(-1, x.shape[1])(labels, on, off)
+        result: Value = Greater()(LabelHot(-1, x.shape[1])(labels, on, off), 0)
         return result
 
     def expand(self, x: Value, labels: Value, weight: Value) -> tuple[Value, Value]:
         hot = self.hot(x, labels)
-        # A choice, because another class's log-probability may be -inf.
-        terms = where(Greater()(hot, 0), widest(x) * -weight, 0)
-        loss, total = (
-            ReduceSum(False, 1 if self.reduction == "none" else ())(terms),
-            ReduceSum()(hot * weight),
-        )
-        return Cast(x.dtype)(loss / total if self.reduction == "mean" else loss), Cast(x.dtype)(
-            total
-        )
+        axes = 1 if self.reduction == "none" else ()
+        loss = ReduceSum(axis=axes)(where(hot, widest(x) * -weight, 0))
+        total = ReduceSum()(where(hot, widest(weight), 0))
+        if self.reduction == "mean":
+            loss = loss / total
+        return Cast(x.dtype)(loss), Cast(x.dtype)(total)
 
     def gradient(self, x: Value, labels: Value, weight: Value, *rest: Any) -> Any:
         _, total, dloss, dtotal = rest
@@ -318,7 +316,7 @@ class NLLLoss(_Reducing):
         if self.reduction == "none":
             dloss = Spread(x.shape, (1,), False)(dloss)
         scale = dloss / total if self.reduction == "mean" else dloss
-        return self.hot(x, labels) * -weight * scale, None, None
+        return where(self.hot(x, labels), -widest(weight) * scale, 0), None, None
 
     def magnitude(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> tuple[Array, Array]:
         x, labels, weight = inputs

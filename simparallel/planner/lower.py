@@ -47,15 +47,12 @@ class Lowering:
         leaves = dict(held)
         for node in graph.nodes:
             lowering = self.sum_in_groups if type(node.op) is Accumulate else self.node
-            placement, homes, inputs, outputs = partition.placements[node], [], [], []
-            for value in node.outputs:
-                homes.append(partition.homes[value])
+            placement = partition.placements[node]
+            homes = [partition.homes[value] for value in node.outputs]
             lowering(node, placement, homes, (node.owner, node.phase))
             if self.observed:
-                for value in node.inputs:
-                    inputs.append(held[value])
-                for value in node.outputs:
-                    outputs.append(held[value])
+                inputs = [held[value] for value in node.inputs]
+                outputs = [held[value] for value in node.outputs]
                 self.instructions.append(Finished(node, placement, inputs, outputs))
         results = []
         for result in graph.results:
@@ -73,19 +70,18 @@ class Lowering:
     def node(self, node: Node, placement: Placement, homes: Sequence[Layout], cause: Cause) -> None:
         held = self.homes
         if expands(node, placement):
-            outputs = self.expansion(node, placement, homes, cause)
+            outputs = self.expansion(node, placement, cause)
         else:
-            inputs: list[Slot] = []
-            for value in node.inputs:
-                slot, layout = held[value], placement.inputs[len(inputs)]
+            inputs, outputs = [], []
+            for operand, value in enumerate(node.inputs):
+                slot, layout = held[value], placement.inputs[operand]
                 if slot.layout is not layout:
                     slot = self.fetch(slot, layout, cause)
                 if node.rule.tied:
-                    slot = self.fetch(slot, placement.with_halo(node.rule, len(inputs)), cause)
+                    slot = self.fetch(slot, placement.with_halo(node.rule, operand), cause)
                 inputs.append(slot)
-            outputs = []
-            for value in node.outputs:
-                outputs.append(self.slot(value, placement.outputs[len(outputs)]))
+            for value, layout in zip(node.outputs, placement.outputs):
+                outputs.append(self.slot(value, layout))
             self.instructions.append(Compute(node, placement, inputs, outputs))
         for index, value in enumerate(node.outputs):
             held[value] = self.fetch(outputs[index], homes[index], cause)
@@ -122,27 +118,23 @@ class Lowering:
         )
         self.homes[node.outputs[0]] = self.fetch(result, homes[0], cause)
 
-    def expansion(
-        self, node: Node, placement: Placement, homes: Sequence[Layout], cause: Cause
-    ) -> list[Slot]:
+    def expansion(self, node: Node, placement: Placement, cause: Cause) -> list[Slot]:
+        """Lower the simpler operators that stand for a node, on the node's own axes."""
         with Graph() as inner:
             inner.site = node.site
             found = node.op.expand(*node.inputs)
         results = found if isinstance(found, tuple | list) else [found]
-        pairs = zip((*results, *node.inputs), (*placement.outputs, *placement.inputs))
-        known = {value: layout.dims for value, layout in pairs}
-        for part, placed in zip(
-            inner.nodes, inherit(inner.nodes, known, placement.ranks, placement.split)
-        ):
+        known = {value: layout.dims for value, layout in zip(results, placement.outputs)}
+        known |= {value: layout.dims for value, layout in zip(node.inputs, placement.inputs)}
+        placements = inherit(inner.nodes, known, placement.ranks, placement.split)
+        for part, placed in zip(inner.nodes, placements):
             self.node(part, placed, [x.with_dims(x.dims) for x in placed.outputs], cause)
         return [self.homes[value] for value in results]
 
     def fetch(self, slot: Slot, layout: Layout, cause: Cause) -> Slot:
         """The same value in another layout, moved there once however many nodes need it."""
         now = slot.layout
-        if now is layout or (
-            now.partial == layout.partial and now.dims == layout.dims and now == layout
-        ):
+        if now is layout or now == layout:
             return slot
         result = self.copies.get((slot, layout))
         if result is None:

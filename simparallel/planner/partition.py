@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 import warnings
 from collections.abc import Callable, Mapping
-from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -17,12 +16,10 @@ from simparallel.layout import Layout
 from simparallel.operators.accumulate import Accumulate, MicroBatch
 from simparallel.planner import dataset, optimizer_shards, pending, reshaped, stages
 from simparallel.planner import strategy as strategies
-from simparallel.planner.placement import Placement
+from simparallel.planner.placement import Dims, Placement
 from simparallel.planner.propagate import inherit
 from simparallel.planner.rulebook import Refusal, Strategy
 from simparallel.planner.settings import Settings
-
-_DIMS = attrgetter("dims")
 
 
 def takes_strategy(node: Node, settings: Settings) -> bool:
@@ -78,6 +75,7 @@ class Partition:
 
     A home has no pending reduction, unless the value is on its way to a sum of gradients.
     `gathered` has the layout in which the network uses each parameter that the optimizer shards.
+    `deferrable` has the gradients that may stay unreduced, each with the sum that it is part of.
 
     The search replays each `_step` for every combination of strategies that it reads. So whatever
     depends on a strategy is worked out in a step that reads little, and kept in a dict attribute.
@@ -99,22 +97,26 @@ class Partition:
         self._names = {leaf.value: name for name, leaf in graph.state.items()}
         self._only_reshaped = reshaped.only_reshaped(graph, settings)
         self._live = set(graph.nodes)
+        self._place_all()
+
+    def _place_all(self) -> None:
+        """First the nodes that have a strategy, then the others in trace order."""
         place_chosen, note_uses = self._step(self._place_chosen), self._step(self._note_uses)
         place, pass_sums = self._step(self._place), self._step(self._pass_sums)
         settle, require_one_layout = self._step(self._settle), self._step(self._require_one_layout)
-        for node in chosen:
+        for node in self.chosen:
             place_chosen(node)
-        for node in reversed(graph.nodes):
+        for node in reversed(self.graph.nodes):
             note_uses(node)
-        for node in graph.nodes:
-            if node not in chosen:
+        for node in self.graph.nodes:
+            if node not in self.chosen:
                 place(node)
                 if self.deferrable and self._may_pass_sums(node):
                     pass_sums(node)
             for value in node.outputs:
                 settle(node, value)
-        if settings.rulebook.one_layout_per_parameter:
-            for node in chosen:
+        if self.settings.rulebook.one_layout_per_parameter:
+            for node in self.chosen:
                 require_one_layout(node)
 
     def _step(self, step: Callable[..., None]) -> Callable[..., Any]:
@@ -204,6 +206,7 @@ class Partition:
         self.placements[node] = strategies.place(node, self.chosen[node], self.settings, ranks)
 
     def _note_uses(self, node: Node) -> None:
+        """Users are seen last to first, so the layout that the first one wants is what stays."""
         wanted, placement = self._wanted, self.placements.get(node)
         if placement is None and node.phase == "forward" and node.op.follows:
             known = {value: wanted[value].dims for value in node.outputs if value in wanted}
@@ -224,8 +227,11 @@ class Partition:
         operands = node.inputs
         if isinstance(node.op, Accumulate):  # its terms may lie anywhere
             operands = (node.outputs[0].like or operands[0],)
-        layouts = list(map(held, operands))
-        known = dict(zip(operands, map(_DIMS, layouts)))
+        layouts, known = [], {}
+        for value in operands:
+            layout = held(value)
+            layouts.append(layout)
+            known[value] = layout.dims
         for value in node.outputs:
             if value.like:
                 known[value] = self.home(value.like).dims
@@ -242,13 +248,14 @@ class Partition:
     def _place_backward(self, adjoint: Adjoint) -> None:
         forward = adjoint.forward
         placement = self.placements[forward]
-        values = (*adjoint.gradients, *forward.inputs, *forward.outputs, *adjoint.upstream)
-        # A gradient that is absent is None, which no node has as an operand.
-        known: dict[Any, Any] = dict(
-            zip(values, placement.input_dims * 2 + placement.output_dims * 2)
-        )
-        nodes = list(filter(self._live.__contains__, adjoint.nodes))
-        self.placements.update(zip(nodes, inherit(nodes, known, placement.ranks, placement.split)))
+        # Each gradient lies as its tensor did. An absent one is None, which is no node's operand.
+        known: dict[Any, Dims] = dict(zip(adjoint.gradients, placement.input_dims))
+        known.update(zip(forward.inputs, placement.input_dims))
+        known.update(zip(forward.outputs, placement.output_dims))
+        known.update(zip(adjoint.upstream, placement.output_dims))
+        nodes = [node for node in adjoint.nodes if node in self._live]
+        placements = inherit(nodes, known, placement.ranks, placement.split)
+        self.placements.update(zip(nodes, placements))
 
     def _may_pass_sums(self, node: Node) -> bool:
         if not (pending.passes_sums(node) and all(x in self.deferrable for x in node.inputs)):
@@ -256,6 +263,7 @@ class Partition:
         return node.kind != "Accumulate" or node.outputs[0] in self.deferrable
 
     def _pass_sums(self, node: Node) -> None:
+        """If all of a node's inputs are pending sums in one layout, it works on their terms."""
         layout, *others = {self.homes[value] for value in node.inputs}
         if layout.partial and not others:
             placement = pending.in_place(node, layout)
@@ -275,18 +283,15 @@ class Partition:
         return True
 
     def _settle(self, node: Node, value: Value) -> None:
+        """Give one output of a placed node its home."""
+        index = node.outputs.index(value)
         if value in self.deferrable and self._defers(node, value):
-            self.homes[value] = self.placements[node].outputs[node.outputs.index(value)]
+            self.homes[value] = self.placements[node].outputs[index]
             return
-        layout = (
-            self.home(value.like)
-            if value.like
-            else self.placements[node].settled(node.outputs.index(value))
-        )
+        layout = self.home(value.like) if value.like else self.placements[node].settled(index)
         self.homes[value] = layout.with_dims(layout.dims) if layout.partial else layout
-        if node.out_strategy is None or value is not node.outputs[0] or node not in self.chosen:
-            return
-        if self.settings.reads_out_strategies:
+        asked = node.out_strategy is not None and index == 0 and node in self.chosen
+        if asked and self.settings.reads_out_strategies:
             placement = self.placements[node]
             self.homes[value] = strategies.scattered_output(node, placement, self.settings)
 

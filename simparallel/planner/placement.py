@@ -29,6 +29,7 @@ class Placement:
         axes: Mapping[str, Axes],
         ranks: range,
         split: str,
+        *,
         scattered: bool = False,
     ) -> None:
         self.form, self.axes, self.ranks, self.split = form, axes, ranks, split
@@ -87,8 +88,9 @@ class Placement:
         return layout.with_dims(layout.dims)
 
     def dims(self, letters: str) -> Dims:
+        """The axes of each of these dimensions."""
         factors = map(self.form.factor, letters) if self.form.tied else letters
-        return tuple(map(self.axes.get, factors, [()] * len(letters)))
+        return tuple([self.axes.get(factor, ()) for factor in factors])
 
     def ways(self, factor: str) -> int:
         return ways(self.axes.get(factor, ()))
@@ -129,9 +131,12 @@ class Placement:
 
 
 def device_matrix(
-    counts: Iterable[tuple[str, int]], devices: int, repeat_left: bool = False
+    counts: Iterable[tuple[str, int]], devices: int, *, repeat_left: bool = False
 ) -> dict[str, Axes]:
-    """Row-major axes for (factor, count) pairs. Repeated calculation takes the last axis."""
+    """Row-major axes for (factor, count) pairs.
+
+    Ranks that are left over repeat the calculation. They take the last axis, or the first.
+    """
     split = [(factor, count) for factor, count in counts if count > 1]
     stride = math.prod([count for _, count in split]) if repeat_left else devices
     axes: dict[str, Axes] = {}

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from itertools import count
 
 from simparallel.graph import Node, Value
 from simparallel.host.memo import Memo
@@ -25,8 +24,12 @@ def inherit(
     for node in nodes:
         operands += node.inputs + node.outputs
         signatures.append(node.rule.signature(len(ranks)))
-    wiring = map(dict(zip(operands, count())).get, operands) if len(nodes) > 1 else ()
-    key = (ranks, split, *signatures, *wiring, *map(known.get, operands))
+    # Equal keys mean nodes of the same forms, joined alike, with the same axes known.
+    joints = []
+    if len(nodes) > 1:
+        place_of = {value: place for place, value in enumerate(operands)}
+        joints = [place_of[value] for value in operands]
+    key = (ranks, split, *signatures, *joints, *map(known.get, operands))
     placements = _INHERITED.get(key)
     if placements is None:
         placements = _inherit(nodes, known, ranks, split)
@@ -39,6 +42,7 @@ def inherit(
 def _inherit(
     nodes: Sequence[Node], known: dict[Value, Dims], ranks: range, split: str
 ) -> tuple[Placement, ...]:
+    """Axes spread forward from the known operands, and then back from what users want."""
     chosen: list[dict[str, Axes]] = []
     found = dict(known)
     for node in nodes:

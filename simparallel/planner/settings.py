@@ -114,11 +114,6 @@ class Settings:
         return not (self.mode == "auto_parallel" and self.rulebook.search_ignores_out_strategy)
 
     @cached_property
-    def mindspore(self) -> bool:
-        """Whether MindSpore's limits apply."""
-        return self.rules == "mindspore"
-
-    @cached_property
     def partitions(self) -> bool:
         """Whether operators have strategies in this mode."""
         return self.mode in ("semi_auto_parallel", "auto_parallel")

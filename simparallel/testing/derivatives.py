@@ -235,7 +235,9 @@ def _along(function: _Function, values: Arrays, directions: Arrays, span: float)
     elif not np.isfinite(size):
         verdict = "wrong" if doubt < sharp else "unknown"
     elif abs(slopes[0] - claimed) > 20 * doubt + floor:
-        verdict = "unknown" if _climbs(function, values, directions) else "wrong"
+        # A function that jumps within each step, as a huge remainder does, has no slope to measure.
+        jumps = scatter > max(10 * sharp, noise * height / min(_STEPS))
+        verdict = "unknown" if jumps or _climbs(function, values, directions) else "wrong"
     else:
         verdict = "blurred" if scatter <= _NOISE * height / min(_STEPS) else "unknown"
     return verdict, (claimed, slopes[0])

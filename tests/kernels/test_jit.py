@@ -83,6 +83,7 @@ def test_kernels_stay_inside_their_shards_when_every_index_is_checked(switch):
 
 
 # Element-wise operators differ in their scalars alone, so four of them reach all their loops.
+# A kernel indexes alike in every dtype, and compiling it for one is enough.
 GENERATED = """
 from simparallel.kernels import jit
 from simparallel.operators.pointwise import _Pointwise
@@ -91,7 +92,7 @@ from simparallel.testing.cases import catalogue
 
 names = [kind.__name__ for kind in catalogue.enrolled(None) if not issubclass(kind, _Pointwise)]
 names += ["Neg", "Add", "Less", "Select"]
-tally = Campaign(0, tuple(names), ("operator",)).run(range(12 * len(names)))
+tally = Campaign(0, tuple(names), ("operator",), "float32").run(range(6 * len(names)))
 assert not tally.failures, tally.failures[0]
 print(jit.CHECKED, len(set(names) - set(tally.operators)), tally.splits["empty shards"] > 0)
 """

@@ -9,7 +9,7 @@ from simparallel.bus.bus import KINDS
 from simparallel.operators import REGISTRY
 from simparallel.testing.campaign import Campaign
 from simparallel.testing.cases import catalogue
-from simparallel.testing.coverage import SPLIT_KINDS
+from simparallel.testing.coverage import FEATURES, SPLIT_KINDS
 
 CORE = ("MatMul", "Conv2D", "BatchNorm", "LayerNorm", "MaxPool", "ReLU", "Add", "ReduceMean")
 
@@ -29,6 +29,10 @@ def test_every_operator_collective_and_kind_of_split_is_reached(tally):
     assert {kind.__name__ for kind in catalogue.enrolled()} <= set(tally.operators)
     assert (set(tally.collectives), set(tally.splits)) == (set(KINDS), set(SPLIT_KINDS))
     assert tally.communicating >= 0.8 * tally.cases
+
+
+def test_every_kind_of_size_data_and_training_is_reached(tally):
+    assert set(tally.features) == set(FEATURES)
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float16, ml_dtypes.bfloat16])
@@ -63,7 +67,8 @@ def test_a_case_depends_on_its_seed_and_index_alone():
 
 def test_a_script_checks_the_very_same_network_and_data(monkeypatch):
     def described(net, *inputs, optimizer=None, steps=1, randomize, seed, **options):
-        graph = sp.plan(net, *inputs, optimizer=optimizer, **options).partition.graph
+        planned = {key: value for key, value in options.items() if key != "precision"}
+        graph = sp.plan(net, *inputs, optimizer=optimizer, **planned).partition.graph
         nodes = [(x.name, repr(x.op), x.strategy, x.out_strategy) for x in graph.nodes]
         data = [leaf.load().tobytes() for leaf in graph.leaves]
         raise StopIteration(nodes, data, steps, randomize, seed, options)
@@ -98,7 +103,10 @@ def test_a_failing_network_shrinks_to_the_operator_at_fault(monkeypatch):
 
 
 def test_an_illegal_strategy_that_is_accepted_is_a_failure(monkeypatch):
-    monkeypatch.setattr("simparallel.planner.strategy.refusals", lambda *_: iter(()))
-    tally = Campaign(0, ("ReLU",), ("illegal",)).run(range(20))
-    assert tally.verdicts["refused"] < 20
-    assert "AssertionError" in {failure.error for failure in tally.failures}
+    campaign = Campaign(0, ("ReLU",), ("illegal",))
+    with monkeypatch.context() as patch:
+        patch.setattr("simparallel.planner.strategy.refusals", lambda *_: iter(()))
+        assert len(campaign.run(range(20)).failures) == 20
+    monkeypatch.setattr(sp.api, "check", lambda *_, **__: True)
+    (failure,) = campaign.run([0]).failures
+    assert failure.message.startswith("An illegal strategy was accepted")

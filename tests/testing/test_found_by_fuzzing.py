@@ -71,3 +71,20 @@ def test_the_search_places_an_expansion_that_hands_an_input_back():
     inputs = np.random.default_rng(0).normal(size=(6, 4))
     options = {"mode": "auto_parallel", "dataset_strategy": "as_used"}
     assert sp.check(net, inputs[:2], *inputs[2:], devices=2, **options)
+
+
+def test_a_remainder_that_wraps_within_every_step_is_not_judged():
+    x, y = np.array([7e29, -3e29]), np.array([0.7, 1.6])
+    assert not check_derivatives(sp.check(ops.TruncateMod(), x, y, devices=2))
+
+
+def test_a_class_that_no_label_names_may_have_an_infinite_weight():
+    x, labels, weight = -normal(2, 3), np.array([0, 1], np.int32), np.array([1, 3, np.inf])
+
+    def net(x, weight):
+        return ops.NLLLoss().shard(((2, 1), (2,), (1,)))(x, labels, weight)[0]
+
+    assert sp.check(net, x, weight, devices=2, rules="any")
+    run = sp.simulate(net, x, weight, devices=2, rules="any", input_grads=True)
+    np.testing.assert_allclose(run.output.full(), -(x[0, 0] + 3 * x[1, 1]) / 4)
+    np.testing.assert_allclose(run.input_grads[0].full(), [[-0.25, 0, 0], [0, -0.75, 0]])

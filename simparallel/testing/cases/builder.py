@@ -11,7 +11,7 @@ import numpy as np
 
 from simparallel import reference
 from simparallel.checking.data import SIGNED
-from simparallel.dtypes import DType, is_float, limits
+from simparallel.dtypes import INT32, DType, is_float, limits
 from simparallel.errors import Unsupported
 from simparallel.graph import Graph, Node, Spec, Value
 from simparallel.host.types import Array, Shape
@@ -35,7 +35,7 @@ ATTEMPTS = 12
 _GROWTH, _MAGNITUDE = 5, 12.0
 # Training on a larger result than this diverges, and takes the second step out of every domain.
 _TRAINABLE = 1e3
-_INTEGERS = Domain(1, 9)
+_INTEGERS, _SIGNED_INTEGERS = Domain(1, 9), Domain(-9, 10)
 
 
 class _Tensor(NamedTuple):
@@ -118,6 +118,8 @@ class Builder:
         dtype = x.value.dtype if x else self.dtype
         specs = [s if isinstance(s, Spec) else Spec(tuple(s), dtype) for s in described]
         domains = [*op.domains(*[Value(*spec) for spec in specs]), *[None] * len(specs)]
+        if self.setting.data == "integers" and x is None:
+            specs, domains = _as_integers(op, specs, domains)
         inputs: list[_Tensor | Operand] = []
         for index, (spec, domain) in enumerate(zip(specs, domains)):
             tensor = None
@@ -140,7 +142,8 @@ class Builder:
             # MindSpore has a rule of its own for a weight that only a Reshape takes.
             special = op.follows and self.settings.rulebook.splits_reshaped_parameters
             leads = self.setting.training.optimizer and not special
-            may_train = index or (leads and self.draw.one_in(2))
+            has_weight = any(x.kind == "weight" for x in self.operands)
+            may_train = index or (leads and not has_weight)
             trained = may_train and is_float(spec.dtype) and self.draw.below(4) < 3
             kind = "weight" if trained else "input"
         usual = _INTEGERS if spec.dtype.kind in "iu" else SIGNED
@@ -308,6 +311,22 @@ class Builder:
             return True
         default = strategies.default(node, settings, settings.stage_devices)
         return strategies.is_legal(node, default, settings, settings.stage_devices)
+
+
+def _as_integers(
+    op: Operator, specs: list[Spec], domains: list[Domain | None]
+) -> tuple[list[Spec], list[Domain | None]]:
+    """The inputs with integers in place of floats, if the operator takes those."""
+    changed, within = list(specs), list(domains)
+    for index, spec in enumerate(specs):
+        if is_float(spec.dtype):
+            changed[index] = Spec(spec.shape, INT32)
+            within[index] = _INTEGERS if domains[index] else _SIGNED_INTEGERS
+    try:
+        op.dtypes(*[Value(*spec) for spec in changed])
+    except TypeError:
+        return specs, domains
+    return changed, within
 
 
 def _value(x: _Tensor | Operand | float) -> Any:

@@ -47,7 +47,9 @@ def layout(
             or split != "even"
             or shape[dim] % math.prod([on.shape[axis] for axis in (*axes, name)]) == 0
         ]
-        draw.choice([[], *places, *[pending] * partial]).append(name)
+        if partial:
+            places.append(pending)
+        draw.choice([[], *places]).append(name)
     return on.layout(*[tuple(axes) or None for axes in dims], partial=pending, split=split)
 
 

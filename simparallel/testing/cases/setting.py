@@ -17,6 +17,7 @@ from simparallel.testing.cases.draws import Source
 from simparallel.testing.cases.training import Training
 
 _DATA = ("plain",) * 14 + ("tied",) * 2 + ("not finite",) * 3 + ("magnitude",) * 3
+_DATA += ("integers",) * 2
 # Of one sign, saturating, far from 0 beside their spread, and then ever larger and smaller.
 _MAGNITUDES = (
     Domain(-9.0, -1.0),

@@ -5,16 +5,18 @@ mpiexec -n 4 python -m tests.peers.mpi_programs.agreement 200
 
 import sys
 from collections import Counter
+from functools import partial
 
 import numpy as np
 
 import simparallel as sp
-from simparallel import nn
+from simparallel import nn, ops
 from simparallel.bus import SimulatedBus, processes
 from simparallel.bus.bus import interceptor
 from simparallel.dtypes import is_float, limits
 from simparallel.models import GPT, ResNet50
 from simparallel.testing.campaign import Campaign
+from simparallel.testing.cases.case import attempt
 from tests.networks import normal
 
 compared = Counter()
@@ -70,7 +72,11 @@ def main(count):
         case = Campaign(1, None, ("network",), dtype, options).case(index)
         agree(case.simulate)
         if index % 9 == 0:  # a check gathers every tensor, and takes far longer
-            assert case.check(False, bus="mpi").verdict == case.check(False).verdict
+            assert attempt(case, bus="mpi").verdict == attempt(case).verdict
+    # Generated cases reach these two collectives only now and then.
+    by_columns, whole = ops.Neg().shard(((1, 4),)), ops.Neg().shard(((1, 1),))
+    agree(partial(sp.simulate, by_columns, normal(8, 8), devices=4, enable_alltoall=True))
+    agree(partial(sp.simulate, whole, normal(1, 8), devices=4, rules="any"))
     net = ResNet50(10, ways=(2, 4), width=8, blocks=(2, 1))
     model(net, normal(8, 3, 32, 32, dtype=np.float32), devices=8)
     gpt = GPT(32, 8, layers=2, width=16, dropout=0.1, data=2, tensor=2, pipeline=2)
