@@ -1,5 +1,6 @@
 """Check generated operators and networks under random strategies.
 
+With --against, check whether sharding changes the results of DTensor's or JAX's operators.
 A failure is shrunk and printed as a script, and the exit status is 1. If no case showed anything,
 it is 3.
 """
@@ -14,12 +15,12 @@ import multiprocessing
 import signal
 import textwrap
 from collections.abc import Iterator
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import Executor, ProcessPoolExecutor, ThreadPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from contextlib import closing
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
@@ -28,7 +29,11 @@ from rich.table import Table
 from simparallel.arguments import require_positive
 from simparallel.bus import processes
 from simparallel.bus.bus import KINDS as COLLECTIVES
+from simparallel.cli import _against
 from simparallel.errors import Inconclusive, Unsupported
+from simparallel.frameworks import campaign as frameworks
+from simparallel.frameworks import known
+from simparallel.frameworks.framework import FRAMEWORKS
 from simparallel.host.files import write_atomically
 from simparallel.planner.settings import BUSES, RULEBOOKS
 from simparallel.testing.campaign import KINDS, Campaign, Failure, Tally
@@ -38,10 +43,12 @@ from simparallel.testing.coverage import FEATURES, SPLIT_KINDS
 
 FORMAT_VERSION = 1
 _CHUNK = 20
+T = TypeVar("T", Tally, frameworks.Tally)
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
+    add("--against", choices=FRAMEWORKS, help="fuzz this framework (default: our own engine)")
     add("--cases", type=int, default=1000, metavar="N", help="how many (default: 1000)")
     add("--seed", type=int, default=0, metavar="S", help="the same seed gives the same cases")
     add("--rules", choices=RULEBOOKS, help="one rulebook (default: both)")
@@ -57,33 +64,30 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--bus", choices=BUSES, default="simulated", help="mpi: deal the cases to MPI's processes")
     add("--keep-going", action="store_true", help="run all cases, and show each kind of failure")
     add("--json", type=Path, metavar="FILE", help="write the counts and the failures to FILE")
+    add("--known", type=Path, metavar="FILE", help="with --against: causes that are no failures")
+    add("--remember", action="store_true", help="add the causes that are found to the --known FILE")
 
 
 def run(arguments: argparse.Namespace, console: Console) -> int:
     require_positive(cases=arguments.cases, jobs=arguments.jobs)
     if arguments.json and (arguments.json.is_dir() or not arguments.json.parent.is_dir()):
         raise ValueError(f"--json cannot write a file at {arguments.json}.")
-    campaign, tally = _campaign(arguments), Tally()
     if arguments.bus == "mpi":
         if arguments.jobs > 1:
             raise ValueError("With --bus mpi, mpiexec -n sets the processes: leave out --jobs.")
         console.quiet = processes.world().index > 0
-    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
-    bar = Progress(*columns, console=console, transient=True, disable=not console.is_terminal)
-    with bar, closing(_chunks(campaign, arguments)) as chunks:
-        task = bar.add_task("checking", total=arguments.cases)
-        for part in chunks:
-            tally += part
-            bar.update(task, completed=tally.cases)
-            if not console.is_terminal and tally.cases % 1000 == 0 < arguments.cases - tally.cases:
-                console.print(f"{tally.cases} of {arguments.cases} cases")
-            if tally.failures and not arguments.keep_going:
-                break
+    if arguments.against:
+        return _run_against(arguments, console)
+    if arguments.known or arguments.remember:
+        raise ValueError("--known and --remember need --against.")
+    campaign = _campaign(arguments)
+    tally = _tallied(campaign, Tally(), arguments, console)
     if console.quiet:  # the first process reports for all
         return 0
     _show_coverage(campaign, tally, console)
     if arguments.json:
-        _save(arguments.json, campaign, tally)
+        failures = [dataclasses.asdict(failure) for failure in tally.failures]
+        _save(arguments, tally.cases, vars(tally) | {"failures": failures})
     for failure in _distinct(tally.failures):
         with console.status("shrinking"):
             shrunk = campaign.shrink(failure)
@@ -97,31 +101,85 @@ def run(arguments: argparse.Namespace, console: Console) -> int:
     return 0
 
 
+def _run_against(arguments: argparse.Namespace, console: Console) -> int:
+    with _against.campaign_of(arguments, _operators(arguments), _dtype(arguments)) as campaign:
+        campaign.require_operators()
+        tally = _tallied(campaign, frameworks.Tally(), arguments, console)
+        if console.quiet:
+            return 0
+        _against.show_coverage(tally, console)
+        groups, shrunk = tally.by_cause(), []
+        if arguments.remember:
+            known.add(arguments.known, groups)
+        pool = ThreadPoolExecutor(arguments.jobs)
+        try:
+            for failure in pool.map(campaign.shrink, groups.values()):
+                shrunk.append(failure)
+                _against.show_failure(
+                    campaign, failure, len(groups[failure.examined.cause]), console
+                )
+        finally:
+            if arguments.json:
+                _save(arguments, tally.cases, _against.counts(campaign, tally, shrunk))
+            pool.shutdown(cancel_futures=True)
+        _against.show_summary(campaign, tally, console)
+    if tally.failures:
+        if tally.cases < arguments.cases:
+            console.print("It stopped at the first failure. --keep-going runs all cases.")
+        return 1
+    if not tally.verdicts["checked"]:
+        raise Inconclusive(f"None of {tally.cases} cases showed anything. Run more, or others.")
+    return 0
+
+
+def _tallied(campaign: Any, tally: T, arguments: argparse.Namespace, console: Console) -> T:
+    """An empty tally with the campaign's cases added."""
+    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
+    bar = Progress(*columns, console=console, transient=True, disable=not console.is_terminal)
+    with bar, closing(_chunks(campaign, arguments)) as chunks:
+        task = bar.add_task("checking", total=arguments.cases)
+        for part in chunks:
+            tally += part
+            bar.update(task, completed=tally.cases)
+            if not console.is_terminal and tally.cases % 1000 == 0 < arguments.cases - tally.cases:
+                console.print(f"{tally.cases} of {arguments.cases} cases")
+            if tally.failures and not arguments.keep_going:
+                break
+    return tally
+
+
+def _operators(arguments: argparse.Namespace) -> tuple[str, ...] | None:
+    if arguments.operators is None:
+        return None
+    return tuple(name.strip() for name in arguments.operators.split(",") if name.strip())
+
+
+def _dtype(arguments: argparse.Namespace) -> Any:
+    if arguments.dtype != "bfloat16":
+        return arguments.dtype
+    try:
+        from ml_dtypes import bfloat16
+    except ImportError:
+        raise Unsupported("bfloat16 needs the package ml_dtypes.") from None
+    return bfloat16
+
+
 def _campaign(arguments: argparse.Namespace) -> Campaign:
     """The campaign. Mistakes in the arguments are raised here, and not as failing cases."""
-    names = None
-    if arguments.operators is not None:
-        names = tuple(name.strip() for name in arguments.operators.split(",") if name.strip())
+    names = _operators(arguments)
     kinds = catalogue.enrolled(names)
     if arguments.kind == "illegal" and all(kind.follows for kind in kinds):
         raise ValueError("These operators take no strategy, so they have no illegal one.")
     options = {"rules": arguments.rules, "devices": arguments.devices}
     options = {key: value for key, value in options.items() if value is not None}
     splits.options(Replayed([]), options)
-    dtype: Any = arguments.dtype
     if arguments.dtype:
         options["precision"] = "native"
-    if dtype == "bfloat16":
-        try:
-            from ml_dtypes import bfloat16 as dtype
-        except ImportError:
-            raise Unsupported("bfloat16 needs the package ml_dtypes.") from None
-    return Campaign(
-        arguments.seed, names, (arguments.kind,) if arguments.kind else KINDS, dtype, options
-    )
+    chosen = (arguments.kind,) if arguments.kind else KINDS
+    return Campaign(arguments.seed, names, chosen, _dtype(arguments), options)
 
 
-def _chunks(campaign: Campaign, arguments: argparse.Namespace) -> Any:
+def _chunks(campaign: Any, arguments: argparse.Namespace) -> Any:
     """Tallies in the order of the cases, so that the result does not depend on the jobs."""
     cases = range(arguments.cases)
     chunks: Iterator[range] = (cases[start : start + _CHUNK] for start in cases[::_CHUNK])
@@ -135,9 +193,14 @@ def _chunks(campaign: Campaign, arguments: argparse.Namespace) -> Any:
     if arguments.jobs == 1:
         yield from map(work, chunks)
         return
-    context = multiprocessing.get_context("spawn")
-    ignore = signal.SIGINT, signal.SIG_IGN
-    pool = ProcessPoolExecutor(arguments.jobs, context, signal.signal, ignore)
+    pool: Executor
+    if arguments.against:  # it has processes of its own, for which these threads only wait
+        pool = ThreadPoolExecutor(arguments.jobs)
+    else:
+        ignore = signal.SIGINT, signal.SIG_IGN
+        pool = ProcessPoolExecutor(
+            arguments.jobs, multiprocessing.get_context("spawn"), signal.signal, ignore
+        )
     try:
         yield from pool.map(work, chunks)
     except BrokenProcessPool:
@@ -183,8 +246,6 @@ def _show_coverage(campaign: Campaign, tally: Tally, console: Console) -> None:
     )
 
 
-def _save(path: Path, campaign: Campaign, tally: Tally) -> None:
-    counts = {item.name: getattr(tally, item.name) for item in dataclasses.fields(tally)}
-    counts["failures"] = [dataclasses.asdict(failure) for failure in tally.failures]
-    document = {"version": FORMAT_VERSION, "seed": campaign.seed, "cases": tally.cases, **counts}
-    write_atomically(path, (json.dumps(document, indent=1) + "\n").encode())
+def _save(arguments: argparse.Namespace, cases: int, counts: dict[str, Any]) -> None:
+    document = {"version": FORMAT_VERSION, "seed": arguments.seed, "cases": cases, **counts}
+    write_atomically(arguments.json, (json.dumps(document, indent=1) + "\n").encode())

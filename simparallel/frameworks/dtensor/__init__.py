@@ -1,0 +1,1 @@
+"""The fuzzer's side of PyTorch's DTensor."""
