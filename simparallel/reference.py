@@ -56,11 +56,14 @@ def run(
     values = {value: wide(array) for value, array in leaves.items()}
     with np.errstate(all="ignore"):
         for node in nodes:
-            inputs = [values[value] for value in node.inputs]
+            inputs = []
+            for value in node.inputs:
+                inputs.append(values[value])
             outputs: Sequence[Array] = evaluate(node, inputs)
             if adjust:
                 outputs = adjust(node, inputs, outputs)
-            values.update(zip(node.outputs, outputs))
+            for index, value in enumerate(node.outputs):
+                values[value] = outputs[index]
             if releases:
                 for value in releases.pop():
                     del values[value]

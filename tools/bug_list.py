@@ -65,7 +65,7 @@ BUGS: dict[str, list[Bug]] = {
         Bug("class-axis-taken-as-free", "operators/loss.py",
             '"bc,bc->b,bc", coupled="c"', '"bc,bc->b,bc", sum="c"'),
         Bug("pending-maximum-summed", "graph/rule.py",
-            'zip(("sum", "max", "min", "prod")', 'zip(("sum", "sum", "min", "prod")'),
+            '= ("sum", "max", "min", "prod")', '= ("sum", "sum", "min", "prod")'),
         Bug("reshape-keeps-an-inner-split", "operators/shape.py",
             "starts.get(math.prod(before[:i]))",
             "starts.get(math.prod(before[:i]), 0 if i == 1 and before[0] > after[0] else None)"),
@@ -99,7 +99,7 @@ BUGS: dict[str, list[Bug]] = {
     ],
     "halos": [
         Bug("no-halo", "planner/lower.py",
-            "placement.with_halo(node.rule, len(inputs))", "layout"),
+            "placement.with_halo(node.rule, operand)", "layout"),
         Bug("halo-short-at-the-end", "graph/rule.py",
             "return start, min(max(stop, start), size)",
             "return start, min(max(stop - (stop < size), start), size)"),

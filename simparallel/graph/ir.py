@@ -252,7 +252,7 @@ class Graph:
 
     def has(self, *kinds: str) -> bool:
         """Whether some node is of one of these kinds."""
-        return any(node.kind in kinds for node in self.nodes)
+        return not {node.kind for node in self.nodes}.isdisjoint(kinds)
 
     def in_network(self, node: Node) -> bool:
         """Whether a node is of the network's forward pass, and not of the code that trains it."""

@@ -47,12 +47,16 @@ class Lowering:
         leaves = dict(held)
         for node in graph.nodes:
             lowering = self.sum_in_groups if type(node.op) is Accumulate else self.node
-            placement = partition.placements[node]
-            homes = [partition.homes[value] for value in node.outputs]
+            placement, homes = partition.placements[node], []
+            for value in node.outputs:
+                homes.append(partition.homes[value])
             lowering(node, placement, homes, (node.owner, node.phase))
             if self.observed:
-                inputs = [held[value] for value in node.inputs]
-                outputs = [held[value] for value in node.outputs]
+                inputs, outputs = [], []
+                for value in node.inputs:
+                    inputs.append(held[value])
+                for value in node.outputs:
+                    outputs.append(held[value])
                 self.instructions.append(Finished(node, placement, inputs, outputs))
         results = []
         for result in graph.results:
@@ -80,8 +84,8 @@ class Lowering:
                 if node.rule.tied:
                     slot = self.fetch(slot, placement.with_halo(node.rule, operand), cause)
                 inputs.append(slot)
-            for value, layout in zip(node.outputs, placement.outputs):
-                outputs.append(self.slot(value, layout))
+            for index, value in enumerate(node.outputs):
+                outputs.append(self.slot(value, placement.outputs[index]))
             self.instructions.append(Compute(node, placement, inputs, outputs))
         for index, value in enumerate(node.outputs):
             held[value] = self.fetch(outputs[index], homes[index], cause)
@@ -134,7 +138,8 @@ class Lowering:
     def fetch(self, slot: Slot, layout: Layout, cause: Cause) -> Slot:
         """The same value in another layout, moved there once however many nodes need it."""
         now = slot.layout
-        if now is layout or now == layout:
+        # Most layouts that differ do so in `dims`, which is far quicker to compare.
+        if now is layout or (now.dims == layout.dims and now == layout):
             return slot
         result = self.copies.get((slot, layout))
         if result is None:

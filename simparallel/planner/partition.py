@@ -249,10 +249,9 @@ class Partition:
         forward = adjoint.forward
         placement = self.placements[forward]
         # Each gradient lies as its tensor did. An absent one is None, which is no node's operand.
-        known: dict[Any, Dims] = dict(zip(adjoint.gradients, placement.input_dims))
-        known.update(zip(forward.inputs, placement.input_dims))
-        known.update(zip(forward.outputs, placement.output_dims))
-        known.update(zip(adjoint.upstream, placement.output_dims))
+        inputs, outputs = placement.input_dims, placement.output_dims
+        values = (*adjoint.gradients, *forward.inputs, *forward.outputs, *adjoint.upstream)
+        known: dict[Any, Dims] = dict(zip(values, inputs + inputs + outputs + outputs))
         nodes = [node for node in adjoint.nodes if node in self._live]
         placements = inherit(nodes, known, placement.ranks, placement.split)
         self.placements.update(zip(nodes, placements))
