@@ -123,11 +123,11 @@ def _flipped(graph: Graph, outcome: Outcome, counts: dict[int, int]) -> Known:
     `counts` has how often each reading of a parameter has flipped in this step.
     """
     seen: dict[tuple[str, str], Array] = {}
-    for result, array in zip(graph.results, outcome.results):
+    for index, result in enumerate(graph.results):
         if result.role != "guard":
             continue
         number, assumed = len(seen), result.key
-        found = seen["guard", str(number)] = array.full()
+        found = seen["guard", str(number)] = outcome.result(index).full()
         if not flips(assumed, found):
             continue
         if isinstance(assumed, Seen):
@@ -154,8 +154,12 @@ class _Running:
     stepper: Stepper
     known: Given
 
+    @property
+    def graph(self) -> Graph:
+        return self.stepper.graph
+
     def attempt(self) -> Outcome:
-        known, leaves = self.known, self.stepper.graph.leaves
+        known, leaves = self.known, self.graph.leaves
         given = {leaf.value: known[leaf.key] for leaf in leaves if leaf.key in known}
         return self.stepper.attempt(given)
 
@@ -164,28 +168,14 @@ class _Running:
         self.known = {}
 
 
-@dataclass
-class _Checking:
-    """A planned graph, whose steps are checked."""
-
-    plan: Plan
-    checker: Checker
-
-    def attempt(self) -> Outcome:
-        return self.checker.attempt()
-
-    def commit(self, outcome: Outcome) -> None:
-        self.checker.commit(outcome)
-
-
-_Prepared = TypeVar("_Prepared", _Running, _Checking)
+_Prepared = TypeVar("_Prepared", _Running, Checker)
 
 
 def _step(prepared: _Prepared, retrace: Callable[[Known], _Prepared]) -> tuple[_Prepared, Outcome]:
     """Attempt a step until no guard flips, and commit it. Every step goes through here."""
     counts: dict[int, int] = {}
     outcome = prepared.attempt()
-    while guards := _flipped(prepared.plan.partition.graph, outcome, counts):
+    while guards := _flipped(prepared.graph, outcome, counts):
         prepared = retrace(guards)
         outcome = prepared.attempt()
     prepared.commit(outcome)
@@ -204,12 +194,12 @@ def step_once(plan: Plan, stepper: Stepper, known: Given) -> Outcome:
 def run_of(plan: Plan, outcome: Outcome, params: dict[str, ShardedArray]) -> Run:
     """Print what a step prints, and sort its other results. `output` is a tuple of them all."""
     roles: dict[str, dict[Any, ShardedArray]] = {"output": {}, "grad": {}, "input_grad": {}}
-    for result, array in zip(plan.partition.graph.results, outcome.results):
+    for index, result in enumerate(plan.partition.graph.results):
         if result.role == "print":
             _, text = result.key
-            print(array.full() if text is None else text)
+            print(outcome.result(index).full() if text is None else text)
         elif result.role in roles:
-            roles[result.role][result.key] = array
+            roles[result.role][result.key] = outcome.result(index)
     by_position = roles["input_grad"]
     input_grads = tuple([by_position.get(i) for i in range(max(by_position, default=-1) + 1)])
     outputs = tuple(roles["output"].values())
@@ -295,29 +285,25 @@ def check(
     `between_steps` is called before each step but the first, and says whether to trace anew.
     """
     bus = open_bus(settings)
-    latest: Checker | None = None
+    checker: Checker | None = None
 
-    def retrace(guards: Known) -> _Checking:
-        nonlocal latest
-        known = latest.verified() if latest else {}
+    def retrace(guards: Known) -> Checker:
+        nonlocal checker
+        before = checker
+        known = before.verified() if before else {}
         planned = plan(trace({**known, **guards}), settings)
         checker = Checker(planned.partition, bus, float64=float64, seed=seed)
         checker.load(randomize=randomize, positive=positive)
-        if latest:
-            checker.resume(latest, known)
-        latest = checker
-        return _Checking(planned, checker)
+        if before:
+            checker.resume(before, known)
+        return checker
 
-    def step(last: _Checking | None) -> _Checking:
-        stale = last is None or between_steps()
-        return _step(last if last and not stale else retrace({}), retrace)[0]
-
-    checking = None
-    for _ in range(steps - 1):
+    for number in range(1, steps + 1):
         with collector.paused(), single_threaded_blas:
-            checking = step(checking)
-    with collector.paused(), single_threaded_blas:
-        checking = step(checking)
-        report = checking.checker.report(checking.plan)
-        checking = latest = None  # so that the collector has little to scan when it resumes
+            if checker is None or between_steps():
+                checker = retrace({})
+            checker = _step(checker, retrace)[0]
+            if number == steps:
+                report = checker.report()
+                checker = None  # so that the collector has little to scan when it resumes
     return report

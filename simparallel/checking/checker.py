@@ -11,8 +11,8 @@ import numpy as np
 from simparallel import reference
 from simparallel.bus import Bus, Shards
 from simparallel.checking import audit, chain
+from simparallel.checking.batch import BatchedCheck
 from simparallel.checking.data import Revealer, generator, is_constant, is_filler, replaceable
-from simparallel.checking.local import LocalCheck
 from simparallel.checking.result import Report
 from simparallel.checking.shards import describe
 from simparallel.checking.tolerance import magnitudes
@@ -22,7 +22,7 @@ from simparallel.host.types import Array
 from simparallel.judging import diagnosis
 from simparallel.judging.compare import compare, within
 from simparallel.judging.tolerance import EXACT, Tolerance
-from simparallel.planner.partition import Partition
+from simparallel.planner import PlannedPartition
 from simparallel.report import Plan
 from simparallel.runtime import Outcome, Stepper
 
@@ -45,11 +45,12 @@ class Checker:
     With `float64` both sides widen every float. `seed` is that of the random data.
     """
 
-    def __init__(self, partition: Partition, bus: Bus, *, float64: bool, seed: int) -> None:
+    def __init__(self, partition: PlannedPartition, bus: Bus, *, float64: bool, seed: int) -> None:
         self.stepper = Stepper(partition, bus, float64=float64, observed=True, spare=_SPARE_MEMORY)
         self.graph, self.settings, self.float64 = partition.graph, partition.settings, float64
+        self.partition = partition
         self.rng = generator(seed)
-        self.local = LocalCheck(bus.buffers, float64=float64)
+        self.local = BatchedCheck(bus.buffers, float64=float64)
         self.randomized: list[str] = []
         self.initial: dict[Value, Array] = {}
         # The reference's own leaves for the next step. It never sees a sharded value.
@@ -60,7 +61,7 @@ class Checker:
         self._unproven: dict[str, None] = {}
         # For each role of a result, whether all results so far were zero, infinite or NaN.
         self._silent: dict[str, bool] = {}
-        self._only_writes = all(x.role in ("state", "guard", "print") for x in self.graph.results)
+        self._only_writes = {x.role for x in self.graph.results} <= {"state", "guard", "print"}
         # The steps committed with this graph, and with earlier traces.
         self._steps = self._steps_before = 0
 
@@ -84,7 +85,7 @@ class Checker:
         if leaf.kind == "upstream":
             return np.asarray(self.rng.standard_normal(leaf.value.shape)), False
         if leaf.kind == "copies":
-            return audit.confirmed_copies(self.stepper.partition, leaf), False
+            return audit.confirmed_copies(self.partition, leaf), False
         if randomize:
             return None, replaceable(leaf) or is_filler(leaf)
         array = leaf.load()
@@ -118,7 +119,7 @@ class Checker:
         self.stepper.commit(outcome)
         self._trace = outcome.trace
 
-    def report(self, plan: Plan) -> Report:
+    def report(self) -> Report:
         """Raises Inconclusive if the steps do not show that the sharding is right."""
         reason = self._doubt()
         report = Report(
@@ -129,8 +130,8 @@ class Checker:
             compared=self.local.compared,
             randomized=tuple(self.randomized),
             trace=self._trace,
-            plan=plan,
-            devices=plan.devices,
+            plan=Plan(self.partition),
+            devices=self.settings.devices,
             unproven=tuple(self._unproven),
         )
         if reason:
@@ -138,10 +139,10 @@ class Checker:
         return report
 
     def _doubt(self) -> str:
-        settings = self.settings
-        if settings.devices < settings.devices_asked:
+        asked = self.settings.devices_asked
+        if self.settings.devices < asked:
             return (
-                f"In stand_alone mode the step ran on 1 of the {settings.devices_asked} ranks, so "
+                f"In stand_alone mode the step ran on 1 of the {asked} ranks, so "
                 "no sharding was checked."
             )
         silent = [role for role, nothing in self._silent.items() if nothing]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from functools import lru_cache
 
 import numpy as np
 
@@ -21,7 +22,13 @@ _STREAM = 1
 
 def generator(seed: int) -> np.random.Generator:
     """The source of a check's random numbers."""
-    return np.random.default_rng([seed, _STREAM])
+    return np.random.Generator(np.random.PCG64(_seed_sequence(seed)))
+
+
+@lru_cache(maxsize=16)
+def _seed_sequence(seed: int) -> np.random.SeedSequence:
+    """Hashing a seed anew would add 1% to a small check."""
+    return np.random.SeedSequence([seed, _STREAM])
 
 
 def spaced(rng: np.random.Generator, shape: tuple[int, ...], low: float, high: float) -> Array:

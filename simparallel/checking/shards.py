@@ -76,20 +76,20 @@ class ShardCheck:
 
     def assembled(self, slot: Slot, shards: Shards, where: Where) -> Array:
         """A slot's global array, whose replicas all agree. A pending sum is carried out."""
-        array = self.kept.get(slot)
-        if array is None:
-            array, dissent = self.gather(slot, shards, where)
-            if dissent:
-                subject = self.subject(where)
-                raise diagnosis.of_replicas(subject, array, slot.layout, shards, dissent)
+        if slot in self.kept:
+            return self.kept[slot]
+        array, dissent = self.gather(slot, shards, where)
+        if dissent:
+            raise diagnosis.of_replicas(self.subject(where), array, slot.layout, shards, dissent)
         return array
 
     def gather(self, slot: Slot, shards: Shards, where: Where) -> tuple[Array, Dissent | None]:
         """`assembled`, for a caller that can say more about replicas that differ."""
-        array = self.kept.get(slot, self._recent.get(slot))
-        if array is None:
-            array = self._quickly(slot, shards)
-        if array is not None:
+        if slot in self.kept:
+            return self.kept[slot], None
+        if slot in self._recent:
+            return self._recent[slot], None
+        if (array := self._quickly(slot, shards)) is not None:
             return array, None
         if slot.layout.partial:
             return np.asarray(sum(self.terms(slot, shards, where))), None

@@ -27,6 +27,7 @@ from simparallel.planner import Settings
 from simparallel.report import Plan
 from simparallel.runtime import Placed, Stepper
 from simparallel.runtime.scattering import scatter
+from simparallel.runtime.stepper import as_array
 from simparallel.sharded.array import ShardedArray
 from simparallel.tracing.job import as_input, is_data, load
 from simparallel.tracing.parameter import Edits
@@ -88,7 +89,7 @@ class Session:
     @property
     def variables(self) -> dict[str, ShardedArray]:
         """The variables that have values, by name. Later runs do not change what is returned."""
-        return _wrapped(self._variables)
+        return self._arrays(self._variables)
 
     def add_graph(self, graph_id: Hashable, graph: Graph) -> Plan:
         """Plan a graph and keep it under an id, such as a number or a string."""
@@ -157,7 +158,7 @@ class Session:
                 if name in added.written or added.graph.state[name].value in added.read
             }
             self._variables = self._variables | state
-        run = driver.run_of(added.plan, outcome, _wrapped(state))
+        run = driver.run_of(added.plan, outcome, self._arrays(state))
         output = run.output[0] if len(run.output) == 1 else run.output
         return dataclasses.replace(run, output=output, input_grads=())
 
@@ -181,6 +182,9 @@ class Session:
         ]
         graph.state = {leaf.name: leaf for leaf in graph.leaves if leaf.kind == "state"}
         return driver.check(lambda _: graph, self._settings, steps=steps, randomize=randomize)
+
+    def _arrays(self, variables: Mapping[str, Placed]) -> dict[str, ShardedArray]:
+        return {name: as_array(*placed, self._bus) for name, placed in variables.items()}
 
     def _has(self, graph_id: Hashable) -> bool:
         try:
@@ -209,7 +213,7 @@ class Session:
             if leaf.value not in added.read:
                 sources[leaf.value] = partial(np.zeros, leaf.value.shape, leaf.value.dtype)
             elif name in self._variables:
-                sources[leaf.value] = _wrap(self._variables[name]).full
+                sources[leaf.value] = as_array(*self._variables[name], self._bus).full
             elif isinstance(leaf.variable, Variable):
                 unassigned.append(repr(name))
         if unassigned:
@@ -255,15 +259,6 @@ def _named(graph_id: Hashable, wanted: Mapping[str, ir.Value], inputs: Inputs) -
         if (item.shape, checked(item.dtype)) != (wanted[name].shape, wanted[name].dtype):
             raise ValueError(f"{needs}, not {_show(item)}.")
     return given
-
-
-def _wrap(placed: Placed) -> ShardedArray:
-    slot, shards = placed
-    return ShardedArray(slot.shape, slot.dtype, slot.layout, shards)
-
-
-def _wrapped(variables: Mapping[str, Placed]) -> dict[str, ShardedArray]:
-    return {name: _wrap(placed) for name, placed in variables.items()}
 
 
 def _show(tensor: Any) -> str:

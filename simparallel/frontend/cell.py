@@ -110,7 +110,8 @@ class Cell:
         elif type(value) is Tensor:
             outlive_step(value)
         object.__setattr__(self, name, value)
-        if self._searches(name, value) and any(contained(name, value, (Cell, Parameter))):
+        searched = is_container(type(value)) and self._searches(name, value)
+        if searched and any(contained(name, value, (Cell, Parameter))):
             self._name_apart()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -174,10 +175,10 @@ class Cell:
         return self
 
     def _searches(self, name: str, item: Any) -> bool:
-        """Whether an attribute is a container, other than a flat one of parameters."""
-        if not is_container(type(item)) or name in self._unlisted:
-            return False
-        return not (isinstance(item, ParameterTuple) or _is_parameter_list(item))
+        """Whether a container is searched: it is not if it is a flat one of parameters."""
+        return not (
+            name in self._unlisted or isinstance(item, ParameterTuple) or _is_parameter_list(item)
+        )
 
     def _held(self, kind: Any) -> list[tuple[str, Any]]:
         """This cell's own instances of a class with their paths, from containers too."""
@@ -358,7 +359,10 @@ class Cell:
     def _set_flags(self, flags: dict[str, bool]) -> None:
         merged = vars(self).setdefault("_flags", {})
         merged.update(flags)
-        self._precision = FLOAT32 if merged.get("fp32") else FLOAT16 if merged.get("fp16") else None
+        if merged.get("fp32"):
+            self._precision = FLOAT32
+        else:
+            self._precision = FLOAT16 if merged.get("fp16") else None
         for name, value in flags.items():
             if hasattr(self, name):
                 setattr(self, name, value)

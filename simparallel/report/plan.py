@@ -24,11 +24,8 @@ class Plan:
 
     def __init__(self, partition: PlannedPartition) -> None:
         self.partition = partition
-
-    @cached_property
-    def devices(self) -> int:
-        """The number of ranks."""
-        return self.partition.settings.devices
+        # The number of ranks.
+        self.devices = partition.settings.devices
 
     @cached_property
     def strategies(self) -> dict[str, Strategy]:
@@ -84,7 +81,7 @@ class Plan:
     def __getstate__(self) -> dict[str, Any]:
         """A pickle has every answer, and not the partition, whose graph holds the user's code."""
         answers = [name for name, x in vars(Plan).items() if isinstance(x, cached_property)]
-        return {name: getattr(self, name) for name in answers}
+        return {name: getattr(self, name) for name in ["devices", *answers]}
 
     def __deepcopy__(self, memo: Any) -> Plan:
         return self  # it never changes

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Sequence
 from typing import NoReturn
 
 import numpy as np
@@ -11,7 +12,7 @@ from simparallel.bus import Bus, Shards
 from simparallel.dtypes import DType
 from simparallel.host.types import Array, Shape
 from simparallel.layout import Layout
-from simparallel.planner.program import Compute, Finished, Mark, Moved, Program
+from simparallel.planner.program import Compute, Mark, Program
 from simparallel.runtime.executor import Held, Observer
 from simparallel.sharded.array import ShardedArray
 
@@ -55,11 +56,7 @@ class GatheringObserver:
     def __init__(self, observer: Observer, bus: Bus) -> None:
         self.observer, self.bus = observer, bus
 
-    def moved(self, mark: Moved, held: Held) -> None:
-        self.observer.moved(mark, self._gathered(mark, held))
-
-    def finished(self, mark: Finished, held: Held) -> None:
-        self.observer.finished(mark, self._gathered(mark, held))
-
-    def _gathered(self, mark: Mark, held: Held) -> Held:
-        return {slot: self.bus.everywhere(held[slot]) for slot in mark.reads}
+    def see(self, marks: Sequence[Mark], held: Held) -> None:
+        for mark in marks:
+            shards = {slot: self.bus.everywhere(held[slot]) for slot in mark.reads}
+            self.observer.see([mark], shards)

@@ -28,10 +28,20 @@ class Placed(NamedTuple):
 class Outcome(NamedTuple):
     """An uncommitted step: its results in the graph's order, and the leaves that it ran on."""
 
-    results: list[ShardedArray]
+    slots: list[Slot]
     shards: list[Shards]
     trace: tuple[Event, ...]
     leaves: dict[Slot, Shards]
+    bus: Bus
+
+    def result(self, index: int) -> ShardedArray:
+        return as_array(self.slots[index], self.shards[index], self.bus)
+
+
+def as_array(slot: Slot, shards: Shards, bus: Bus) -> ShardedArray:
+    if bus.spread:
+        return HostedArray(slot.shape, slot.dtype, slot.layout, shards, bus)
+    return ShardedArray(slot.shape, slot.dtype, slot.layout, shards)
 
 
 class Stepper:
@@ -80,8 +90,7 @@ class Stepper:
                 shards = [bus.everywhere(result) for result in shards]
             else:
                 shards = self._executor.run(leaves, observer)
-        results = [self._wrap(slot, result) for slot, result in zip(self.program.results, shards)]
-        return Outcome(results, shards, tuple(bus.trace), leaves)
+        return Outcome(self.program.results, shards, tuple(bus.trace), leaves, bus)
 
     def place(self) -> None:
         """Load the leaves. One that has only a shape waits for `attempt` or `assign`."""
@@ -127,7 +136,7 @@ class Stepper:
         found = {}
         for leaf in self.graph.leaves:
             if leaf.kind == kind and (slot := self.program.leaves[leaf.value]) in self._held:
-                found[leaf.name] = self._wrap(slot, self._held[slot])
+                found[leaf.name] = as_array(slot, self._held[slot], self.bus)
         return found
 
     def hand_over(self) -> dict[str, Placed]:
@@ -138,8 +147,3 @@ class Stepper:
         constants = [slots[leaf.value] for leaf in self.graph.leaves if leaf.kind == "constant"]
         self._held = {slot: self._held[slot] for slot in constants}
         return placed
-
-    def _wrap(self, slot: Slot, shards: Shards) -> ShardedArray:
-        if self.bus.spread:
-            return HostedArray(slot.shape, slot.dtype, slot.layout, shards, self.bus)
-        return ShardedArray(slot.shape, slot.dtype, slot.layout, shards)

@@ -7,7 +7,7 @@ A Tensor's public names are MindSpore's. Tracing code uses `_traced` to wrap a g
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -59,11 +59,11 @@ def record(
     op: Operator,
     operands: Sequence[Any],
     label: str = "",
-    attributes: Mapping[str, Any] | None = None,
+    attributes: dict[str, Any] | None = None,
 ) -> tuple[Value, ...]:
     """Add an operator to the graph, on tensors, arrays and numbers, and return all its outputs."""
     graph = tracer.graph
-    graph.site = user_site(2)
+    graph.site = user_site(3)
     inputs: list[Any] = []
     for index, item in enumerate(operands):
         if isinstance(item, np.ndarray):
@@ -72,7 +72,7 @@ def record(
             inputs.append(item._lift(tracer, as_stored=index in op.writes))
         else:
             inputs.append(_number(graph, op, operands, index))
-    graph.label, graph.attributes = label, dict(attributes or ())
+    graph.label, graph.attributes = label, attributes or {}
     try:
         found = op(*inputs)
     finally:

@@ -1,4 +1,4 @@
-"""A check stops at the first fault, before anything runs on what it spoilt."""
+"""Marks that are judged together give what they would have given one by one."""
 
 import traceback
 
@@ -9,9 +9,34 @@ import simparallel as sp
 from simparallel import ops
 from simparallel.bus import stacked
 from simparallel.bus.stack import Stack
+from simparallel.checking.batch import BatchedCheck
 from simparallel.operators import REGISTRY
-from simparallel.runtime import turns
+from simparallel.runtime import executor, turns
+from simparallel.testing.campaign import Campaign
 from tests.networks import normal
+
+
+def summary(case):
+    try:
+        report = case.check()
+    except sp.Inconclusive as error:
+        report = error.report
+    return str(report), report.worst_error, report.unproven, report.trace
+
+
+@pytest.mark.parametrize("rules", ["mindspore", "any"])
+def test_reports_do_not_depend_on_the_size_of_a_batch(monkeypatch, rules):
+    cases = map(Campaign(0, options={"rules": rules}).case, range(100))
+    cases = [case for case in cases if not case.illegal]
+    accepted, accepts = [], BatchedCheck._accepts
+    monkeypatch.setattr(
+        BatchedCheck, "_accepts", lambda *x: accepted.append(accepts(*x)) or accepted[-1]
+    )
+    together = list(map(summary, cases))
+    assert sum(accepted) > 300
+    for size in 1, 5:
+        monkeypatch.setattr(executor, "BATCH", size)
+        assert list(map(summary, cases)) == together
 
 
 def chain(x):
