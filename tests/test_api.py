@@ -1,3 +1,4 @@
+import copy
 import pickle
 
 import numpy as np
@@ -279,3 +280,13 @@ def test_a_retrace_keeps_the_state_of_a_network_that_was_renamed():
 def test_an_upstream_gradient_is_not_the_users_input():
     x = np.random.default_rng(0).standard_normal((4, 4))  # along which this gradient vanishes
     assert sp.check(lambda a: sp.ops.clip_by_global_norm([a]), x, devices=2)
+
+
+def test_a_cell_that_has_run_is_copied_without_its_plan():
+    context.set_auto_parallel_context(parallel_mode="semi_auto_parallel", device_num=2)
+    net = nn.Dense(16, 4, Tensor(normal(4, 16), np.float32), has_bias=False).set_auto_parallel()
+    net(Tensor(X, np.float32))
+    assert "weight" in net.parameter_layout_dict
+    twin = copy.deepcopy(net)
+    assert twin.parameter_layout_dict == {}
+    np.testing.assert_array_equal(twin.weight.asnumpy(), net.weight.asnumpy())

@@ -114,6 +114,10 @@ class Cell:
         if searched and any(contained(name, value, (Cell, Parameter))):
             self._name_apart()
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy has not been compiled, so it has no plan."""
+        return {name: item for name, item in vars(self).items() if name != "_plan"}
+
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         tracer = active()
         if tracer is not None:
