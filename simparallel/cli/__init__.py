@@ -79,11 +79,16 @@ def _parse(words: list[str]) -> argparse.Namespace:
             )
             module.configure(command)
             command.set_defaults(run=module.run)
+    # argparse takes a value that starts with a dash for an option, unless it has a space.
+    words = [f"{x} " if before == "--twin-args" else x for before, x in zip(["", *words], words)]
     end = words.index("--") if "--" in words else len(words)
     arguments, unknown = parser.parse_known_args(words[:end])
     if not hasattr(arguments, "passed_on"):
         return parser.parse_args(words)
-    arguments.passed_on = unknown + words[end + 1 :]
+    if hasattr(arguments, "rest"):  # all that follows the script, as it stands
+        arguments.passed_on, arguments.rest = unknown, arguments.rest + words[end:]
+    else:
+        arguments.passed_on = unknown + words[end + 1 :]
     return arguments
 
 

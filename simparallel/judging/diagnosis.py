@@ -44,12 +44,13 @@ def of_held(
     ranks: Iterable[int],
     cause: str,
     holder: Callable[[tuple[int, ...]], str],
+    when: str = "",
 ) -> Mismatch:
     """Of shards from anywhere. `holder(index)` says where an element lies, as in "on rank 2"."""
     index, wrong = worst_index(difference), difference.wrong
     count = f"Wrong elements: {np.count_nonzero(wrong)} of {wrong.size}"
     detail = f"{_element(difference, index, holder(index))}. {count}"
-    return _mismatch(subject, ranks, cause, index, detail, name_pass=False)
+    return _mismatch(subject, ranks, cause, index, detail, when=when)
 
 
 def _element(difference: Difference, index: tuple[int, ...], holder: str = "") -> str:
@@ -150,12 +151,12 @@ def _mismatch(
     index: Iterable[SupportsInt],
     detail: str,
     *,
-    name_pass: bool = True,
+    when: str | None = None,
 ) -> Mismatch:
     ranks, place = tuple(sorted(ranks)), tuple(map(int, index))
-    headline = f"{subject.what} differs on {show_ranks(ranks)}"
-    if name_pass:
-        headline += f" in the {subject.phase} pass of step {subject.step}"
+    if when is None:
+        when = f" in the {subject.phase} pass of step {subject.step}"
+    headline = f"{subject.what} differs on {show_ranks(ranks)}{when}"
     if cause:
         headline += f": {cause}"
     return Mismatch(

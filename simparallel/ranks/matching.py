@@ -168,8 +168,16 @@ class Matcher:
         return [post.request.peer]
 
     def _disagreement(
-        self, first: Post, second: Post, problem: str, met: Iterable[Post]
+        self, first: Post, second: Post, problem: str, met: Sequence[Post]
     ) -> CollectiveError:
+        behind = sorted(x.rank for x in met if x.group and x.phase == "backward")
+        ahead = sorted(x.rank for x in met if x.group and x.phase != "backward")
+        if behind and ahead:
+            kind = next(x.request.kind for x in met if x.phase == "backward")
+            problem += (
+                f". {show_ranks(ahead).capitalize()} skipped the {kind} that "
+                f"{show_ranks(behind)} reached in the backward pass"
+            )
         early = {x.rank: f"called {x}" for x in met if self.waiting.get(x.rank) is not x}
         return self.error(f"Ranks {first.rank} and {second.rank} disagree: {problem}.", early)
 

@@ -17,6 +17,7 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from functools import cache
 from types import FrameType
 from typing import Any, NoReturn
 
@@ -50,6 +51,12 @@ def live(link: Link, streams: tuple[int, int], function: Callable[[int], Any]) -
     link.leave(state)
 
 
+def halt(link: Link) -> NoReturn:
+    """End a rank in the middle of its function, which has not failed."""
+    _flush_files()
+    link.leave(messages.Returned(packing.pack(None), halted=True))
+
+
 def seed_for(rank: int) -> int:
     """Each rank starts from other random numbers, as fresh processes do, yet a run repeats."""
     return 0x5EED0000 + rank
@@ -69,6 +76,7 @@ def _leave_parent(streams: tuple[int, int]) -> None:
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     atexit._clear()
     multiprocessing.util._finalizer_registry.clear()  # type: ignore[attr-defined]
+    multiprocessing.util._run_after_forkers()  # type: ignore[attr-defined]
     multiprocessing.process._children.clear()  # type: ignore[attr-defined]
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     for number, stream in enumerate(streams, 1):
@@ -81,6 +89,7 @@ def _leave_parent(streams: tuple[int, int]) -> None:
     faulthandler.enable(sys.stderr)
 
 
+@cache  # a rank may host ranks, which inherit this
 def _share_fairly() -> None:
     """Files are what ranks share. One changes them only while no other runs, so a run repeats.
 
@@ -128,9 +137,9 @@ def _attempt(function: Callable[[int], Any], rank: int) -> messages.Returned | m
 def _exited(code: object) -> messages.Returned | messages.Failed:
     if code is None or code == 0:
         return messages.Returned(packing.pack(None))
-    return messages.Failed(
-        f"exited with status {code}" if isinstance(code, int) else f"exited, saying: {code}"
-    )
+    if isinstance(code, int):
+        return messages.Failed(f"exited with status {code}.")
+    return messages.Failed(f"exited, saying: {code}")
 
 
 def _flush_files() -> None:

@@ -13,7 +13,7 @@ import time
 import traceback
 import warnings
 from collections import deque
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -46,13 +46,21 @@ class _Member:
 
 
 class Crew:
-    """One process for each rank, inside a `with` block. The output of `muted` ones is dropped."""
+    """One process for each of the time `limits`, inside a `with` block.
+
+    The output of `muted` ranks is dropped. The run cannot go on without the first `needed`.
+    """
 
     def __init__(
-        self, function: Callable[[int], Any], ranks: int, limit: float, muted: Container[int] = ()
+        self,
+        function: Callable[[int], Any],
+        limits: Sequence[float],
+        muted: Container[int],
+        needed: int,
     ) -> None:
-        self._function, self._ranks, self._limit, self._muted = function, ranks, limit, muted
-        self._budget = usage.Budget(ranks)
+        self._function, self._limits, self._muted = function, limits, muted
+        self._ranks, self._needed = len(limits), needed
+        self._budget = usage.Budget(self._ranks)
         self._cores = threads.count()
         self._members: list[_Member] = []
         self._selector = selectors.DefaultSelector()
@@ -152,7 +160,7 @@ class Crew:
             for member, report in heard:
                 reports[member.rank] = report
                 growths.append(self._budget.measure(member.pid))
-                if isinstance(report.state, messages.Failed | messages.Stuck):
+                if isinstance(report.state, messages.Failed) and member.rank < self._needed:
                     deadline = min(deadline, now + _GRACE)
             if heard and queue and len(growths) > 1:
                 self._budget.forecast(growths, len(queue))
@@ -170,7 +178,8 @@ class Crew:
             looked = now
             if overdue := self._overdue(now):
                 reports |= overdue
-                break
+                if min(overdue) < self._needed:
+                    break
             # Ranks that sleep may wait for one that has not run, through a lock or a queue.
             if not all(usage.is_asleep(self._members[rank].pid) for rank in self.running):
                 stirred = now
@@ -217,18 +226,19 @@ class Crew:
         status = os.waitstatus_to_exitcode(os.waitpid(member.pid, 0)[1])
         member.reaped = True
         if status < 0:
-            return messages.Failed(f"died of signal {-status} ({signal.Signals(-status).name})")
+            return messages.Failed(f"died of signal {-status} ({signal.Signals(-status).name}).")
         if status:
-            return messages.Failed(f"exited with status {status}")
+            return messages.Failed(f"exited with status {status}.")
         return messages.Returned(packing.pack(None))
 
     def _overdue(self, now: float) -> dict[int, Report]:
         """Where the ranks are that have passed the time limit. It watches memory too."""
         for rank in self.running:
             self._budget.measure(self._members[rank].pid)
-        if all(now - since <= self._limit for since in self.running.values()):
+        spare = {rank: self._limits[rank] - (now - since) for rank, since in self.running.items()}
+        if min(spare.values(), default=0) >= 0:
             return {}
-        late = [rank for rank, since in self.running.items() if now - since > self._limit - _GRACE]
+        late = [rank for rank, seconds in spare.items() if seconds < _TICK * 10]
         reports = dict.fromkeys(late, Report([], messages.Stuck((None,))))
         for rank in late:
             os.kill(self._members[rank].pid, child.WHERE)
@@ -236,6 +246,9 @@ class Crew:
             for member, report in self._listen(_TICK):
                 if member.rank not in late or isinstance(report.state, messages.Stuck):
                     reports[member.rank] = report
+        for rank in late:
+            self.running.pop(rank, None)
+            _kill(self._members[rank])
         return reports
 
     def _show(self, member: _Member) -> None:

@@ -10,6 +10,7 @@ from functools import cache
 from types import FrameType
 
 import simparallel.host
+from simparallel.host.sites import show_site
 from simparallel.ranks.posts import Site
 
 _MOST_SITES = 3
@@ -52,3 +53,9 @@ def show_traceback(error: BaseException) -> str:
         if not is_ours(frame.filename) and "runpy" not in frame.filename
     ]
     return "".join(shown.format()).rstrip()
+
+
+def last_user_site(error: BaseException) -> str:
+    """The user's innermost line in an exception's traceback, as " at a.py:3"."""
+    frames = [x for x in traceback.extract_tb(error.__traceback__) if is_users(x.filename)]
+    return show_site((frames[-1].filename, frames[-1].lineno or 0)) if frames else ""

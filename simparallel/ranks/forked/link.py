@@ -34,6 +34,8 @@ class Link:
         self.serials = itertools.count()
         # Whether no other rank runs until this one next reports.
         self.alone = False
+        # Whether it has taken the steps that were asked for.
+        self.spent = False
         self._posts: list[tuple[Post, Array | None]] = []
         self._deliveries: dict[int, Delivery] = {}
         self._lock = threading.RLock()
@@ -52,7 +54,7 @@ class Link:
             if self._threaded:  # to stand in the host would stop the other threads' calls
                 self.pause()
             else:
-                self._report(messages.Waits(missing, threading.active_count() > 1))
+                self._report(messages.Waits(missing, threading.active_count() > 1, self.spent))
             if any(serial not in self._deliveries for serial in missing):
                 _sleep(_POLL)
 

@@ -9,10 +9,14 @@ from simparallel.ranks.posts import Post, Site
 
 
 class Waits(NamedTuple):
-    """Resume me when these posts have matched. With `threads`, another thread may yet post."""
+    """Resume me when these posts have matched. With `threads`, another thread may yet post.
+
+    A rank is `spent` once it has taken the steps that were asked for, and need not be resumed.
+    """
 
     serials: tuple[int, ...]
     threads: bool
+    spent: bool
 
 
 class Pauses(NamedTuple):
@@ -34,9 +38,10 @@ class Asks(NamedTuple):
 
 
 class Returned(NamedTuple):
-    """My function has ended, with this packed result."""
+    """My function has ended, with this packed result, or was `halted` after its steps."""
 
     result: bytes
+    halted: bool = False
 
 
 class Failed(NamedTuple):

@@ -1,0 +1,144 @@
+"""Gives the twin the data that the ranks had."""
+
+from __future__ import annotations
+
+from collections import defaultdict, deque
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from simparallel.errors import Inconclusive
+from simparallel.host.types import Shape
+from simparallel.ranks.posts import show_sites
+from simparallel.torch.cuda import placement
+from simparallel.torch.twin import batches, normalising, records, taps
+from simparallel.torch.twin.inbox import Inbox, Item
+from simparallel.torch.twin.records import Digest, Findings
+
+_DECLARE_BATCH = 'Name the function that gives a batch with declare.batch("module:function").'
+
+
+class Feeder:
+    """`guesses` are the reasons why this step's data may not be the ranks', each with its remedy."""
+
+    def __init__(self, inbox: Inbox, findings: Findings) -> None:
+        self._inbox, self._findings = inbox, findings
+        self.guesses: dict[str, None] = {}
+        self.inputs: list[tuple[Shape, Digest]] = []
+        # The most batches that have been joined into one.
+        self.joined = 1
+        self._served: dict[Any, deque[list[Item]]] = defaultdict(deque)
+
+    def batch(self, key: tuple[Any, ...], load: Callable[[], Any], dim: int) -> Any:
+        items, served = self._inbox.take(key), self._served[key]
+        if not items and not served:
+            return load()
+        if not items:  # on one rank a script accumulates more batches, which average the same
+            items = served.popleft()
+            self._guess("The twin takes more batches a step than the ranks, and got theirs again.")
+        distinct = _distinct(items)
+        if not distinct:
+            raise StopIteration
+        served.append(items)
+        self.joined = max(self.joined, len(distinct))
+        if len(distinct) < (shares := distinct[0].detail):
+            self._findings.hazards["samples"] = (
+                f"A sampler divides the data among {shares} ranks, but they read only "
+                f"{len(distinct)} different batches, so some train on the same samples."
+            )
+        with taps.closed():
+            try:
+                return batches.join([item.unpack() for item in distinct], dim)
+            except ValueError as error:
+                raise Inconclusive(
+                    f"The ranks' batches cannot be joined into one for the twin: {error}. Pad "
+                    "them to one shape, or give --twin."
+                ) from None
+
+    def length(self, key: tuple[Any, ...], own: int) -> int:
+        items = self._inbox.take(key)
+        return int(items[0].detail) if items else own
+
+    def draw(self, key: tuple[Any, ...], own: Tensor) -> Tensor:
+        """What the ranks drew at this line. Draws of their own are joined, as batches are."""
+        items = self._inbox.take(key)
+        if not items:
+            return own
+        with taps.closed():
+            parts = [item.unpack() for item in _distinct(items)]
+            is_data = all(item.detail for item in items) and not key[2].endswith(("_like", "_"))
+            drawn = _assembled(parts, own, is_data)
+            if drawn is None:
+                return own
+            if drawn is not parts[0]:
+                self._guess(f"The twin got the ranks' draws{show_sites(key[1])}, joined.")
+            if drawn.shape == own.shape:
+                own.detach().copy_(drawn)
+                return own
+            if (device := placement.find(own)) is not None:
+                placement.mark(drawn, device)
+            return drawn.requires_grad_(own.requires_grad)
+
+    def batch_norm(self, x: Tensor, normalise: Callable[..., Tensor]) -> Tensor:
+        items = self._inbox.take(("batch_norm",))
+        with taps.closed():
+            rows = normalising.groups(x, [item.detail for item in items])
+        if not rows:
+            return normalise(x, True)
+        self._findings.hazards["batch_norm"] = (
+            f"BatchNorm normalises each rank's {len(rows[0])} rows alone, so training depends on "
+            "the number of ranks. The twin did the same. SyncBatchNorm would use the whole batch."
+        )
+        return normalising.apart(x, rows, normalise)
+
+    def _guess(self, what: str) -> None:
+        self.guesses[f"{what} {_DECLARE_BATCH}"] = None
+
+    def review(self) -> None:
+        """Before a comparison: note the signs that the ranks had data that the twin had not."""
+        if records.DRAWS in self._inbox.habits:
+            self.guesses[
+                "The model draws random numbers in a way that can be neither repeated for the twin "
+                "nor turned off. Turn that off with an option of the script."
+            ] = None
+        theirs = [
+            x.inputs
+            for x in self._inbox.latest
+            if x.inputs and _shapes(x.inputs) == _shapes(self.inputs)
+        ]
+        if any(inputs != self.inputs for inputs in theirs):
+            self._guess("A rank's input has the shape of the twin's, and other values.")
+        if self._inbox.has_unread_batches():
+            self._guess("The ranks took more batches than the twin.")
+
+    def end_step(self) -> None:
+        self._served.clear()
+        self.inputs = []
+
+
+def _shapes(inputs: list[tuple[Shape, Digest]]) -> list[Shape]:
+    return [shape for shape, _ in inputs]
+
+
+def _distinct(items: list[Item]) -> list[Item]:
+    first: dict[Digest, Item] = {}
+    for item in items:
+        if item.digest is not None:
+            first.setdefault(item.digest, item)
+    return list(first.values())
+
+
+def _assembled(parts: list[Tensor], own: Tensor, is_data: bool) -> Tensor | None:
+    """The ranks' draws as one that stands for the twin's `own`, if they make one."""
+    first = parts[0]
+    if any(part.ndim != own.ndim or part.dtype != own.dtype for part in parts):
+        return None
+    if all(part.shape == own.shape for part in parts):
+        return torch.cat(parts) if is_data and len(parts) > 1 and own.ndim else first
+    dims = [dim for dim in range(own.ndim) if any(x.shape[dim] != own.shape[dim] for x in parts)]
+    total = sum(part.shape[dims[0]] for part in parts)
+    if len(dims) > 1 or not total or own.shape[dims[0]] % total:
+        return None
+    return torch.cat(parts * (own.shape[dims[0]] // total), dims[0])

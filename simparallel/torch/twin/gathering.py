@@ -1,0 +1,87 @@
+"""Collects, for one step of the twin's optimizer, what the ranks recorded of each tensor."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from simparallel.errors import Mismatch
+from simparallel.host.types import Array
+from simparallel.layout.names import show_ranks
+from simparallel.torch.twin import records
+from simparallel.torch.twin.comparing import Comparison, Part, norm
+from simparallel.torch.twin.inbox import Step
+from simparallel.torch.twin.targets import ALL, Piece, Target
+
+
+class Holders:
+    """The ranks' pieces of a target in one step. Those that a rank has never used are left out."""
+
+    def __init__(self, target: Target, steps: Sequence[tuple[Piece, Step]]) -> None:
+        self.target = target
+        for piece, step in steps:
+            piece.source.active |= step.gradient is not None or step.held.before != step.held.after
+        used = np.zeros(target.size, bool)
+        for piece, _ in steps:
+            used[piece.places] |= piece.source.active
+        self.steps = [x for x in steps if x[0].source.active or not used[x[0].places].all()]
+        self.has_gradient = any(step.gradient is not None for _, step in self.steps)
+
+    def _parts(self, pick: Callable[[Step], tuple[Any, Any]]) -> list[Part]:
+        return [Part(piece, *pick(step)) for piece, step in self.steps]
+
+    def before(self) -> list[Part]:
+        return self._parts(lambda step: (step.before, step.held.before))
+
+    def after(self) -> list[Part]:
+        return self._parts(lambda step: (step.after, step.held.after))
+
+    def gradient(self, expected: Array) -> tuple[Comparison, bool]:
+        """The comparison of the gradients, and whether they had to be reduced here first."""
+
+        def pick(step: Step) -> tuple[Array, bytes | None]:
+            if step.gradient is None:
+                return np.zeros_like(step.before), None
+            return step.gradient, step.held.gradient
+
+        parts = self._parts(pick)
+        comparison = Comparison(self.target, expected, parts)
+        late = any(records.REDUCES_IN_STEP in step.habits for _, step in self.steps)
+        if not (comparison.divided and late):
+            return comparison, False
+        total, count = np.zeros(len(expected)), np.zeros(len(expected))
+        for part in parts:
+            total[part.piece.places] += part.values()
+            count[part.piece.places] += 1
+        choices = total / np.maximum(count, 1), total
+        reduced = min(choices, key=lambda x: norm(x - expected)).astype(expected.dtype)
+        parts = [Part(x.piece._replace(held=ALL), reduced[x.piece.places], None) for x in parts]
+        return Comparison(self.target, expected, parts), True
+
+
+def options(group: Sequence[Holders], step: int) -> dict[str, Any]:
+    """The ranks' options for one of the twin's parameter groups, on which they must agree."""
+    seen: dict[str, dict[Any, list[tuple[Target, int]]]] = {}
+    for holders in group:
+        for piece, record in holders.steps:
+            for name, value in (record.held.options or {}).items():
+                if value is not None and record.gradient is not None:
+                    place = holders.target, piece.source.rank
+                    seen.setdefault(name, {}).setdefault(value, []).append(place)
+    for name, values in sorted(seen.items()):
+        if len(values) > 1 and name != "initial_lr":
+            (usual, _), (odd, places) = sorted(values.items(), key=lambda x: -len(x[1]))[:2]
+            target = places[0][0]
+            ranks = tuple(sorted({rank for other, rank in places if other is target}))
+            raise Mismatch(
+                f"the option {name} of {target.label} differs on {show_ranks(ranks)} at step "
+                f"{step}: it is {odd}, and {usual} for the rest of its parameter group.",
+                operator=target.name,
+                phase="update",
+                step=step,
+                ranks=ranks,
+                cause=f"the option {name} differs",
+            )
+    return {name: next(iter(values)) for name, values in seen.items()}

@@ -1,0 +1,264 @@
+"""Works out which elements of the twin's parameters each rank holds.
+
+A DTensor states its layout. A plain tensor is found by its initial values, and a constant one by
+its neighbours. If the ranks drew their own values, the layout is a guess, and the twin loads them.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+from simparallel.torch.declarations import Declared
+from simparallel.torch.twin import tiling
+from simparallel.torch.twin.finding import Finder
+from simparallel.torch.twin.inbox import Source
+from simparallel.torch.twin.targets import ALL, Piece, Proposal, Target, compacted, covers
+
+
+class Placing:
+    """One attempt at `targets`, from the `sources` that have no place yet.
+
+    Afterwards `guessed` has the targets whose layout is a guess, and `loaded` those whose values
+    have been replaced by the ranks', with the values that they had.
+    """
+
+    def __init__(self, targets: Sequence[Target], sources: Sequence[Source], declared: Declared):
+        self._targets, self._declared = list(targets), declared
+        self._sources = [source for source in sources if source.initial.size]
+        self._pieces: Proposal = defaultdict(list)
+        self.guessed: list[Target] = []
+        self.loaded: dict[Target, np.ndarray] = {}
+        self._place_declared()
+        self._place_by_value()
+        self._place_constants()
+        self._place_by_guess()
+        for target, pieces in self._pieces.items():
+            target.pieces += pieces
+            for piece in pieces:
+                piece.source.placed = True
+            self._load(target)
+
+    def _free(self, *, trained: bool | None = None) -> list[Source]:
+        taken = {piece.source for pieces in self._pieces.values() for piece in pieces}
+        free = [source for source in self._sources if source not in taken]
+        return [x for x in free if trained is None or _counts(x) == trained]
+
+    def _uncovered(self) -> list[Target]:
+        return [x for x in self._targets if not covers(x, self._pieces.get(x, ()))]
+
+    def _place_declared(self) -> None:
+        for target in self._targets:
+            if not (declaration := self._declared.find("layout", target.name)):
+                continue
+            holders = [x for x in self._free(trained=True) if x.name == target.name]
+            if callable(declaration.value):
+                numbers = torch.from_numpy(target.numbers())
+                cuts = [np.asarray(declaration.value(numbers, x.rank)) for x in holders]
+                fits = all(cut.shape == x.about.shape for cut, x in zip(cuts, holders))
+                pieces = [Piece(x, ALL, compacted(cut)) for cut, x in zip(cuts, holders) if fits]
+            else:
+                dim, blocks = declaration.value
+                fits = -len(target.shape) <= dim < len(target.shape) and all(
+                    x.about.shape[dim] % blocks == 0
+                    and x.initial.size * target.shape[dim] == target.size * x.about.shape[dim]
+                    for x in holders
+                )
+                pieces = tiling.side_by_side(target, holders, blocks) if fits and holders else []
+            if not pieces:
+                shapes = " and ".join(sorted({str(x.about.shape) for x in holders})) or "nothing"
+                raise ValueError(
+                    f"{declaration} does not fit {target.name} {target.shape}, of which the ranks "
+                    f"hold {shapes}."
+                )
+            self._pieces[target] = pieces
+
+    def _place_by_value(self) -> None:
+        finder = Finder([target for target in self._targets if target not in self._pieces])
+        named = tiling.by_name(self._targets, self._free(trained=True))
+        for target, pieces in named.items():
+            values = target.values()
+            flat = [x for x in pieces if x.source.about.whole is None and x.held is not ALL]
+            is_varied = values.size and (values != values[0]).any()
+            # Flat shards have padding, and runs of zeros, which their order places best.
+            if flat and is_varied and all(_agrees(piece, values) for piece in pieces):
+                self._pieces[target] = pieces
+        for source in self._free():
+            if source.about.constant is not None and (
+                source.initial.size > 1 or source.initial[0] in (0, 1)
+            ):
+                continue
+            found = finder.find(source)
+            if source.about.whole is not None:
+                found = {x: (ALL, _stated(source)) for x in found if x.shape == source.about.whole}
+            for target, (held, places) in found.items():
+                self._pieces[target].append(Piece(source, held, places))
+
+    def _place_constants(self) -> None:
+        """By a neighbour that has a place: its module's weight, or else the tensor before it."""
+        home = {x.source: (target, x) for target, pieces in self._pieces.items() for x in pieces}
+        by_name = {target.name: target for target in reversed(self._targets)}
+        following = dict(zip(self._targets, self._targets[1:]))
+        preceding = dict(zip(self._targets[1:], self._targets))
+        ranks: dict[int, list[Source]] = defaultdict(list)
+        for source in self._sources:
+            ranks[source.rank].append(source)
+        constants: dict[Target, list[Source]] = defaultdict(list)
+        for held in ranks.values():
+            names = {x.name: home[x][0].name for x in held if x in home}
+            found = {x: home[x][0] for x in held if x in home}
+            renamed = any(mine != theirs for mine, theirs in names.items())
+            for order, step in ((held, following), (held[::-1], preceding)):
+                for before, source in zip([None, *order], order):
+                    if source in found or source.about.constant is None:
+                        continue
+                    options = [by_name.get(_renamed(source.name, names))]
+                    if renamed:
+                        options += [step.get(found[before]) if before in found else None]
+                    if not renamed or (order is not held and before not in found):
+                        options += [by_name.get(source.name)]
+                    if target := next((x for x in options if x and _may_be(source, x)), None):
+                        found[source] = target
+                        constants[target].append(source)
+        for target, holders in constants.items():
+            self._pieces[target] += self._constant_pieces(target, holders, home)
+
+    def _constant_pieces(
+        self, target: Target, holders: list[Source], home: dict[Source, tuple[Target, Piece]]
+    ) -> list[Piece]:
+        siblings = {(x.rank, _module_of(x.name)): home[x] for x in reversed(home)}
+        pieces = []
+        for source in holders:
+            places = None
+            if source.about.whole is not None or source.about.shape == target.shape:
+                places = _stated(source)
+            elif sibling := siblings.get((source.rank, _module_of(source.name))):
+                places = _lines(*sibling, source, target)
+            if places is None:
+                break
+            pieces.append(Piece(source, ALL, places))
+        else:
+            return pieces
+        if any(len(source.about.shape) == len(target.shape) for source in holders):
+            self.guessed.append(target)
+        return tiling.side_by_side(target, holders)
+
+    def _place_by_guess(self) -> None:
+        """Shards drawn from one seed all look like the twin's first, which leaves the rest bare."""
+        if not (bare := self._uncovered()):
+            return
+        kept = dict(self._pieces)
+        for target in bare:
+            self._pieces.pop(target, None)
+        if not self._guess(bare, self._free(trained=True)):
+            self._pieces = defaultdict(
+                list, {x: kept[x] for x in kept if self._declared.find("layout", x.name)}
+            )
+            if not self._guess(self._uncovered(), self._free(trained=True)):
+                self._pieces = defaultdict(list, kept)
+
+    def _guess(self, targets: list[Target], sources: list[Source]) -> bool:
+        """Take a proposal that has a place for every one of the targets, if there is one."""
+        stated = [source for source in sources if source.about.whole is not None]
+        wholes = [_as_whole(source) for source in stated]
+        plain = [source for source in sources if source.about.whole is None]
+        everyone = sorted([*plain, *wholes], key=lambda x: (x.rank, x.about.key))
+        named = tiling.by_name(targets, everyone)
+        numbered = named | tiling.renumbered(targets, everyone)
+        original = dict(zip(wholes, stated))
+        for proposal in (named, numbered, tiling.in_order(targets, everyone)):
+            if len(proposal) < len(targets):
+                continue
+            for target, pieces in proposal.items():
+                self._pieces[target] = [
+                    Piece(original[x.source], ALL, _stated(original[x.source]))
+                    if x.source in original
+                    else x
+                    for x in pieces
+                ]
+                if proposal is not named or not _is_certain(target, pieces, original):
+                    self.guessed.append(target)
+            return True
+        return False
+
+    def _load(self, target: Target) -> None:
+        own = target.values()
+        values = own.copy()
+        for piece in reversed(target.pieces):
+            if _counts(piece.source):
+                values[piece.places] = piece.source.initial[piece.held]
+        if not np.array_equal(values, own):
+            self.loaded[target] = own.copy()
+            target.store(values)
+
+
+def _counts(source: Source) -> bool:
+    """A module's copy of an optimizer's tensor covers nothing."""
+    return source.about.trained or source.about.frozen
+
+
+def _agrees(piece: Piece, values: np.ndarray) -> bool:
+    return np.array_equal(piece.source.initial[piece.held], values[piece.places])
+
+
+def _stated(source: Source) -> slice | np.ndarray:
+    return ALL if source.indices is None else compacted(source.indices)
+
+
+def _as_whole(source: Source) -> Source:
+    """A DTensor as a tensor that is the same on all ranks of its mesh."""
+    assert source.about.whole is not None
+    about = source.about._replace(shape=source.about.whole, value=repr(source.about.mesh).encode())
+    return Source(source.rank, about, source.initial, None)
+
+
+def _is_certain(target: Target, pieces: list[Piece], stated: dict[Source, Source]) -> bool:
+    """Whole tensors of one name are copies if they start equal, or get the same gradient."""
+    holders = [piece.source for piece in pieces]
+    if all(source in stated for source in holders):
+        return True
+    if any(source.about.shape != target.shape for source in holders):
+        return False
+    gradients = {source.steps[0].held.gradient for source in holders if source.steps}
+    return len({source.about.value for source in holders}) == 1 or len(gradients) == 1
+
+
+def _module_of(name: str) -> str:
+    return name.rpartition(".")[0]
+
+
+def _renamed(name: str, names: dict[str, str]) -> str:
+    """A name on the twin, going by the nearest module that holds a tensor with a known one."""
+    parts = name.split(".")
+    for depth in range(len(parts) - 1, 0, -1):
+        prefix = ".".join(parts[:depth]) + "."
+        homes = {
+            theirs.removesuffix(mine.removeprefix(prefix))
+            for mine, theirs in names.items()
+            if mine.startswith(prefix) and theirs.endswith(mine.removeprefix(prefix))
+        }
+        if len(homes) == 1:
+            return homes.pop() + name.removeprefix(prefix)
+    return "\0"
+
+
+def _may_be(source: Source, target: Target) -> bool:
+    if source.about.whole not in (None, target.shape) or source.initial.size > target.size:
+        return False
+    return bool((target.values() == source.about.constant).all())
+
+
+def _lines(weight: Target, piece: Piece, bias: Source, target: Target) -> np.ndarray | None:
+    """A bias's places, if they are the lines of its weight that the rank holds."""
+    numbers = weight.numbers().reshape(-1)[piece.places]
+    for dim, size in enumerate(weight.shape):
+        if target.shape and size == target.shape[0]:
+            lines = np.unravel_index(numbers, weight.shape)[dim]
+            lines = lines[np.sort(np.unique(lines, return_index=True)[1])]
+            places = target.numbers()[lines]
+            if places.shape == bias.about.shape:
+                return places.reshape(-1)
+    return None
