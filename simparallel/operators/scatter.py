@@ -140,7 +140,8 @@ def _define(prefix: str, family: type[Operator], address: Address, merge: str) -
     }
     if family.writes and merge == "Update":
         members |= {"__annotations__": {"use_locking": bool}, "use_locking": True}
-    return type(prefix + merge, (family,), members)
+    kind = globals()[prefix + merge] = type(prefix + merge, (family,), members)  # for pickle
+    return kind
 
 
 _PURE = {}

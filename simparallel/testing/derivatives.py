@@ -236,7 +236,9 @@ def _along(function: _Function, values: Arrays, directions: Arrays, span: float)
         verdict = "wrong" if doubt < sharp else "unknown"
     elif abs(slopes[0] - claimed) > 20 * doubt + floor:
         # A function that jumps within each step, as a huge remainder does, has no slope to measure.
-        jumps = scatter > max(10 * sharp, noise * height / min(_STEPS))
+        heights = np.concatenate([np.abs(x * w).ravel() for x, w in zip(centre, weights)] or [[]])
+        rounding = noise * heights[np.any(bends, 0)].sum() / min(_STEPS)
+        jumps = scatter > max(10 * sharp, rounding)
         verdict = "unknown" if jumps or _climbs(function, values, directions) else "wrong"
     else:
         verdict = "blurred" if scatter <= _NOISE * height / min(_STEPS) else "unknown"

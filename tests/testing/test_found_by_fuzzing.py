@@ -88,3 +88,14 @@ def test_a_class_that_no_label_names_may_have_an_infinite_weight():
     run = sp.simulate(net, x, weight, devices=2, rules="any", input_grads=True)
     np.testing.assert_allclose(run.output.full(), -(x[0, 0] + 3 * x[1, 1]) / 4)
     np.testing.assert_allclose(run.input_grads[0].full(), [[-0.25, 0, 0], [0, -0.75, 0]])
+
+
+def test_a_function_that_jumps_is_not_judged_beside_a_huge_output():
+    x = np.array([7e29, -3e29])
+    assert not check_derivatives(sp.check(lambda x, y: (ops.Sin()(x), -y), x, x / 2, devices=2))
+
+
+@pytest.mark.parametrize("name", ["ReduceProd", "DropoutGenMask"])
+def test_generated_values_stay_in_range_in_float16_and_in_training(name):
+    campaign = Campaign(0, (name,), ("operator",), "float16", {"precision": "native"})
+    assert campaign.run(range(100)).failures == []

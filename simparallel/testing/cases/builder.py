@@ -144,6 +144,8 @@ class Builder:
             leads = self.setting.training.optimizer and not special
             has_weight = any(x.kind == "weight" for x in self.operands)
             may_train = index or (leads and not has_weight)
+            if domain and not spec.shape:  # such as a probability, which must stay in its range
+                may_train = False
             trained = may_train and is_float(spec.dtype) and self.draw.below(4) < 3
             kind = "weight" if trained else "input"
         usual = _INTEGERS if spec.dtype.kind in "iu" else SIGNED
@@ -193,7 +195,8 @@ class Builder:
             return None
         if not all(scales.affords(self.scale, node) for node in nodes):
             return None
-        if main and main.rule.reduction == "prod" and any(map(self.could_overflow, inputs)):
+        multiplies = main and main.rule.reduction == "prod"
+        if multiplies and any(self.could_overflow(x, nodes[-1].rule.terms) for x in inputs):
             return None
         step = Step("", op, (), ())
         if main and takes_strategy(main, self.settings):
@@ -260,12 +263,14 @@ class Builder:
             return False
         return step.strategy == strategies.default(node, settings, settings.stage_devices)
 
-    def could_overflow(self, x: _Tensor | Operand | float) -> bool:
-        """Whether a product of some of these values could be infinite in one order only."""
-        if not isinstance(x, _Tensor) or x.array.dtype.kind != "f":
+    def could_overflow(self, x: _Tensor | Operand | float, terms: int) -> bool:
+        """Whether a product of so many of these values could be infinite in one order only."""
+        if not isinstance(x, _Tensor | Operand) or not is_float(x.array.dtype):
             return False
+        # A new tensor has no values yet. They will be spread evenly over its domain.
+        factors = x.array if isinstance(x, _Tensor) else np.linspace(*x.domain, terms)
         most = 0.4 * math.log(limits(self.setting.computed)[2])
-        return bool(np.log(np.maximum(np.abs(x.array), 1)).sum() > most)
+        return bool(np.log(np.maximum(np.abs(factors), 1)).sum() > most)
 
     def offer(self, made: list[_Tensor], differentiable: int, pooled: bool) -> _Tensor | None:
         """Make results available. Those that have no gradient are cut off from it."""

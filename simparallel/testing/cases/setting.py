@@ -93,7 +93,7 @@ def varied(draw: Source, given: Mapping[str, Any], dtype: Any, max_elements: int
         half = draw.one_in(2 if dtype == FLOAT16 else 14)
     setting = plain(draw, given, FLOAT16 if half else dtype)
     options = dict(setting.options)
-    trained = training.optimizing(draw) if draw.one_in(4) else Training()
+    trained = training.optimizing(draw, setting.computed) if draw.one_in(4) else Training()
     if trained.optimizer:
         options = training.optimizer_sharding(draw, setting.settings) | options
     if half and draw.one_in(2):

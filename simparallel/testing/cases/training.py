@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
+from simparallel.dtypes import FLOAT16, DType
 from simparallel.frontend import nn
 from simparallel.planner import Settings
 from simparallel.planner.strategy import divisors
@@ -42,7 +43,7 @@ class Training:
     half: bool = False
 
 
-def optimizing(draw: Source) -> Training:
+def optimizing(draw: Source, computed: DType) -> Training:
     """An optimizer in `nn` with its keywords, and sometimes another that wraps it."""
     plain, wrappers = _optimizers()
     layers = [draw.choice(plain) if draw.below(6) else plain[0]]
@@ -52,7 +53,9 @@ def optimizing(draw: Source) -> Training:
         (name, {key: draw.choice(_HYPERPARAMETERS[key]) for key in keywords})
         for name, keywords in layers
     )
-    loss_scale = (1024, 2, draw.integer(1, 2)) if draw.one_in(4) else ()
+    # In float16 a large scale overflows some ranks' partial sums, which is a true mismatch.
+    scale = 2 if computed == FLOAT16 else 1024
+    loss_scale = (scale, 2, draw.integer(1, 2)) if draw.one_in(3) else ()
     return Training(recipe, draw.choice((2, 2, 2, 3)), draw.one_in(10), loss_scale)
 
 
