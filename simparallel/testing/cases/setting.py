@@ -16,7 +16,7 @@ from simparallel.testing.cases import scales, splits, training
 from simparallel.testing.cases.draws import Source
 from simparallel.testing.cases.training import Training
 
-_DATA = ("plain",) * 14 + ("tied",) * 2 + ("not finite",) * 3 + ("magnitude",) * 3
+_DATA: tuple[str, ...] = ("plain",) * 14 + ("tied",) * 2 + ("not finite",) * 3 + ("magnitude",) * 3
 _DATA += ("integers",) * 2
 # Of one sign, saturating, far from 0 beside their spread, and then ever larger and smaller.
 _MAGNITUDES = (
