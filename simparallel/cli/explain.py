@@ -27,7 +27,7 @@ from simparallel.planner import Settings
 from simparallel.planner.cluster import Cluster
 from simparallel.planner.settings import MODES, RULEBOOKS, SEARCH_MODES
 from simparallel.report import Plan, explain
-from simparallel.report.explanation import TOP
+from simparallel.report.plan import TOP, styled_lines
 
 _OPTIONS = ("devices", "mode", "rules", "search_mode", "memory_limit", "time_limit", "strategies")
 _DEVICES = 8
@@ -83,7 +83,7 @@ def run(arguments: argparse.Namespace, console: Console) -> int:
         return 0
     if arguments.json:
         write_atomically(arguments.json, explanation.json().encode())
-    lines = explanation.lines(None if arguments.all else arguments.top)
+    lines = styled_lines(explanation, None if arguments.all else arguments.top)
     shown = Text("\n").join(Text.assemble(*line) for line in lines)
     console.print(shown)
     return 0
