@@ -51,9 +51,9 @@ def start_provisionally(backend: str) -> None:
 
     def default_group(owner: Any) -> Any:
         """`init_process_group` first looks here, however the program has imported it."""
-        if sys._getframe(1).f_code.co_name == "init_process_group":
-            if world.fget(owner) is provisional:
-                dist.destroy_process_group()
+        starting = sys._getframe(1).f_code.co_name == "init_process_group"
+        if starting and world.fget(owner) is provisional:
+            dist.destroy_process_group()
         return world.fget(owner)
 
     members.WORLD = property(default_group, world.fset)

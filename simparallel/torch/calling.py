@@ -8,6 +8,7 @@ from typing import Any, NoReturn, TypeVar
 
 from simparallel.arguments import at_least, one_of
 from simparallel.errors import RankError, Unsupported
+from simparallel.host.clock import off_the_clock
 from simparallel.layout import Layout
 from simparallel.ranks.forked.host import TIME_LIMIT
 from simparallel.torch.verdict import Verdict, of_outcomes
@@ -25,6 +26,7 @@ def require_torch() -> None:
             )
 
 
+@off_the_clock()
 def run(
     function: Callable[..., Result],
     ranks: int,
@@ -50,6 +52,7 @@ def run(
     return outcome.results
 
 
+@off_the_clock()
 def check(
     whole: Callable[..., Any],
     sharded: Callable[..., Any],
@@ -70,7 +73,8 @@ def check(
     gradients of parameters and of inputs that require one, and the updates are compared.
 
     The gradient of the output is random, unless `loss(output)` is given: use a mean for data
-    parallelism, and the inputs' gradients are then left out. `optimizer(parameters)` is SGD with momentum by default. Dropout is off.
+    parallelism, and the inputs' gradients are then left out. `optimizer(parameters)` is SGD with
+    momentum by default. Dropout is off.
     Raises `Mismatch`, `CollectiveError` or `Inconclusive`.
     """
     require_torch()

@@ -47,7 +47,7 @@ class Declare:
         self._add("layout", pattern, cut or (whole_number(dim, "dim"), blocks))
 
     def batch(self, function: str, *, dim: int = 0) -> None:
-        """The function, such as "data:get_batch", gives a rank's batch, with samples along `dim`."""
+        """The function, such as "data:get_batch", gives a rank's samples along `dim`."""
         self._add("batch", _function_name(function), whole_number(dim, "dim"))
 
     def step(self, function: str) -> None:

@@ -92,9 +92,14 @@ def _hook() -> None:
 
 @torch.compiler.disable
 def _before_forward(module: torch.nn.Module, args: Any, kwargs: Any) -> None:
-    if _most is not None and torch.is_grad_enabled() and not _nested:
-        if _taken and min(_taken.values()) >= _most and torch._C._current_graph_task_id() == -1:
-            _halt()
+    starts_a_step = torch.is_grad_enabled() and torch._C._current_graph_task_id() == -1
+    if (
+        _most is not None
+        and starts_a_step
+        and not _nested
+        and min(_taken.values(), default=0) >= _most
+    ):
+        _halt()
     if links.current:  # not in a loader's worker
         follower.before_forward(module, args, kwargs)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -11,12 +12,11 @@ from torch import Tensor
 from simparallel.torch import flights, memory
 
 # They give no tensor, yet read the values.
-_EXPORTS = {
-    *["item", "tolist", "numpy", "equal", "allclose", "is_nonzero", "backward"],
-    *["__array__", "__bool__", "__complex__", "__contains__", "__float__", "__format__"],
-    *["__index__", "__int__", "__reduce_ex__", "__repr__"],
-}
-_IN_PLACE = {f"__i{name}__" for name in ["add", "and", "div", "floordiv", "mod", "mul", "or", "pow", "sub", "xor"]}
+_EXPORTS = re.compile(
+    "item|tolist|numpy|equal|allclose|is_nonzero|backward|"
+    "__(array|bool|complex|contains|float|format|index|int|reduce_ex|repr)__"
+)
+_IN_PLACE = re.compile(r".*[^_]_|__i(add|and|div|floordiv|mod|mul|or|pow|sub|xor)__")
 # They end in an underscore, and leave the values alone.
 _HARMLESS = {"requires_grad_", "detach_", "squeeze_", "unsqueeze_", "t_", "transpose_"}
 
@@ -36,11 +36,13 @@ def inspect_call(
             read, written = list(_tensors(args[1:])), [args[0][args[1]]]
             if not _alias(written[0], args[0]):  # an index tensor: the seal shows where it wrote
                 written = []
-        elif name in _IN_PLACE or (name.endswith("_") and not name.endswith("__")):
+        elif _IN_PLACE.fullmatch(name):
             written = list(_tensors(args[:1]))
         elif kwargs.get("out") is not None:
             written = list(_tensors(kwargs["out"]))
-        elif (name not in _EXPORTS and not _computes(name, read, result)) or name == "__getitem__":
+        elif (
+            not _EXPORTS.fullmatch(name) and not _computes(name, read, result)
+        ) or name == "__getitem__":
             return
         for tensor in written:
             flights.touch(memory.words(tensor), name, writes=True)
@@ -64,6 +66,5 @@ def _tensors(item: Any) -> Iterator[Tensor]:
     if isinstance(item, list | tuple):
         for part in item:
             yield from _tensors(part)
-    elif type(item) in (Tensor, torch.nn.Parameter):
-        if item.is_cpu and item.layout is torch.strided and torch._C._has_storage(item):
-            yield item
+    elif type(item) in (Tensor, torch.nn.Parameter) and item.is_cpu and torch._C._has_storage(item):
+        yield item

@@ -55,7 +55,7 @@ class Verdict:
 
 
 def of_outcomes(outcomes: Sequence[Outcome], declarations: Sequence[Declaration] = ()) -> Verdict:
-    """Of a script that spawns several times, the first verdict that is no pass, or else the last."""
+    """Of a script's several spawns, the first verdict that is no pass, or else the last."""
     verdicts = [_of_outcome(outcome, declarations) for outcome in outcomes]
     return next((x for x in verdicts if x.error), verdicts[-1])
 

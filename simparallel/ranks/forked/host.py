@@ -212,9 +212,9 @@ class Host:
 
     def _timed_out(self, ranks: list[int]) -> CollectiveError:
         return self._matcher.error(
-            f"{show_ranks(ranks).capitalize()} reached the time limit: {self._limits[0]:g} s without "
-            "a call to another rank. If that is honest work, raise the limit with --timeout or "
-            "timeout=.",
+            f"{show_ranks(ranks).capitalize()} reached the time limit: {self._limits[0]:g} s "
+            "without a call to another rank. If that is honest work, raise the limit with "
+            "--timeout or timeout=.",
             self._others(),
         )
 

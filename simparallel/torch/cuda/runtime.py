@@ -7,7 +7,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
-from types import SimpleNamespace
+from types import FunctionType, SimpleNamespace
 from typing import Any, NoReturn
 
 import torch
@@ -111,6 +111,12 @@ def _current_accelerator(check_available: bool = False) -> torch.device | None:
     return torch.device("cuda") if placement.count() else None
 
 
+def _copy(function: Any) -> Any:
+    return FunctionType(
+        function.__code__, function.__globals__, None, function.__defaults__, function.__closure__
+    )
+
+
 def install() -> None:
     default = object.__new__(Stream)
     properties = SimpleNamespace(
@@ -126,8 +132,8 @@ def install() -> None:
         "synchronize": lambda device=None: flights.synchronize(),
         "current_stream": constant(default),
         "memory_stats": lambda device=None: defaultdict(int),
-        **dict.fromkeys(_ZEROS.split(), constant(0)),
-        **dict.fromkeys(_IDLE.split(), constant(None)),
+        **{name: constant(0) for name in _ZEROS.split()},
+        **{name: constant(None) for name in _IDLE.split()},
     }
     cuda = {
         "device_count": two_faced(placement.count, constant(0)),
@@ -161,7 +167,10 @@ def install() -> None:
         "set_device_idx": _set_device,
     }
     vars(torch.cuda).update(shared | cuda)
-    vars(torch.accelerator).update(shared | accelerator)
+    # The compiler tells these functions apart by their identities.
+    vars(torch.accelerator).update(
+        {name: _copy(function) for name, function in shared.items()} | accelerator
+    )
     for name in ("range_push", "range_pop", "range_start", "range_end", "mark"):
         replace(torch.cuda.nvtx, name, constant(0))
     for name in ("start", "stop"):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import tempfile
+import textwrap
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -104,9 +105,14 @@ def _live_as_twin(program: Program, twin: Twin, launch: Launch, folder: str) -> 
         rank.run(program, 0)
     except BaseException as error:
         assert links.current
-        what = f"exit status {error.code}" if isinstance(error, SystemExit) else repr(error)
+        what = f"exit status {error.code}" if isinstance(error, SystemExit) else _first_line(error)
         links.current.fail(f"fails{last_user_site(error)} with {what}.")
     twin.finish()
+
+
+def _first_line(error: BaseException) -> str:
+    line = textwrap.shorten(str(error).strip().partition("\n")[0], 200)
+    return type(error).__name__ + (f": {line.rstrip('.')}" if line else "")
 
 
 def _without_workers(loader: Any) -> Any:
@@ -133,7 +139,8 @@ def _findings(relay: Relay) -> Findings:
     elif not judged.steps:
         findings.doubts[:] = [
             "The script took no optimizer step. If another function updates the parameters, name "
-            'it with declare.step("module:function"). If it does not train, use --check collectives.'
+            'it with declare.step("module:function"). If it does not train, use '
+            "--check collectives."
         ]
     alike = [group for group, same in judged.alike.items() if same]
     if alike and "copies" not in findings.hazards:

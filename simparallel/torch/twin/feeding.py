@@ -21,7 +21,7 @@ _DECLARE_BATCH = 'Name the function that gives a batch with declare.batch("modul
 
 
 class Feeder:
-    """`guesses` are the reasons why this step's data may not be the ranks', each with its remedy."""
+    """`guesses` say why the twin's data may not be the ranks', each with its remedy."""
 
     def __init__(self, inbox: Inbox, findings: Findings) -> None:
         self._inbox, self._findings = inbox, findings

@@ -77,7 +77,7 @@ class Finder:
 
     def _runs(self, values: Array) -> Array | None:
         """Positions in all of the twin's values: run by run, the longest that fits."""
-        everything, (order, ordered) = self._all, self._sorted
+        everything, ordered = self._all, self._sorted[1]
         if not np.array_equal(values, values := values.astype(everything.dtype)):
             return None
         first, stop = ordered.searchsorted(values[:64]), ordered.searchsorted(values[:64], "right")

@@ -153,9 +153,9 @@ class Twin(taps.Side):
 
     def before_update(self, optimizer: Any) -> None:
         with self._judging():
-            if self._layouts.is_behind([optimizer]):
-                if self._layouts.place({**stepping.optimizers, optimizer: None}):
-                    self._guesses.append(_LOADED_LATE)
+            everyone = {optimizer: None, **stepping.optimizers}
+            if self._layouts.is_behind([optimizer]) and self._layouts.place(everyone):
+                self._guesses.append(_LOADED_LATE)
             wanted = {id(tensor) for tensor in tensors.parameters_of(optimizer)}
             targets = [x for key, x in self._layouts.targets.items() if key in wanted and x.size]
             self._inbox.catch_up()

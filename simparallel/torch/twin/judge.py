@@ -48,7 +48,7 @@ class Judge:
         self.slack = self.error = 0.0
 
     def values(self, comparison: Comparison, when: str = "") -> None:
-        """Before a step the ranks hold what they held after the last, unless both sides change it."""
+        """Before a step the ranks hold what the last one gave, unless both sides change it."""
         if comparison.within(bound := self.bound_of_values(comparison)):
             return
         if self.step == 1 and not when:

@@ -75,7 +75,7 @@ class Layouts:
     def _load_others(
         self, others: list[Target], loaded: dict[Target, Any], sources: list[Source]
     ) -> None:
-        """A module's copy of an optimizer's tensor follows it, and frozen tensors are the ranks'."""
+        """A module's copy of an optimizer's tensor follows it. Frozen tensors are loaded."""
         originals = {tensors.digest(values): target for target, values in loaded.items()}
         frozen = []
         for other in others:
@@ -139,12 +139,10 @@ class Layouts:
 
     def require_placed(self) -> None:
         for source in (x for rank in self._inbox.sources for x in rank.values()):
-            if source.about.trained and source.active and not source.placed and source.initial.size:
-                if not self._declared.find("local", source.name):
-                    name = source.name or "A tensor in no module"
-                    self._doubt(
-                        f"{name} on rank {source.rank} was not found in the twin. {_REMEDY}"
-                    )
+            is_missed = source.active and not source.placed and source.initial.size
+            if is_missed and source.about.trained and not self._declared.find("local", source.name):
+                name = source.name or "A tensor in no module"
+                self._doubt(f"{name} on rank {source.rank} was not found in the twin. {_REMEDY}")
 
     def _doubt(self, text: str) -> None:
         if not self._findings.doubts:

@@ -26,7 +26,9 @@ class Placing:
     have been replaced by the ranks', with the values that they had.
     """
 
-    def __init__(self, targets: Sequence[Target], sources: Sequence[Source], declared: Declared):
+    def __init__(
+        self, targets: Sequence[Target], sources: Sequence[Source], declared: Declared
+    ) -> None:
         self._targets, self._declared = list(targets), declared
         self._sources = [source for source in sources if source.initial.size]
         self._pieces: Proposal = defaultdict(list)
@@ -34,8 +36,11 @@ class Placing:
         self.loaded: dict[Target, np.ndarray] = {}
         self._place_declared()
         self._place_by_value()
+        varied = [target for target in self._targets if _is_varied(target)]
+        self._place_by_guess(varied, [x for x in self._sources if _has_telling_values(x)])
         self._place_constants()
-        self._place_by_guess()
+        self._place_by_guess(self._targets, self._sources)
+        self._place_unequal_copies()
         for target, pieces in self._pieces.items():
             target.pieces += pieces
             for piece in pieces:
@@ -47,8 +52,8 @@ class Placing:
         free = [source for source in self._sources if source not in taken]
         return [x for x in free if trained is None or _counts(x) == trained]
 
-    def _uncovered(self) -> list[Target]:
-        return [x for x in self._targets if not covers(x, self._pieces.get(x, ()))]
+    def _uncovered(self, targets: Sequence[Target]) -> list[Target]:
+        return [x for x in targets if not covers(x, self._pieces.get(x, ()))]
 
     def _place_declared(self) -> None:
         for target in self._targets:
@@ -82,14 +87,11 @@ class Placing:
         for target, pieces in named.items():
             values = target.values()
             flat = [x for x in pieces if x.source.about.whole is None and x.held is not ALL]
-            is_varied = values.size and (values != values[0]).any()
             # Flat shards have padding, and runs of zeros, which their order places best.
-            if flat and is_varied and all(_agrees(piece, values) for piece in pieces):
+            if flat and _is_varied(target) and all(_agrees(piece, values) for piece in pieces):
                 self._pieces[target] = pieces
         for source in self._free():
-            if source.about.constant is not None and (
-                source.initial.size > 1 or source.initial[0] in (0, 1)
-            ):
+            if not _has_telling_values(source):
                 continue
             found = finder.find(source)
             if source.about.whole is not None:
@@ -146,19 +148,38 @@ class Placing:
             self.guessed.append(target)
         return tiling.side_by_side(target, holders)
 
-    def _place_by_guess(self) -> None:
-        """Shards drawn from one seed all look like the twin's first, which leaves the rest bare."""
-        if not (bare := self._uncovered()):
+    def _place_by_guess(self, targets: Sequence[Target], sources: Sequence[Source]) -> None:
+        """Values that ranks drew for themselves can match a part of the twin's by their seed.
+
+        So if the matches leave something bare, fewer and fewer of them are trusted.
+        """
+        if not self._uncovered(targets):
             return
-        kept = dict(self._pieces)
-        for target in bare:
-            self._pieces.pop(target, None)
-        if not self._guess(bare, self._free(trained=True)):
-            self._pieces = defaultdict(
-                list, {x: kept[x] for x in kept if self._declared.find("layout", x.name)}
-            )
-            if not self._guess(self._uncovered(), self._free(trained=True)):
-                self._pieces = defaultdict(list, kept)
+        found = {
+            target: pieces for target, pieces in self._pieces.items() if covers(target, pieces)
+        }
+        declared = {x: found[x] for x in found if self._declared.find("layout", x.name)}
+        named = {x: found[x] for x in found if all(y.source.name == x.name for y in found[x])}
+        everything = dict(self._pieces)
+        for trusted in (named | declared, found, declared):
+            self._pieces = defaultdict(list, trusted)
+            free = set(self._free(trained=True))
+            if self._guess(self._uncovered(targets), [x for x in sources if x in free]):
+                return
+        self._pieces = defaultdict(list, everything)
+
+    def _place_unequal_copies(self) -> None:
+        """What is left over, with the name and shape of a tensor that others hold whole."""
+        by_name = {target.name: target for target in reversed(self._targets)}
+        adapts = any(x.places is not ALL for pieces in self._pieces.values() for x in pieces)
+        for source in self._free(trained=True):
+            target = by_name.get(source.name)
+            if not target or source.about.shape != target.shape or not self._pieces.get(target):
+                continue
+            if all(piece.source.rank != source.rank for piece in self._pieces[target]):
+                self._pieces[target].append(Piece(source, ALL, ALL))
+                if not adapts and not _is_certain(target, self._pieces[target], {}):
+                    self.guessed.append(target)
 
     def _guess(self, targets: list[Target], sources: list[Source]) -> bool:
         """Take a proposal that has a place for every one of the targets, if there is one."""
@@ -193,6 +214,20 @@ class Placing:
         if not np.array_equal(values, own):
             self.loaded[target] = own.copy()
             target.store(values)
+
+
+def _is_varied(target: Target) -> bool:
+    values = target.values()
+    return bool(values.size) and bool((values != values[0]).any() or _is_rare(values))
+
+
+def _has_telling_values(source: Source) -> bool:
+    return source.about.constant is None or _is_rare(source.initial)
+
+
+def _is_rare(values: np.ndarray) -> bool:
+    """A single number is no constant, unless it is one that layers start from."""
+    return values.size == 1 and values[0] not in (0, 1)
 
 
 def _counts(source: Source) -> bool:

@@ -179,9 +179,9 @@ class Recorder(taps.Side):
         with taps.closed():
             updated = []
             for tensor, held in zip(tensors.parameters_of(optimizer), self._record.trained):
-                if records.REDUCES_IN_STEP in self._record.habits and held.gradient is not None:
-                    if (grad := tensors.gradient(tensor)) is not None:
-                        held = held._replace(gradient=self._keep(tensors.view(grad)))
+                reduced = records.REDUCES_IN_STEP in self._record.habits and held.gradient
+                if reduced and (grad := tensors.gradient(tensor)) is not None:
+                    held = held._replace(gradient=self._keep(tensors.view(grad)))
                 updated.append(
                     held._replace(after=self._value(self._known[id(tensor)], copy=False))
                 )

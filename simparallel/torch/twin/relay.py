@@ -87,9 +87,9 @@ class Relay(Service):
 
     def require_no_drift(self) -> None:
         """The twin compares each copy, and can tell a copy from a shard. So it is asked first."""
-        if self.other or self.twin_failure:
-            if error := self.drift.mismatch(_MASKS if self.other else _NO_TWIN):
-                raise error
+        cause = _MASKS if self.other else _NO_TWIN
+        if (self.other or self.twin_failure) and (error := self.drift.mismatch(cause)):
+            raise error
 
     def answers(self) -> dict[int, Any]:
         answers: dict[int, Any] = {}

@@ -29,7 +29,7 @@ class Piece(NamedTuple):
 
 @dataclass(eq=False)
 class Target:
-    """A tensor of the twin. `label` is its name with the script's variable for it, if it has one."""
+    """A tensor of the twin. `label` is its name with the script's variable for it."""
 
     tensor: Tensor
     name: str

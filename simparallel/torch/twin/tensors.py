@@ -83,9 +83,8 @@ def indices(tensor: DTensor) -> Array | None:
 def gradient(parameter: Tensor) -> Tensor | None:
     """It is laid out as its parameter is. DTensor's optimizers reduce a pending sum as late."""
     grad = parameter.grad
-    if isinstance(grad, DTensor) and isinstance(parameter, DTensor):
-        if grad.placements != parameter.placements:
-            return grad.redistribute(placements=parameter.placements)
+    if isinstance(grad, DTensor) and grad.placements != parameter.placements:
+        return grad.redistribute(placements=parameter.placements)
     return grad
 
 

@@ -89,9 +89,8 @@ def _module_tensor(target: Target, wrong: Any) -> Any:
                 0, name, values.shape, values.dtype, tensors.digest(values), False, False, None
             )
             found = finder.find(Source(0, about, tensors.wide(values), None)).get(target)
-            if found and (count := np.count_nonzero(wrong[found[1]])):
-                if wrong[found[1]].size == values.size:
-                    best.append((count, label(name, variables.get(key)), values.shape, found[1]))
+            if found and wrong[found[1]].size == values.size and (count := wrong[found[1]].sum()):
+                best.append((count, label(name, variables.get(key)), values.shape, found[1]))
     return max(best, key=lambda x: x[0])[1:] if best else None
 
 

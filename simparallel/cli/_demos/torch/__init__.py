@@ -1,0 +1,1 @@
+"""The script that `simparallel demo torch` checks."""
