@@ -207,5 +207,16 @@ def _halves_swapped(array: Array) -> Array:
 
 
 def _changed(clean: Shards, faulty: Shards) -> tuple[int, ...]:
-    pairs = enumerate(zip(clean, faulty))
-    return tuple([rank for rank, (a, b) in pairs if a is not None and a.tobytes() != b.tobytes()])
+    """The sign of a NaN is no change."""
+    return tuple(
+        rank
+        for rank, (a, b) in enumerate(zip(clean, faulty))
+        if a is not None and a.tobytes() != b.tobytes() and not _differ_in_nans_alone(a, b)
+    )
+
+
+def _differ_in_nans_alone(a: Array, b: Array) -> bool:
+    if a.shape != b.shape:
+        return False
+    numbers = (a == a) | (b == b)
+    return a[numbers].tobytes() == b[numbers].tobytes()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import sys
 from contextlib import redirect_stdout
+from pathlib import Path
 
 from rich.console import Console
 
@@ -19,13 +20,17 @@ from simparallel.torch.calling import require_torch
 _PLANNING = "mode rules search_mode memory_limit time_limit cluster strategies batch skip against"
 
 
-def parse(arguments: argparse.Namespace) -> tuple[Script, argparse.Namespace]:
-    """The script, and the options for its ranks, which `explain` itself has passed over."""
-    parser = argparse.ArgumentParser(prog="simparallel explain", allow_abbrev=False, add_help=False)
+def applies(arguments: argparse.Namespace) -> bool:
+    if not Path(arguments.target).is_file():
+        return False
+    return _launching.is_torch(Script(arguments.target), launched=arguments.ranks is not None)
+
+
+def _launch_options(arguments: argparse.Namespace) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="simparallel explain")
     _launching.configure(parser)
-    options = parser.parse_args([])
-    options.ranks, options.steps = arguments.ranks or arguments.devices, arguments.steps
-    return Script(arguments.target, arguments.passed_on), options
+    given = {"--ranks": arguments.ranks or arguments.devices, "--steps": arguments.steps}
+    return parser.parse_args([f"{flag}={value}" for flag, value in given.items() if value])
 
 
 def run(arguments: argparse.Namespace, console: Console) -> int:
@@ -36,7 +41,8 @@ def run(arguments: argparse.Namespace, console: Console) -> int:
     from simparallel.torch.scripts import without_twin
 
     with redirect_stdout(sys.stderr):
-        outcome = _launching.run_torch(*parse(arguments), without_twin)[-1]
+        script = Script(arguments.target, arguments.passed_on)
+        outcome = _launching.run_torch(script, _launch_options(arguments), without_twin)[-1]
     if outcome.error and not isinstance(outcome.error, CollectiveError):
         raise outcome.error
     if outcome.launcher and not outcome.error:

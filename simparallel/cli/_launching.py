@@ -86,13 +86,13 @@ def _number(flag: str, text: str | None) -> int | None:
     return int(digits)
 
 
-def is_torch(script: Script, arguments: argparse.Namespace) -> bool:
-    """Whether a script is PyTorch's. One that names no framework is, if it is given ranks."""
+def is_torch(script: Script, *, launched: bool) -> bool:
+    """Whether a script is PyTorch's. One that names no framework is, if `launched` on ranks."""
     names = script.imports()
     tops = {name.partition(".")[0] for name in names if not name.startswith("simparallel.torch")}
     if "mindspore" in tops or ("simparallel" in tops and "torch.distributed" not in names):
         return False
-    return "torch" in tops or script.is_module or world(arguments) is not None
+    return "torch" in tops or script.is_module or launched
 
 
 def run_torch(script: Script, arguments: argparse.Namespace, runner: Runner) -> list[Outcome]:

@@ -9,7 +9,7 @@ import pkgutil
 from rich.console import Console
 
 from simparallel.arguments import require_positive
-from simparallel.cli import _demos
+from simparallel.cli import _demo_torch, _demos
 from simparallel.cli._training import train_and_check
 
 
@@ -20,6 +20,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace, console: Console) -> int:
+    if arguments.model == "torch":
+        return _demo_torch.run(arguments.steps, console)
     demo = importlib.import_module(f"{_demos.__name__}.{arguments.model}").build()
     steps = demo.steps if arguments.steps is None else arguments.steps
     require_positive(steps=steps)

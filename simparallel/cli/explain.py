@@ -1,6 +1,7 @@
 """Show the plan of a script or a built-in model: strategies, collectives, memory and hazards.
 
 The step is planned from shapes and not run. A script stops at its first plan on several ranks.
+A PyTorch script has no plan: it is run, and its calls are shown.
 Other arguments, and all after --, are passed on to it.
 """
 
@@ -19,6 +20,7 @@ from rich.text import Text
 
 from simparallel import api, driver
 from simparallel.arguments import require_positive
+from simparallel.cli import _explain_torch
 from simparallel.cli._models import MODELS
 from simparallel.cli._script import run_script
 from simparallel.frontend import context, nn, parallel
@@ -49,6 +51,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--strategies", metavar="FILE", help="apply the strategies in this JSON file, by name")
     add("--batch", type=int, metavar="N", help="a model's global batch")
     add("--skip", type=int, default=0, metavar="N", help="let a script run past its first N plans")
+    add = parser.add_argument_group("PyTorch").add_argument
+    add("--ranks", "--nproc-per-node", "--nproc_per_node", metavar="N", help="the script's ranks")
+    add("--steps", metavar="N", help="stop after N optimizer steps")
     add = parser.add_argument_group("output").add_argument
     add("--against", metavar="MODE|FILE", help="compare with another mode, or strategies file")
     add("--top", type=int, default=TOP, metavar="N", help=f"operators to list (default: {TOP})")
@@ -62,6 +67,12 @@ def run(arguments: argparse.Namespace, console: Console) -> int:
     require_positive(top=arguments.top)
     if arguments.skip < 0:
         raise ValueError(f"--skip must be 0 or more, not {arguments.skip}.")
+    if arguments.target not in MODELS and _explain_torch.applies(arguments):
+        _check_outputs(arguments)
+        return _explain_torch.run(arguments, console)
+    for name in ("ranks", "steps"):  # any other script may have such options of its own
+        if (text := getattr(arguments, name)) is not None:
+            arguments.passed_on += [f"--{name}", text]
     options = {key: value for key in _OPTIONS if (value := getattr(arguments, key)) is not None}
     if arguments.cluster is not None:
         options["cluster"] = _cluster(arguments.cluster)

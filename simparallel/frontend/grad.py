@@ -18,8 +18,7 @@ from simparallel.operators.state import MeanOverCopies
 from simparallel.tracing.job import flatten
 from simparallel.tracing.parameter import Parameter
 from simparallel.tracing.tensor import Tensor, mark_views
-from simparallel.tracing.tracer import TracedCall as Call
-from simparallel.tracing.tracer import Tracer, active
+from simparallel.tracing.tracer import TracedCall, Tracer, active
 from simparallel.tracing.values import tracing
 
 
@@ -73,13 +72,16 @@ def remembered(fn: Callable[..., Any], args: Sequence[Any]) -> Any:
     tracer = tracing()
     graph, start = tracer.graph, len(tracer.graph.nodes)
     output = fn(*args)
-    tracer.calls[id(fn)] = fn, Call(tuple(args), output, start, len(graph.nodes), graph.writes)
+    tracer.calls[id(fn)] = (
+        fn,
+        TracedCall(tuple(args), output, start, len(graph.nodes), graph.writes),
+    )
     return output
 
 
 def traced_call(
     tracer: Tracer, fn: Callable[..., Any], args: Sequence[Any], positions: Sequence[int] = ()
-) -> Call:
+) -> TracedCall:
     """The call `fn(*args)`. One just made is reused, or BatchNorm would update twice.
 
     An argument at `positions` that `fn` might reach in another way too is passed as a copy, so
@@ -106,10 +108,10 @@ def traced_call(
         mark_views(original, args[i])
     output = fn(*args)
     tracer.calls.pop(id(fn), None)
-    return Call(tuple(args), output, start, len(graph.nodes), graph.writes)
+    return TracedCall(tuple(args), output, start, len(graph.nodes), graph.writes)
 
 
-def _is_current(tracer: Tracer, call: Call) -> bool:
+def _is_current(tracer: Tracer, call: TracedCall) -> bool:
     """Whether no state that a call used has been written since."""
     graph = tracer.graph
     if call.writes == graph.writes:
@@ -121,7 +123,7 @@ def _is_current(tracer: Tracer, call: Call) -> bool:
     return all(x[-1] in used or used.isdisjoint(x) for x in graph.versions.values())
 
 
-def _take_back_writes(graph: Graph, call: Call) -> None:
+def _take_back_writes(graph: Graph, call: TracedCall) -> None:
     """Let the call be traced again with the same statistics and the same random draws."""
     nodes = set(graph.nodes[call.start : call.stop])
     for versions in graph.versions.values():
@@ -131,7 +133,7 @@ def _take_back_writes(graph: Graph, call: Call) -> None:
 
 def differentiate(
     tracer: Tracer,
-    call: Call,
+    call: TracedCall,
     positions: Sequence[int],
     weights: Sequence[Parameter],
     sens: Any = None,

@@ -15,6 +15,8 @@ from simparallel.host.files import write_atomically
 from simparallel.host.text import printable
 from simparallel.testing.watch import PLANS, Record, Watch
 
+pytest_plugins = ["simparallel.torch.marker"]
+
 FORMAT_VERSION = 1
 _PROPERTY = "simparallel"
 _OUTCOMES = ("passed", "skipped", "failed")

@@ -156,9 +156,9 @@ def test_check_finds_an_input_gradient_that_is_not_summed():
 
 
 @quick
-@given(strategies.meshes(max_devices=4).filter(lambda mesh: len(mesh.ranks) > 1), st.data())
+@given(strategies.meshes(st.integers(2, 4)), st.data())
 def test_check_takes_drawn_layouts(mesh, data):
-    layout = data.draw(strategies.layouts(mesh, (12, 12), partial=False))
+    layout = data.draw(strategies.layouts((12, 12), mesh))
     x = torch.linspace(-2, 2, 144).reshape(12, 12).requires_grad_()
     arguments = {"ranks": len(mesh.ranks), "layouts": [layout], "output": layout}
     assert check(nn.Tanh, nn.Tanh, x, **arguments).verdict == "checked"
