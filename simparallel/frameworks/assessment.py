@@ -17,6 +17,7 @@ from simparallel.host.types import Array
 from simparallel.judging.diagnosis import Subject
 from simparallel.judging.expectation import Expectation, coarsest
 from simparallel.judging.judge import Judge
+from simparallel.judging.tolerance import largest_finite
 from simparallel.judging.verdicts import require
 
 _PROBES = 3
@@ -104,7 +105,7 @@ def _leeway(runner: Runner, case: Case, expected: list[Array]) -> tuple[list[DTy
     """
     between = [runner.unsharded(case.prefix(count))[0] for count in range(1, len(case.steps))]
     arrays = [*[x.array for x in case.operands.values()], *between, *expected]
-    if not all(np.isfinite(x).all() for x in arrays):
+    if not all(np.isfinite(x).all() for x in (*between, *expected)):
         raise _Unstable("A value is infinite or NaN even without sharding.")
     dtypes = [x.dtype for x in arrays]
     if (dtype := coarsest(dtypes)) is None:
@@ -132,7 +133,7 @@ def _leeway(runner: Runner, case: Case, expected: list[Array]) -> tuple[list[DTy
 
 
 def _peak(array: Array) -> float:
-    return float(np.abs(array.astype(float)).max(initial=0))
+    return largest_finite(np.abs(array.astype(float)))
 
 
 def _disturbed(case: Case, between: Sequence[Array], nudge: float) -> Iterator[Case]:
@@ -144,8 +145,9 @@ def _disturbed(case: Case, between: Sequence[Array], nudge: float) -> Iterator[C
 
 def _shaken(case: Case, between: Sequence[Array], nudge: float, rng: np.random.Generator) -> Case:
     def noise(array: Array) -> Array:
-        size = np.abs(array.astype(float))
-        size = np.where(size > 1e-9 * _peak(array), size, _peak(array) or 1.0)
+        """In proportion to each element, but zeros must move too: they tie."""
+        size, peak = np.abs(array.astype(float)), _peak(array) or 1.0
+        size = np.where(np.isfinite(size) & (size > 1e-9 * peak), size, peak)
         return np.asarray(nudge * size * rng.uniform(-1, 1, array.shape), array.dtype)
 
     def shake(x: Operand) -> Operand:

@@ -83,7 +83,7 @@ def _splits(case: Case) -> Iterator[str]:
         if operand.array.size and any(0 in shape for shape in shapes):
             yield "empty shards"
         if placing != placing.unstrided(case.mesh):
-            yield "strided shards"
+            yield "strided or reordered shards"
         if placing.partial:
             yield f"pending {placing.reduction}"
 

@@ -167,8 +167,9 @@ class _Chain:
     def _placing(self, array: Array, *, split: bool) -> Placing:
         """With `split`, seldom one that only copies."""
         draw, mesh, rich = self.draw, self.mesh, self.framework.rich_layouts
+        pending = rich and draw.one_in(2)
         for _ in range(3 if split else 1):
-            layout = layouts.layout(draw, mesh, array.ndim, array.shape, "nested", partial=rich)
+            layout = layouts.layout(draw, mesh, array.ndim, array.shape, "nested", partial=pending)
             if layout.copies < mesh.size:
                 break
         names = {axis: name for name, axis in mesh.axes.items()}

@@ -12,18 +12,18 @@ from typing import Any, NamedTuple
 from simparallel.frameworks import shrinking
 from simparallel.frameworks.assessment import Outcome
 from simparallel.frameworks.case import Case
-from simparallel.frameworks.framework import Crashed, Framework, Sharded
+from simparallel.frameworks.framework import Crashed, Framework, Refused, Sharded
 from simparallel.frameworks.isolation import Isolated
 from simparallel.host.types import Array
 
 _ASSESS = "simparallel.frameworks.assessment:assess"
 # The simpler cases that are tried before a failure is named, and before it is shown.
-_NAMING_RUNS, _SHRINKING_RUNS = 16, 48
+_NAMING_RUNS, _SHRINKING_RUNS = 20, 48
 
 
 class Examined(NamedTuple):
     """The `case` of a failure is a simpler one. Its verdict is "known" if its `cause` is, and
-    "unconfirmed" if separate ranks do not show it.
+    "unconfirmed" if a run without short cuts does not show it.
     """
 
     case: Case
@@ -114,11 +114,11 @@ class Examiner:
 
     def _confirm(self, case: Case) -> Outcome:
         try:
-            return self._assess(
-                case, self._separate.run(case) if self.framework.confirmed else None
-            )
-        except Crashed as error:
-            return Outcome("crashed", str(error))
+            if self.framework.rank_processes:
+                return self._assess(case, self._separate.run(case))
+            return self._assess(case, self._ask("as_scripted", case))
+        except (Crashed, Refused) as error:
+            return Outcome("unconfirmed", str(error))
 
     def _fails(self, case: Case) -> bool:
         return self._assess(case).verdict == "failed"

@@ -32,7 +32,11 @@ class Sharded(NamedTuple):
 
 
 class Runner(Protocol):
-    """A framework's module `runner`."""
+    """A framework's module `runner`.
+
+    `sharded` may take short cuts. A run without them is `join` and then `on_own_rank` in one
+    process for each rank, or else `as_scripted`.
+    """
 
     def prepare(self, devices: int) -> None:
         """Set up a process that is given over to the framework."""
@@ -73,8 +77,8 @@ class Framework:
     packages: tuple[str, ...]
     # Whether a layout may be strided or hold a pending reduction.
     rich_layouts: bool
-    # Whether ranks share a process in a first run, so that a hit needs a second one.
-    confirmed: bool
+    # Whether a hit is confirmed by one process for each rank, or else by `as_scripted`.
+    rank_processes: bool
 
     def module(self, part: str) -> str:
         return f"simparallel.frameworks.{self.name}.{part}"
@@ -94,8 +98,10 @@ class Framework:
 
 
 FRAMEWORKS = {
-    "dtensor": Framework("dtensor", ("torch", "expecttest"), rich_layouts=True, confirmed=True),
-    "jax": Framework("jax", ("jax",), rich_layouts=False, confirmed=False),
+    "dtensor": Framework(
+        "dtensor", ("torch", "expecttest"), rich_layouts=True, rank_processes=True
+    ),
+    "jax": Framework("jax", ("jax",), rich_layouts=False, rank_processes=False),
 }
 
 

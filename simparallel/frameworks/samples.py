@@ -46,12 +46,12 @@ def varied(draw: Source, sample: Sample, lead: Shape | None, dtype: Any) -> Samp
         lead = tuple(_size(draw, sizes if together else {}, size) for size in old)
     sizes = {before: after for before, after in zip(old, lead) if before > 1}
     shapes = [lead, *[_following(draw, x.shape, old, lead, sizes) for x in sample.arrays[1:]]]
-    if len(shapes) > 1 and draw.one_in(2):
+    if len(shapes) > 1 and not draw.one_in(3):
         # One size on its own: operators may broadcast it, or take a part of the larger operand.
-        index = draw.integer(0 if free else 1, len(shapes) - 1)
-        if shape := list(shapes[index]):
+        index = 0 if free and draw.one_in(4) else draw.integer(1, len(shapes) - 1)
+        if (shape := list(shapes[index])) and all(shape):
             dim = draw.below(len(shape))
-            shape[dim] = draw.integer(1, shape[dim] + 1)
+            shape[dim] = draw.choice([n for n in range(1, shape[dim] + 2) if n != shape[dim]])
             shapes[index] = tuple(shape)
     call = sample.call
     if not draw.one_in(3):

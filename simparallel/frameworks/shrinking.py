@@ -6,12 +6,14 @@ import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
 from simparallel.dtypes import is_float
 from simparallel.frameworks import samples, values
 from simparallel.frameworks.case import Case, Operand, Placing
+from simparallel.frameworks.framework import FRAMEWORKS
 from simparallel.host.types import Array
 from simparallel.layout.mesh import Mesh, Strided
 
@@ -55,7 +57,7 @@ def _with_upstream_refitted(case: Case, result: Result) -> Case | None:
 
 def _cuts_fit(case: Case) -> bool:
     """A strided cut is drawn only where it divides, and must stay so."""
-    if case.against != "dtensor":
+    if not FRAMEWORKS[case.against].rich_layouts:
         return True
     for x in case.operands.values():
         plain = x.placing.unstrided(case.mesh).dims
@@ -101,7 +103,7 @@ def _fewer_ranks(case: Case, _: Result) -> Iterator[Case]:
     sizes = case.mesh.shape
     for axis in sizes if len(sizes) > 1 else ():
         smaller = Mesh({name: size for name, size in sizes.items() if name != axis})
-        yield replace(case.with_placings(lambda x, axis=axis: x.without(axis)), mesh=smaller)  # type: ignore[misc]
+        yield replace(case.with_placings(partial(Placing.without, axis=axis)), mesh=smaller)
     for axis, size in sizes.items():
         for fewer in range(2, min(size, 4)):
             yield replace(case, mesh=Mesh(sizes | {axis: fewer}))
@@ -119,42 +121,40 @@ def _with(case: Case, old: Operand, new: Operand) -> Case:
 
 
 def _smaller(case: Case, _: Result) -> Iterator[Case]:
+    """Cuts all dimensions of one size, and then single dimensions."""
     if any(x.then and x.then != x.then.unstrided(case.mesh) for x in case.steps):
         return
     operands = [x for x in case.operands.values() if x is not case.upstream]
-    for size in sorted({size for x in operands for size in x.array.shape}, reverse=True):
+    dims = [(x, dim, size) for x in operands for dim, size in enumerate(x.array.shape)]
+    for size in sorted({size for _, _, size in dims}, reverse=True):
         for less in sorted({1, 2, 3, 4, size // 2} & set(range(1, size))):
-            cut = _cut_all(case, size, less)
-            yield cut
-            steps = [
-                replace(x, source=samples.with_sizes(x.source, {size: less})) for x in cut.steps
-            ]
-            yield replace(cut, steps=tuple(steps))
-    for operand, less in itertools.product(operands, (1, 2)):
-        for dim, size in enumerate(operand.array.shape):
-            if less < size:
-                yield _with(
-                    case, operand, replace(operand, array=operand.array.take(range(less), dim))
-                )
+            for cut in _cut(case, [(x, dim) for x, dim, own in dims if own == size], size, less):
+                yield cut
+                sources = [samples.with_sizes(x.source, {size: less}) for x in cut.steps]
+                steps = [replace(x, source=source) for x, source in zip(cut.steps, sources)]
+                yield replace(cut, steps=tuple(steps))
+    for (operand, dim, size), less in itertools.product(dims, (1, 2)):
+        if less < size:
+            alike = [(x, dim) for x in operands if x.array.shape == operand.array.shape]
+            yield from _cut(case, alike, size, less)
+            yield from _cut(case, [(operand, dim)], size, less)
 
 
-def _cut_all(case: Case, size: int, less: int) -> Case:
-    """Every dimension of this size is cut, and indices that may point into one are wrapped."""
+def _cut(case: Case, dims: list[tuple[Operand, int]], size: int, less: int) -> Iterator[Case]:
+    """The case with these dimensions cut from `size` to `less`, if it keeps one right result.
 
-    def cut(operand: Operand) -> Operand:
-        if operand is case.upstream:
-            return operand
-        array = operand.array[
-            (*[slice(less if n == size else n) for n in operand.array.shape], ...)
-        ]
-        if array.dtype.kind == "i" and operand is not case.first and np.all(np.abs(array) <= size):
-            wrapped = np.asarray(array % less)
-            # Indices that repeat would give a scatter more than one right result.
-            if np.unique(wrapped).size == np.unique(array).size:
-                array = wrapped
-        return replace(operand, array=array)
-
-    return case.with_operands(cut)
+    Indices that pointed into such a dimension must still do so, and must not come to repeat.
+    """
+    arrays = {x: x.array for x in case.operands.values()}
+    for operand, dim in dims:
+        arrays[operand] = arrays[operand].take(range(less), dim)
+    for operand, array in arrays.items():
+        if array.dtype.kind == "i" and operand is not case.first:
+            lost = (-size <= array) & (array < size) & ((array < -less) | (array >= less))
+            arrays[operand] = np.asarray(np.where(lost, array % less, array), array.dtype)
+            if np.unique(arrays[operand]).size < np.unique(array).size == array.size:
+                return
+    yield case.with_operands(lambda x: replace(x, array=arrays[x]))
 
 
 def _rounder_values(case: Case, _: Result) -> Iterator[Case]:
@@ -168,7 +168,7 @@ def _rounder_values(case: Case, _: Result) -> Iterator[Case]:
 
 
 # What is needless to a failure must go before its cause is named.
-ESSENTIAL: tuple[Edits, ...] = (_fewer_steps, _plainer_layouts)
+ESSENTIAL: tuple[Edits, ...] = (_fewer_steps, _plainer_layouts, _plainer_operands)
 THOROUGH: tuple[Edits, ...] = (
     _fewer_ranks,
     _plainer_operands,

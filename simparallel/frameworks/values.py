@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from typing import Any
 
 import numpy as np
@@ -70,3 +71,9 @@ def terms(array: Array, layout: Layout) -> list[Array]:
                 break
             scale *= 2
     return shard(array, layout).shards
+
+
+def listed(array: Array) -> str:
+    """Source for nested lists."""
+    text = repr((array.astype(float) if is_float(array.dtype) else array).tolist())
+    return re.sub("nan|inf", r'float("\g<0>")', text)

@@ -55,8 +55,9 @@ def step(draw: Source, name: str, value: Array | None, dtype: Any) -> tuple[Arra
     fitting = [x for x in _samples(name) if value is None or x.arrays[0].ndim == value.ndim]
     if not fitting:
         raise Invalid(name)
-    # Of two, the one with more dimensions to split.
-    sample = max(draw.choice(fitting), draw.choice(fitting), key=lambda x: x.arrays[0].ndim > 0)
+    # Scalars and empty arrays leave nothing to split.
+    splittable = [x for x in fitting if x.arrays[0].size > 1 and all(a.size for a in x.arrays)]
+    sample = draw.choice(splittable if splittable and not draw.one_in(6) else fitting)
     if value is None and is_float(np.dtype(dtype)) and draw.one_in(5):
         sample = samples.as_given(sample, dtype)
     else:

@@ -77,12 +77,11 @@ def _on_mesh(chosen: Any, mesh: Any) -> Any:
             item = copy.copy(item)
             item.mesh = mesh
         elif type(item) in (list, tuple):
-            item = type(item)(map(moved, item))
+            item = type(item)([moved(part) for part in item])
         return item
 
     if schema := chosen.redistribute_schema:
         keywords = {key: moved(item) for key, item in schema.kwargs_schema.items()}
         schema = OpSchema(schema.op, moved(schema.args_schema), keywords, schema.schema_info)
-    return dataclasses.replace(
-        chosen, output_spec=moved(chosen.output_spec), redistribute_schema=schema
-    )
+    outputs = moved(chosen.output_spec)
+    return dataclasses.replace(chosen, output_spec=outputs, redistribute_schema=schema)

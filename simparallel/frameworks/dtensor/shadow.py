@@ -90,6 +90,8 @@ def _agrees(found: Any, func: Any, args: Any, kwargs: Any) -> bool:
     if "empty" in func.__name__:
         return True
     for ours, theirs in zip(pytree.tree_leaves(found), pytree.tree_leaves(expected)):
+        if isinstance(ours, int | float) and ours != theirs:
+            return False
         if isinstance(ours, torch.Tensor) and isinstance(theirs, torch.Tensor):
             if ours.shape != theirs.shape or ours.dtype != theirs.dtype:
                 return False

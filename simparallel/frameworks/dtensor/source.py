@@ -9,7 +9,6 @@ import torch
 from torch.distributed.tensor import Partial, Replicate, Shard
 
 from simparallel.adapters.dtensor import from_layout
-from simparallel.dtypes import is_float
 from simparallel.frameworks import values
 from simparallel.frameworks.case import Case, Placing
 from simparallel.frameworks.framework import squeezed
@@ -107,7 +106,7 @@ def _literal(array: Array) -> str:
     dtype = getattr(torch, array.dtype.name)
     if not array.size:
         return f"torch.empty({array.shape}, dtype={dtype})"
-    listed = (array.astype(float) if is_float(array.dtype) else array).tolist()
+    listed = values.listed(array)
     if dtype in (torch.float32, torch.int64, torch.bool):
         return f"torch.tensor({listed})"
     return f"torch.tensor({listed}, dtype={dtype})"

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from simparallel.dtypes import is_float
+from simparallel.frameworks import values
 from simparallel.frameworks.case import Case, Placing
 from simparallel.frameworks.framework import squeezed
 from simparallel.host.types import Array
@@ -78,7 +78,7 @@ def _put(name: str, placing: Placing) -> str:
 def _literal(array: Array) -> str:
     if not array.size:
         return f"np.empty({array.shape}, jnp.{array.dtype.name})"
-    listed = (array.astype(float) if is_float(array.dtype) else array).tolist()
+    listed = values.listed(array)
     if array.dtype.name in ("float64", "int64", "bool"):
         return f"np.array({listed})"
     return f"np.array({listed}, jnp.{array.dtype.name})"
