@@ -63,6 +63,7 @@ def install() -> None:
     _stand_in_for_groups()
     _stand_in_for_stores()
     _fill_trampolines()
+    replace(c10d, "default_pg_nccl_timeout", dist.default_pg_timeout)
     for module in (dist, c10d):
         replace(module, "is_nccl_available", two_faced(constant(True), constant(False)))
         replace(module, "split_group", _split_group)

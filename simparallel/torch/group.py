@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -14,7 +15,7 @@ from torch.distributed._functional_collectives import AsyncCollectiveTensor
 
 from simparallel.errors import Unsupported
 from simparallel.ranks.posts import ANY, Request
-from simparallel.torch import flights, sparse
+from simparallel.torch import flights, sparse, store
 from simparallel.torch.communicator import Communicator
 from simparallel.torch.flights import Flight
 from simparallel.torch.work import Work
@@ -81,6 +82,7 @@ class Group(dist.ProcessGroup):
         super().__init__(communicator.me, len(communicator.group.ranks))
         self._comm, self._members = communicator, communicator.group.ranks
         self._name = self._description = ""
+        self._monitored = itertools.count()
 
     def _is_asynchronous(self, options: Any) -> bool:
         return getattr(options, "asyncOp", True) or self._comm.coalesced is not None
@@ -293,6 +295,16 @@ class Group(dist.ProcessGroup):
         return self._work(calls, [], opts)
 
     def monitored_barrier(self, timeout: Any = None, wait_all_ranks: bool = False) -> None:
+        """It raises where a barrier would hang, in the words that scripts look for."""
+        name = f"{self._comm.group} barrier {next(self._monitored)}"
+        absent = store.find_absent(name, self.rank(), self.size(), timeout)
+        if absent and self.rank():
+            raise RuntimeError(
+                f"Rank {self.rank()} successfully reached monitoredBarrier. Others did not."
+            )
+        if absent:
+            who = f"Ranks {', '.join(map(str, absent))}" if wait_all_ranks else f"Rank {absent[0]}"
+            raise RuntimeError(f"{who} failed to pass monitoredBarrier.")
         self.barrier().wait()
 
     def _start_coalescing(self, device: torch.device) -> None:

@@ -8,15 +8,20 @@ from typing import Any, NamedTuple
 from simparallel.ranks.forked.host import Service
 
 SERVICE = "store"
+TIMED_OUT = "timed out"
 
 
 class Question(NamedTuple):
-    """Once all `awaited` keys are set, call the method `action` of the named store's `Keys`."""
+    """Once all `awaited` keys are set, call the method `action` of the named store's `Keys`.
+
+    One that is `impatient` is answered with TIMED_OUT when no rank is left that could set them.
+    """
 
     store: str
     awaited: tuple[str, ...]
     action: str
     arguments: tuple[Any, ...]
+    impatient: bool
 
 
 class Keys(dict[str, bytes]):
@@ -63,3 +68,9 @@ class Stores(Service):
             action = getattr(self._stores[question.store], question.action)
             answers[ready[0]] = action(*question.arguments)
         return answers
+
+    def relieve(self) -> dict[int, Any]:
+        late = [rank for rank, question in self._open.items() if question.impatient]
+        for rank in late:
+            del self._open[rank]
+        return dict.fromkeys(late, TIMED_OUT)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import traceback
 from collections.abc import Callable
 from functools import cache
 from typing import Any, NamedTuple
@@ -72,6 +73,10 @@ def run(program: Callable[[int], Any], number: int) -> Ending:
     except ModuleNotFoundError as error:
         if error.name in _CUDA_ONLY:
             raise Unsupported(f"{error.name} has kernels for CUDA, and none for a CPU.") from error
+        raise
+    except AttributeError as error:
+        if error.obj is torch._C and error.name.startswith(("_cuda", "_nccl")):
+            runtime.refuse_call(list(traceback.walk_tb(error.__traceback__))[-1][0])
         raise
     flights.finish()
     return Ending(result, runtime.Stream.made)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NoReturn, Protocol
@@ -20,6 +21,7 @@ from simparallel.torch.world import World
 
 # The GPUs that a script sees if nothing says how many ranks it is to have.
 DEVICES = 4
+_LAUNCHER = re.compile("RANK|WORLD_SIZE")
 
 
 class Runner(Protocol):
@@ -88,7 +90,7 @@ def run_once(script: Script, launch: Launch, runner: Runner) -> list[Outcome]:
 
     launcher = conclude(Host(1, limit=math.inf, services={keys.SERVICE: keys.Stores()}), live)
     launcher.launcher = True
-    if isinstance(launcher.error, RankError) and "RANK" in str(launcher.error.error):
+    if isinstance(launcher.error, RankError) and _LAUNCHER.search(str(launcher.error.error)):
         launcher.error = ValueError(
             "The script wants torchrun's environment. Say how many ranks it has with --ranks."
         )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch.distributed as dist
@@ -10,6 +11,7 @@ import torch.distributed as dist
 from simparallel.ranks.forked.frames import user_sites
 from simparallel.ranks.posts import show_sites
 from simparallel.torch import flights, keys
+from simparallel.torch.keys import TIMED_OUT
 
 # C++ holds a store without holding its Python half.
 _alive: list[Store] = []
@@ -23,8 +25,10 @@ class Store(dist.Store):
         self._name = name
         _alive.append(self)
 
-    def _ask(self, action: str, *arguments: Any, awaited: Sequence[str] = ()) -> Any:
-        question = keys.Question(self._name, tuple(awaited), action, arguments)
+    def _ask(
+        self, action: str, *arguments: Any, awaited: Sequence[str] = (), timeout: Any = None
+    ) -> Any:
+        question = keys.Question(self._name, tuple(awaited), action, arguments, timeout is not None)
         doing = f"waiting for the keys {list(awaited)} of a store{show_sites(user_sites())}"
         return flights.link().ask(keys.SERVICE, question, doing)
 
@@ -50,7 +54,8 @@ class Store(dist.Store):
         return self._ask("has", list(keys))
 
     def wait(self, keys: list[str], timeout: Any = None) -> None:
-        self._ask("has", [], awaited=keys)
+        if self._ask("has", [], awaited=keys, timeout=timeout) == TIMED_OUT:
+            raise dist.DistStoreError(f"wait timeout: no rank is left to set the keys {keys}.")
 
     def list_keys(self) -> Any:
         return self._ask("names")
@@ -64,3 +69,12 @@ class Store(dist.Store):
 
 def _bytes(value: str | bytes) -> bytes:
     return value.encode() if isinstance(value, str) else bytes(value)
+
+
+def find_absent(name: str, rank: int, size: int, timeout: Any) -> list[int]:
+    """Meet the other members of a group under a name. Gives those that will never come."""
+    store = Store(name)
+    store.set(str(rank), "")
+    with suppress(dist.DistStoreError):
+        store.wait([str(member) for member in range(size)], timeout)
+    return sorted(set(range(size)) - set(map(int, store.list_keys())))

@@ -68,7 +68,7 @@ def _of_outcome(outcome: Outcome, declarations: Sequence[Declaration]) -> Verdic
     if findings.steps:
         done = (
             f"{_counted(findings.steps, 'step')} of {_counted(findings.parameters, 'parameter')} "
-            f"agree with the unsharded twin (worst error {findings.worst_error:.1e}), and {done}"
+            f"compared with the unsharded twin (worst error {findings.worst_error:.1e}), and {done}"
         )
     error = outcome.error
     unmatched = [str(x) for x in declarations if str(x) not in findings.declared]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import runpy
 import sys
 import sysconfig
 import traceback
@@ -16,6 +17,7 @@ from simparallel.ranks.posts import Site
 _MOST_SITES = 3
 _OURS = os.path.dirname(os.path.dirname(simparallel.host.__file__)) + os.sep
 _PYTHON = (sysconfig.get_path("stdlib") + os.sep, "<frozen ", "<eval_with_key")
+_STARTERS = ("<frozen runpy", "<frozen importlib", runpy.__file__)
 
 
 @cache
@@ -50,7 +52,7 @@ def show_traceback(error: BaseException) -> str:
     shown.stack[:] = [
         frame
         for frame in shown.stack
-        if not is_ours(frame.filename) and "runpy" not in frame.filename
+        if not is_ours(frame.filename) and not frame.filename.startswith(_STARTERS)
     ]
     return "".join(shown.format()).rstrip()
 

@@ -26,6 +26,8 @@ def create(function: Any, caller: FrameType, args: tuple[Any, ...], kwargs: dict
     """A call with `device=`. Torch's distributed modules say "cpu" where they mean their GPU."""
     device, name = kwargs["device"], getattr(function, "__name__", "")
     index = placement.select(device)
+    if function is torch.empty_like and args and args[0].is_meta:
+        function = torch.zeros_like  # `to_empty`: what a script leaves unset must repeat too
     if index is None:
         result = function(*args, **kwargs)
         if placement.used and caller.f_code.co_filename.startswith(_DISTRIBUTED):

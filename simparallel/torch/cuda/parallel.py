@@ -55,7 +55,7 @@ def _stand_in_for_meshes() -> None:
     replace(DeviceMesh, "device_type", property(device_type))
     supported = _random.is_rng_supported_mesh
     for module in (_random, _dispatch):
-        replace(module, "is_rng_supported_mesh", lambda mesh: on_cuda or supported(mesh))
+        replace(module, "is_rng_supported_mesh", lambda mesh: placement.used or supported(mesh))
     replace(_random, "OffsetBasedRNGTracker", _ShardedDraws)
 
 

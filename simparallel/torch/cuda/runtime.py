@@ -5,9 +5,9 @@ from __future__ import annotations
 import sys
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
-from types import FunctionType, SimpleNamespace
+from collections.abc import Callable
+from contextlib import nullcontext
+from types import FrameType, FunctionType, SimpleNamespace
 from typing import Any, NoReturn
 
 import torch
@@ -76,15 +76,19 @@ def _set_device(device: Any) -> None:
     placement.current = index
 
 
-@contextmanager
-def _on_device(device: Any) -> Iterator[None]:
-    before = placement.current
-    if device is not None:
-        _set_device(device)
-    try:
-        yield
-    finally:
-        placement.current = before
+class Device:
+    """Sets the current device inside a `with` block."""
+
+    def __init__(self, device: Any) -> None:
+        self._device, self._before = device, 0
+
+    def __enter__(self) -> None:
+        self._before = placement.current
+        if self._device is not None:
+            _set_device(self._device)
+
+    def __exit__(self, *_: object) -> None:
+        placement.current = self._before
 
 
 def _refuse(name: str) -> Callable[..., NoReturn]:
@@ -94,9 +98,8 @@ def _refuse(name: str) -> Callable[..., NoReturn]:
     return refuse
 
 
-def _refuse_caller() -> NoReturn:
+def refuse_call(frame: FrameType) -> NoReturn:
     """Whatever else reaches the driver is named by the function of torch that the script called."""
-    frame = sys._getframe(1)
     while frame.f_back and is_torchs(frame.f_back):
         frame = frame.f_back
     name = f"{frame.f_globals['__name__']}.{frame.f_code.co_name}"
@@ -140,8 +143,8 @@ def install() -> None:
         "is_initialized": two_faced(lambda: placement.used, constant(False)),
         "current_device": lambda: placement.select("cuda"),
         "set_device": _set_device,
-        "device": _on_device,
-        "device_of": lambda tensor: _on_device(placement.find(tensor)),
+        "device": Device,
+        "device_of": lambda tensor: Device(placement.find(tensor)),
         "default_stream": constant(default),
         "stream": lambda stream: nullcontext(),
         "Stream": Stream,
@@ -154,8 +157,8 @@ def install() -> None:
         "mem_get_info": constant((_MEMORY, _MEMORY)),
         "memory_summary": constant(""),
         "_lazy_call": lambda function, **_: function(),
-        "_lazy_init": _refuse_caller,
-        **{x: _refuse(f"torch.cuda.{x}") for x in ("CUDAGraph", "graph", "make_graphed_callables")},
+        "_lazy_init": lambda: refuse_call(sys._getframe(1)),
+        "make_graphed_callables": _refuse("torch.cuda.make_graphed_callables"),
         **{f"{name}Tensor": getattr(torch, f"{name}Tensor") for name in _TYPES.split()},
     }
     accelerator = {
@@ -163,6 +166,7 @@ def install() -> None:
         "device_count": placement.count,
         "current_device_index": cuda["current_device"],
         "current_device_idx": cuda["current_device"],
+        "device_index": Device,
         "set_device_index": _set_device,
         "set_device_idx": _set_device,
     }
@@ -171,6 +175,8 @@ def install() -> None:
     vars(torch.accelerator).update(
         {name: _copy(function) for name, function in shared.items()} | accelerator
     )
+    for name in ("CUDAGraph", "graph"):
+        replace(getattr(torch.cuda, name), "__new__", _refuse(f"torch.cuda.{name}"))
     for name in ("range_push", "range_pop", "range_start", "range_end", "mark"):
         replace(torch.cuda.nvtx, name, constant(0))
     for name in ("start", "stop"):

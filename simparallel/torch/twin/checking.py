@@ -17,6 +17,7 @@ from simparallel.ranks.forked import link as links
 from simparallel.ranks.forked.frames import last_user_site
 from simparallel.ranks.forked.host import Host
 from simparallel.torch import keys, rank
+from simparallel.torch.cuda import placement
 from simparallel.torch.declarations import Declaration, Declared
 from simparallel.torch.launch import Launch, Outcome, conclude
 from simparallel.torch.twin import records, taps
@@ -96,6 +97,8 @@ class Check:
 
 def _live_as_twin(program: Program, twin: Twin, launch: Launch, folder: str) -> None:
     launch.enter(replace(launch.world, per_node=1, nodes=1, first=launch.world.size), 0, twin)
+    if launch.torchrun:  # it is the same machine; a script that spawns counts its GPUs for ranks
+        placement.installed = launch.world.per_node
     taps.install(twin)
     # It gets the ranks' batches, and a probe could not share its workers.
     DataLoader._get_iterator = _without_workers  # type: ignore[method-assign, assignment]
@@ -142,6 +145,8 @@ def _findings(relay: Relay) -> Findings:
             'it with declare.step("module:function"). If it does not train, use '
             "--check collectives."
         ]
+    if findings.steps and not findings.has_gradient:
+        findings.hazards["zero"] = "Every gradient is zero, which no wrong reduction could change."
     alike = [group for group, same in judged.alike.items() if same]
     if alike and "copies" not in findings.hazards:
         findings.hazards.setdefault(

@@ -58,7 +58,7 @@ class Twin(taps.Side):
     def _judging(self) -> Iterator[None]:
         """A verdict goes to the host, past any handler in the script."""
         try:
-            with taps.closed(), np.errstate(all="ignore"):
+            with taps.closed():
                 yield
         except Inconclusive as doubt:
             self._give_up(str(doubt))
@@ -238,6 +238,7 @@ class Twin(taps.Side):
         judge.gradients(comparisons, layout_is_known=not self._layouts.guess)
         ranks = [self._inbox.take(("clip",), wait=False) for _ in self._clips]
         judge.clipping(self._clips, ranks, self._scale())
+        self._findings.has_gradient = judge.confirmed
         self._findings.worst_error = max(self._findings.worst_error, judge.error)
 
     def _compare_others(self, expected: Callable[[Target], Array]) -> Iterator[Comparison]:
@@ -295,8 +296,8 @@ class Twin(taps.Side):
                     pass
                 if self._inbox.is_ahead(rank):
                     raise Inconclusive(
-                        "The ranks take more optimizer steps than the twin. Stop both in time with "
-                        "--steps, or give the twin more with --twin-args."
+                        f"On one rank the script ends before step {self._findings.steps + 1}. Stop "
+                        "in time with --steps, or give the twin its own arguments with --twin-args."
                     )
             if not all(record.last for record in self._inbox.latest):
                 return self._tell()

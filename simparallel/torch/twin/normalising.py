@@ -20,7 +20,7 @@ def fingerprints(x: Tensor) -> Array:
 
 
 def groups(x: Tensor, ranks: Sequence[Array]) -> list[Tensor]:
-    """Each distinct rank's rows: runs or strides, whichever fits better. No groups if all are one."""
+    """Each distinct rank's rows: runs or strides, as fits better. No groups if all are one."""
     distinct = list({prints.tobytes(): prints for prints in ranks}.values())
     if sum(map(len, distinct)) != len(x):
         distinct = list(ranks)

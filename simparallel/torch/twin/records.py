@@ -98,6 +98,8 @@ class Findings:
     elements: int = 0
     # The largest error of a gradient, as a share of the step's whole gradient.
     worst_error: float = 0.0
+    # Whether any gradient has been other than zero.
+    has_gradient: bool = False
     hazards: dict[str, str] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     doubts: list[str] = field(default_factory=list)

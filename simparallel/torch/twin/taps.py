@@ -10,6 +10,7 @@ from functools import partial
 from types import FrameType
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.distributed.fsdp import FullyShardedDataParallel
@@ -67,7 +68,7 @@ _closed = False
 @contextmanager
 def closed() -> Iterator[None]:
     """Our own use of torch, which no mode, no tap and no autograd must see."""
-    with _untapped(), torch._C.DisableTorchFunction(), torch.no_grad():
+    with _untapped(), torch._C.DisableTorchFunction(), torch.no_grad(), np.errstate(all="ignore"):
         yield
 
 

@@ -151,7 +151,7 @@ def columns(rank, ranks):
 def test_check_finds_an_input_gradient_that_is_not_summed():
     arguments = {"ranks": 2, "output": sp.Mesh(tp=2).layout(None, "tp")}
     check(lambda: nn.Linear(4, 6), columns, torch.randn(3, 4), **arguments)
-    with pytest.raises(sp.Mismatch, match="the gradient of input 0 differs.*partial sum"):
+    with pytest.raises(sp.Mismatch, match=r"the gradient of input 0 differs.*partial sum"):
         check(lambda: nn.Linear(4, 6), columns, torch.randn(3, 4, requires_grad=True), **arguments)
 
 

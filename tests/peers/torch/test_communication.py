@@ -201,3 +201,13 @@ def test_a_fault_can_be_injected_into_the_bus():
     with sp.inject_fault("drop", collective="all_reduce") as injection:
         assert run(function, ranks=3) == [2, 2, 2]
     assert injection.event.groups == ((0, 1, 2),)
+
+
+def test_a_monitored_barrier_names_the_absent_rank():
+    def function(rank):
+        dist.monitored_barrier()
+        if rank != 1:
+            dist.monitored_barrier()
+
+    with pytest.raises(RuntimeError, match="Rank 1 failed to pass monitoredBarrier"):
+        run(function, ranks=3)

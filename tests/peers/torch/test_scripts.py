@@ -66,7 +66,7 @@ FAULTS = {
     "megatron.py padding-row": "the gradient of table.weight differs on ranks 1, 3 at step 1",
     "megatron.py uneven mean-of-means": "at step 1",
     "megatron.py wrong-size": "it is 1/2 times the unsharded value",
-    "megatron.py forgotten-gain": "norm.weight differs on ranks 0-3 at step 1: each holds a partial",
+    "megatron.py forgotten-gain": "norm.weight differs on ranks 0-3 at step 1: each holds a part",
     "megatron.py clip norm-counts-copies": "Every gradient is off by the same factor.",
     "megatron.py unequal-start": "its copies start unequal",
     "megatron.py dropout own-masks": "draw different masks",
