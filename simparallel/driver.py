@@ -72,6 +72,12 @@ class Watcher:
     def planned(self, plan: Plan) -> None:
         """A graph has been planned."""
 
+    def asked_rank(self) -> None:
+        """A program that runs once, for all ranks, has asked which rank it is."""
+
+    def fed(self, job: Any) -> None:
+        """A job that has been admitted is about to run on its program's data."""
+
     def unsharded(self, reason: str) -> None:
         """A job that was meant for several ranks has run on one."""
 

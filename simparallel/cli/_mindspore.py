@@ -3,21 +3,33 @@
 from __future__ import annotations
 
 import argparse
+import dataclasses
+import os
 import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
 from rich.console import Console
 
+from simparallel import compat
 from simparallel.bus import processes
-from simparallel.cli._script import run_script
-from simparallel.errors import Inconclusive, Mismatch, TooLarge
-from simparallel.frontend import context
+from simparallel.cli import _launching, _scouting
+from simparallel.cli._script import EXPLAINED, run_script
+from simparallel.errors import Inconclusive, Mismatch, RankError, TooLarge, Unsupported
+from simparallel.frontend import context, launch, launched
 from simparallel.frontend.initializer import set_seed
 from simparallel.host.text import printable
 from simparallel.planner.settings import BUSES
+from simparallel.ranks.forked import child, link
+from simparallel.ranks.forked.host import TIME_LIMIT, Host
 from simparallel.ranks.forked.script import Script
 from simparallel.testing.watch import Record, Watch
+from simparallel.tracing.tensor import Tensor
+
+# The devices of one server.
+_SERVER = 8
 
 
 def configure(parser: Any) -> None:
@@ -42,23 +54,109 @@ def _passed_on(script: Script, arguments: argparse.Namespace) -> list[str]:
 
 
 def run(script: Script, arguments: argparse.Namespace, console: Console) -> int:
-    words = _passed_on(script, arguments)
+    script = dataclasses.replace(script, arguments=_passed_on(script, arguments))
+    if script.is_module:
+        raise Unsupported("-m is not supported for a MindSpore script. Give its file.")
+    world, words = _launching.world(arguments), _scouting.words_in(script)
+    ranks = world.size if world else None
+    limit = TIME_LIMIT if arguments.timeout is None else arguments.timeout
+    if not limit > 0:
+        raise ValueError(f"--timeout must be more than 0, not {limit:g}.")
+    apart = _scouting.tells_ranks_apart(words) and arguments.bus != "mpi"
+    if apart and ranks is None and "device_num" in words:
+        ranks = _scouting.device_num(script, "1.7", limit)
+        ranks = None if ranks == 1 else ranks
+    try:
+        with context._imposing(bus=arguments.bus, strategies=arguments.strategies):
+            if ranks and ranks > 1 and apart:
+                status, watch = 0, _on_ranks(script, ranks, limit, console)
+            elif arguments.timeout is not None:
+                raise Unsupported(
+                    "--timeout is for ranks that are processes; this script runs once."
+                )
+            else:
+                status, watch = _once(script, ranks, arguments, console)
+    except TooLarge as error:
+        raise Inconclusive(f"The script could not run to its end. {error}") from None
+    summary = watch.summary()
+    if summary["verdict"] == "mismatch":  # which the script has swallowed
+        raise Mismatch(summary["message"])
+    if arguments.check == "collectives" and launch.BY_HAND in watch.unchecked:
+        watch.unchecked.remove(launch.BY_HAND)
+        console.print("simparallel: the ranks' hand-written collectives agree", style="green")
+    if status == 0 and (doubt := _doubt(watch)):
+        raise Inconclusive(doubt)
+    return status
+
+
+@contextmanager
+def _as_rank(ranks: int, rank: int) -> Iterator[None]:
+    """The context and the environment that a launcher gives a process."""
+    variables = dict.fromkeys(_scouting.SIZE_VARIABLES, str(ranks))
+    variables |= dict.fromkeys(_scouting.RANK_VARIABLES, str(rank))
+    variables["DEVICE_ID"] = str(rank % _SERVER)
+    before = {name: os.environ[name] for name in variables.keys() & os.environ.keys()}
+    os.environ.update(variables)
+    try:
+        with context._launched(ranks, rank):
+            yield
+    finally:
+        for name in variables:
+            os.environ.pop(name, None)
+        os.environ.update(before)
+
+
+def _once(
+    script: Script, ranks: int | None, arguments: argparse.Namespace, console: Console
+) -> tuple[int, Watch]:
     if arguments.bus == "mpi":
         world = processes.world()
         console.quiet = world.index > 0
         set_seed(world.gather(secrets.randbits(32))[0])  # every process must draw the same values
-    imposed = context._imposing(bus=arguments.bus, strategies=arguments.strategies)
-    with imposed, Watch(partial(_show, console)) as watch:
-        try:
-            status = run_script(script.name, words)
-        except TooLarge as error:
-            raise Inconclusive(f"The script could not run to its end. {error}") from None
-    summary = watch.summary()
-    if summary["verdict"] == "mismatch":  # which the script has swallowed
-        raise Mismatch(summary["message"])
-    if status == 0 and (doubt := _doubt(watch)):
-        raise Inconclusive(doubt)
-    return status
+    with _as_rank(ranks, 0) if ranks else nullcontext(), Watch(partial(_show, console)) as watch:
+        return run_script(script.name, script.arguments), watch
+
+
+def _on_ranks(script: Script, ranks: int, limit: float, console: Console) -> Watch:
+    """Each job is checked by the first rank that has it."""
+
+    def live(index: int) -> tuple[Watch, list[launched.Replica]]:
+        assert link.current
+        child.reseed(index)
+        rank, found = launched.Rank(link.current), Watch()
+        compat.install()
+        with _as_rank(ranks, index), Watch(partial(_show_checked, console)) as watch:
+            try:
+                script.run()
+            except SystemExit as stop:
+                if stop.code:
+                    raise
+        found.include(watch)
+        return found, rank.replicas()
+
+    Tensor([[1.0]]) @ Tensor([[1.0]]) + 1  # loads Numba once, and not in every rank
+    try:
+        results = Host(ranks, limit=limit, services={launched.CLAIMS: launched.Claims()}).run(live)
+    except RankError as failure:
+        if isinstance(failure.error, EXPLAINED):
+            raise failure.error from None
+        raise
+    if None in results:
+        raise Inconclusive(
+            f"Rank {results.index(None)} ended its process, so its jobs are unknown."
+        )
+    launched.require_replicas([replicas for _, replicas in results])
+    watch = Watch()
+    for found, _ in results:
+        watch.include(found)
+    watch.unchecked = list(dict.fromkeys(watch.unchecked))
+    return watch
+
+
+def _show_checked(console: Console, record: Record) -> None:
+    """What went unchecked is said once, at the end."""
+    if record["verdict"] == "checked":
+        _show(console, record)
 
 
 def _doubt(watch: Watch) -> str:

@@ -13,7 +13,7 @@ from simparallel import compat, errors
 from simparallel.host.text import printable_lines
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__))
-_EXPLAINED = (
+EXPLAINED = (
     errors.StrategyError,
     errors.Mismatch,
     errors.Inconclusive,
@@ -39,7 +39,7 @@ def run_script(script: str, arguments: Sequence[str]) -> int:
             return stop.code or 0
         print(stop.code, file=sys.stderr)
         return 1
-    except _EXPLAINED:
+    except EXPLAINED:
         raise
     except Exception as error:
         shown = traceback.TracebackException.from_exception(error)

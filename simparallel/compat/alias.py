@@ -53,7 +53,7 @@ class _Finder(MetaPathFinder, Loader):
 _finder = _Finder()
 
 
-def install() -> None:
+def install(release: str = "1.7") -> None:
     """Make `import mindspore` give simparallel, in this process, until `uninstall`."""
     if _finder in sys.meta_path:
         return

@@ -99,5 +99,9 @@ class TimeMonitor(Callback):
         print(f"epoch time: {taken:.3f} ms, per step time: {each:.3f} ms")
 
 
+# The callbacks that change nothing.
+OBSERVERS = (LossMonitor, TimeMonitor)
+
+
 def __getattr__(name: str) -> Any:
     raise missing_name("callback", name)

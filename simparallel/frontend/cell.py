@@ -11,6 +11,7 @@ from simparallel.arguments import at_least
 from simparallel.dtypes import FLOAT16, FLOAT32, checked, is_float
 from simparallel.errors import Unsupported
 from simparallel.frontend import context, inspection, launch
+from simparallel.frontend.calling import Caller
 from simparallel.frontend.lacking import marked
 from simparallel.frontend.options import require_known
 from simparallel.frontend.primitive import Primitive, primitive_for
@@ -124,7 +125,9 @@ class Cell:
             return self._trace(tracer, args, kwargs)
         if kwargs:
             return _WithKeywords(self, kwargs)(*args)
-        return launch.call_cell(self, args)
+        if "_caller" not in vars(self):
+            vars(self)["_caller"] = Caller()
+        return vars(self)["_caller"].call(self, args, launch.settings_for(self))
 
     def _trace(self, tracer: Tracer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         graph = tracer.graph
@@ -321,7 +324,7 @@ class Cell:
         return self
 
     def set_broadcast_flag(self: C, mode: bool = True) -> C:
-        """Accepted without effect: every rank starts from the same parameters."""
+        """Accepted without effect: the context's `parameter_broadcast` decides."""
         return self
 
     def recompute(self, **options: Any) -> None:

@@ -1,12 +1,14 @@
-"""MindSpore's `communication`. In `sp.spmd` it answers for the rank, elsewhere from the context."""
+"""MindSpore's `communication`. It answers for the rank, or where there is none from the context."""
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
-from simparallel.frontend import context
-from simparallel.tracing.comm import named_groups, running
+from simparallel.driver import watchers
+from simparallel.frontend import context, launched
+from simparallel.tracing.comm import Comm, named_groups, running
 
 __all__ = [
     "HCCL_WORLD_COMM_GROUP",
@@ -37,8 +39,8 @@ class GlobalComm:
 
 def init(backend_name: str | None = None) -> None:
     """Accepted as in MindSpore. The simulated bus needs no start."""
-    if backend_name not in (None, "hccl", "nccl"):
-        raise ValueError(f"backend_name must be 'hccl' or 'nccl', not {backend_name!r}.")
+    if backend_name not in (None, "hccl", "nccl", "mccl"):
+        raise ValueError(f"backend_name must be 'hccl', 'nccl' or 'mccl', not {backend_name!r}.")
     GlobalComm.INITED = True
 
 
@@ -50,8 +52,17 @@ def release() -> None:
 
 def get_rank(group: str = HCCL_WORLD_COMM_GROUP) -> int:
     """This rank's place in a group: all ranks, one from `create_group`, or an axis of the mesh."""
-    comm = running.get()
-    rank = comm.rank if comm else context.get_auto_parallel_context("global_rank")
+    if comm := _comm():
+        return get_group_rank_from_world_rank(comm.rank, group)
+    rank = context.get_auto_parallel_context("global_rank")
+    for watcher in watchers:
+        watcher.asked_rank()
+    if not watchers and get_group_size() > 1:
+        warnings.warn(
+            f"This process is rank {rank} alone, and every rank will be given its data. "
+            "`simparallel run` gives each rank a process.",
+            stacklevel=2,
+        )
     return get_group_rank_from_world_rank(rank, group)
 
 
@@ -103,19 +114,23 @@ def for_comm(group: str) -> Any:
     """A group's name as `Comm` takes it."""
     if require_name(group) in _WORLDS:
         return None
-    comm, ranks = running.get(), _own().get(group) or _named.get(group)
+    comm, ranks = _comm(), _own().get(group) or _named.get(group)
     if ranks is None and not (comm and group in comm.mesh.shape):
         raise ValueError(f"There is no group {group!r}: it was not created, and is no mesh axis.")
     return ranks or group
 
 
+def _comm() -> Comm | None:
+    return running.get() or (launched.rank.comm if launched.rank else None)
+
+
 def _own() -> dict[str, tuple[int, ...]]:
-    comm = running.get()
+    comm = _comm()
     return named_groups(comm) if comm else _named
 
 
 def _members(group: str) -> Sequence[int]:
-    comm, found = running.get(), for_comm(group)
+    comm, found = _comm(), for_comm(group)
     if isinstance(found, tuple):
         return found
     return comm.ranks(found) if comm else range(context.get_auto_parallel_context("device_num"))

@@ -57,7 +57,6 @@ _OPTIMIZER_CONFIG = ("gradient_accumulation_shard", "parallel_optimizer_threshol
 _WITHOUT_EFFECT: dict[str, Any] = {
     "global_rank": 0,
     "optimizer_weight_shard_aggregated_save": False,
-    "parameter_broadcast": False,
     "all_reduce_fusion_config": [],
     "comm_fusion": {},
     "communi_parallel_mode": "all_group_parallel",
@@ -73,6 +72,7 @@ _FIXED: dict[str, Any] = {
 _DEFAULTS = {
     "device_num": 1,
     "parallel_mode": "stand_alone",
+    "parameter_broadcast": False,
     **_SETTINGS,
     **_WITHOUT_EFFECT,
     **_FIXED,
@@ -104,6 +104,8 @@ _given: set[str] = set()
 _algorithm: dict[str, Any] = {}
 # Set from the command line, for a script that knows nothing of them.
 _imposed: dict[str, Any] = {}
+# The defaults that a launcher gives: `device_num` and `global_rank`.
+_launch: dict[str, Any] = {}
 # Settings that name no file, and hold only these, are validated once.
 _IMMUTABLE = frozenset([bool, int, float, str, type(None)])
 _known_settings = lru_cache(maxsize=256, typed=True)(Settings)
@@ -153,6 +155,11 @@ def set_auto_parallel_context(**options: Any) -> None:
             raise TypeError(f"{key} must be an int, not {merged[key]!r}.")
         if not low <= merged[key] <= high:
             raise ValueError(f"{key} must be from {low} to {high}, not {merged[key]}.")
+    if _launch and merged["device_num"] not in (1, _launch["device_num"]):
+        raise ValueError(
+            f"device_num is set to {merged['device_num']}, but the script was started on "
+            f"{_launch['device_num']} ranks."
+        )
     Settings(**{key: merged[key] for key in _SETTINGS})
     _parallel.update(options)
     _given.update(options)
@@ -172,7 +179,7 @@ def get_auto_parallel_context(attr_key: str) -> Any:
 
 def reset_auto_parallel_context() -> None:
     """Restore every parallel option. The algorithm parameters stay."""
-    _parallel.update(_DEFAULTS)
+    _parallel.update(_DEFAULTS | _launch)
     _given.clear()
 
 
@@ -196,6 +203,18 @@ def _imposing(**options: Any) -> Iterator[None]:
         yield
     finally:
         _imposed.clear()
+
+
+@contextmanager
+def _launched(devices: int, rank: int) -> Iterator[None]:
+    """Within the block the context starts as that of one of so many ranks."""
+    _launch.update(device_num=devices, global_rank=rank)
+    reset_auto_parallel_context()
+    try:
+        yield
+    finally:
+        _launch.clear()
+        reset_auto_parallel_context()
 
 
 def __getattr__(name: str) -> Any:

@@ -2,20 +2,24 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 
-from simparallel.driver import plan, watchers
+from simparallel.driver import holds_one_step, plan, watchers
 from simparallel.errors import StrategyError
-from simparallel.frontend import context
+from simparallel.frontend import context, launched
 from simparallel.graph import Graph
 from simparallel.planner import Settings
+from simparallel.planner.dataset import local_counts
 from simparallel.planner.rulebook import wiring
 from simparallel.report import Plan
 from simparallel.sharded.array import ShardedArray
+from simparallel.tracing import release
+from simparallel.tracing.comm import apart
 from simparallel.tracing.job import Job, as_input, is_data, load, map_nested, require_flat
 from simparallel.tracing.stepping import JobRunner
 from simparallel.tracing.tensor import Tensor
@@ -32,44 +36,53 @@ def reporting() -> Iterator[None]:
         raise
 
 
-def job_for(cell: Any, inputs: Sequence[Any], *, local: bool) -> Job:
-    """A cell under the context. With `local`, the inputs are one rank's share of the batch."""
+BY_HAND = (
+    "Its hand-written collectives ran and agreed, but there is no unsharded run with which to "
+    "compare its numbers. sp.check_spmd takes one."
+)
+
+
+def settings_for(cell: Any) -> Settings:
+    """The context, as it applies to a cell."""
     with reporting():
         settings = context._settings()
         if settings.partitions and not cell._auto_parallel:
-            settings = Settings(devices=settings.devices, mode="stand_alone")
-        elif settings.dataset_strategy == "full_batch" and not settings.partitions:
-            raise RuntimeError(
-                f"full_batch needs semi_auto_parallel or auto_parallel, not {settings.mode}."
-            )
-        elif settings.partitions and (rank := context._parallel["global_rank"]) >= settings.devices:
-            raise StrategyError(
-                f"global_rank {rank} is not below device_num {settings.devices} (rule G6).",
-                rule="G6",
-            )
-        inputs = global_batch(inputs, settings) if local else tuple(map(as_input, inputs))
-    return Job(cell, inputs, settings)
+            return Settings(devices=settings.devices, mode="stand_alone")
+        return valid(settings)
 
 
-def global_batch(inputs: Sequence[Any], settings: Settings) -> tuple[Any, ...]:
-    """The batch of a cluster whose every rank is given these inputs."""
-    items, strategy = list(map(as_input, inputs)), settings.dataset_strategy
-    data = [index for index, item in enumerate(items) if is_data(item)]
-    if strategy == "full_batch" or settings.devices == 1:
-        return tuple(items)
-    require_flat(items)
-    if isinstance(strategy, str) or not settings.partitions:
-        strategy = [_by_batch(items[i].ndim, settings.stage_devices) for i in data]
-    if [len(counts) for counts in strategy] != [items[i].ndim for i in data]:
-        shapes = [items[i].shape for i in data]
-        raise ValueError(f"dataset_strategy {strategy} does not fit inputs of shapes {shapes}.")
-    for index, counts in zip(data, strategy):
-        items[index] = _Repeated.tensor(items[index], counts)
-    return tuple(items)
+def valid(settings: Settings) -> Settings:
+    if settings.dataset_strategy == "full_batch" and not settings.partitions:
+        raise RuntimeError(
+            f"full_batch needs semi_auto_parallel or auto_parallel, not {settings.mode}."
+        )
+    if settings.partitions and (rank := context._parallel["global_rank"]) >= settings.devices:
+        raise StrategyError(
+            f"global_rank {rank} is not below device_num {settings.devices} (rule G6).", rule="G6"
+        )
+    return settings
 
 
-def _by_batch(ndim: int, devices: int) -> tuple[int, ...]:
-    return tuple([devices if dim == 0 else 1 for dim in range(ndim)])
+def per_rank() -> bool:
+    """Whether calls give one rank's results, and not those of all ranks joined."""
+    return launched.rank is not None or release.current.results_per_rank
+
+
+def name_of(function: Any) -> str:
+    return str(getattr(function, "__name__", type(function).__name__))
+
+
+def on_all_ranks(job: Job) -> Job:
+    """The job of a cluster whose every rank is given this job's inputs."""
+    items, settings = list(job.inputs), job.settings
+    if settings.dataset_strategy == "full_batch" or settings.devices == 1:
+        return job
+    with reporting():
+        require_flat(items)
+        data = [index for index, item in enumerate(items) if is_data(item)]
+        for index, counts in zip(data, local_counts([items[i].shape for i in data], settings)):
+            items[index] = _Repeated.tensor(items[index], counts)
+    return dataclasses.replace(job, inputs=tuple(items))
 
 
 class _Repeated:
@@ -107,6 +120,8 @@ def announce(job: Job) -> bool:
         require_wiring(job)
         if watchers and job.settings.devices == 1 and _lost_sharding(job):
             return True
+        if launched.rank and not launched.rank.claims((_outline(job.trace().graph), job.settings)):
+            return True
         admitted = [watcher.admit(job) for watcher in watchers]
     return all(admitted)
 
@@ -118,21 +133,26 @@ class Announcer:
     """
 
     def __init__(self) -> None:
-        self._outlines: set[tuple[Any, ...]] = set()
+        self._admitted: dict[tuple[Any, ...], bool] = {}
 
-    def admits(self, job: Job) -> bool:
-        """False if a watcher wants the job only planned."""
+    def admits(self, job: Job, *, plan_new: bool = False) -> bool:
+        """False if a watcher wants the job only planned. With `plan_new` it is planned here."""
         with reporting():
-            outline = _outline(job.trace().graph) if watchers else ()
-        if outline in self._outlines:
-            return True
-        self._outlines.add(outline)
-        return announce(job)
+            key = (_outline(job.trace().graph) if watchers else (), job.settings, *watchers)
+        if key not in self._admitted:
+            admitted = announce(job)
+            if admitted:
+                for watcher in watchers:
+                    watcher.fed(job)
+            if admitted and plan_new:
+                plan_only(job)
+            self._admitted[key] = admitted
+        return self._admitted[key]
 
 
 def _outline(graph: Graph) -> tuple[Any, ...]:
     """What decides how a graph is sharded. Numbers, such as a learning rate, are left out."""
-    return tuple(
+    return tuple(graph.state) + tuple(
         (
             node.name,
             str(node.rule),
@@ -166,15 +186,22 @@ def _report_unsharded(job: Job) -> None:
         remedy = f"Mark the {type(job.function).__name__} with set_auto_parallel()."
     else:
         remedy = "Operators and gradients outside a Cell are not sharded: put them in one."
+    report_unchecked(f"A job ran on 1 rank, so its sharding was not checked. {remedy}")
+
+
+def report_unchecked(reason: str) -> None:
     for watcher in watchers:
-        watcher.unsharded(f"A job ran on 1 rank, so its sharding was not checked. {remedy}")
+        watcher.unsharded(reason)
 
 
 def compile_cell(cell: Any, inputs: Sequence[Any]) -> None:
     """In data_parallel each rank compiles for its own batch. Otherwise the inputs are global."""
-    job = job_for(cell, inputs, local=context._settings().mode == "data_parallel")
-    announce(job)
-    plan_only(job)
+    job = Job(cell, tuple(map(as_input, inputs)), settings_for(cell))
+    if job.settings.mode == "data_parallel":
+        job = on_all_ranks(job)
+    with apart():
+        announce(job)
+        plan_only(job)
 
 
 def plan_only(job: Job) -> Any:
@@ -194,23 +221,12 @@ def kept_plan(cell: Any) -> Plan | None:
     return vars(cell).get("_plan")
 
 
-def call_cell(cell: Any, inputs: Sequence[Any]) -> Any:
-    """Run a cell on one rank's inputs. Watchers check it if it is sharded."""
-    job = job_for(cell, inputs, local=True)
-    if job.settings.devices > 1 and not announce(job):
-        return plan_only(job)
-    return run_once(job)
-
-
-def run_once(job: Job) -> Any:
-    """Run one step, update the parameters, and return the outputs whole."""
-    runner = JobRunner(job)
-    if watchers and job.settings.devices == 1 and _is_network(job, runner.plan.partition.graph):
+def note_one_rank(job: Job, graph: Graph) -> None:
+    """Tell the watchers if a job that runs on one rank was meant for more."""
+    if launched.rank and holds_one_step(graph):
+        report_unchecked(BY_HAND)
+    elif watchers and _is_network(job, graph):
         _report_unsharded(job)
-    output = runner.step().output
-    runner.write_back()
-    keep_plan(job, runner.plan)
-    return as_tensors(output)
 
 
 def _is_network(job: Job, graph: Graph) -> bool:
@@ -223,7 +239,12 @@ def _is_network(job: Job, graph: Graph) -> bool:
 
 def run_alone(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """Call a function outside any trace: on one rank, with its tensors as constants."""
-    return run_once(Job(lambda: function(*args, **kwargs), (), Settings(mode="stand_alone")))
+    job = Job(lambda: function(*args, **kwargs), (), Settings(mode="stand_alone"))
+    runner = JobRunner(job)
+    note_one_rank(job, runner.plan.partition.graph)
+    output = runner.step().output
+    runner.write_back()
+    return as_tensors(output)
 
 
 def as_tensors(output: Any) -> Any:

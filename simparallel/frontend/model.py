@@ -9,16 +9,15 @@ from types import SimpleNamespace
 from typing import Any
 
 from simparallel.arguments import at_least, one_of
-from simparallel.driver import watchers
 from simparallel.errors import Unsupported
 from simparallel.frontend import context, launch, nn
 from simparallel.frontend.amp import build_train_network
-from simparallel.frontend.callback import Callback, RunContext
+from simparallel.frontend.callback import OBSERVERS, Callback, RunContext
+from simparallel.frontend.calling import Caller
 from simparallel.frontend.cell import Cell
 from simparallel.frontend.lacking import marked
 from simparallel.frontend.nn.metrics import Loss, get_metrics
 from simparallel.report import Plan
-from simparallel.tracing.stepping import JobRunner
 
 Batch = tuple[Any, ...]
 
@@ -27,8 +26,8 @@ Batch = tuple[Any, ...]
 class Model:
     """Trains and evaluates a network. With an optimizer but no `loss_fn`, the output is the loss.
 
-    Each item of a dataset is one rank's batch, and every rank is given the same. `amp_level` and
-    the `options` (`loss_scale_manager`, `keep_batchnorm_fp32`) are `build_train_network`'s.
+    Each item of a dataset is one rank's batch. `amp_level` and the `options`
+    (`loss_scale_manager`, `keep_batchnorm_fp32`) are `build_train_network`'s.
     """
 
     def __init__(
@@ -186,8 +185,7 @@ class _Loop:
             if not isinstance(callback, Callback):
                 raise TypeError(f"A callback must be a Callback, not {callback!r}.")
         self.network, self.dataset = network.set_auto_parallel(), dataset
-        self.runner: JobRunner | None = None
-        self.announcer = launch.Announcer()
+        self.caller = Caller()
         self.state = SimpleNamespace(
             mode=mode,
             network=model.predict_network,
@@ -221,7 +219,7 @@ class _Loop:
         with ExitStack() as stack:
             for callback in self.callbacks:
                 stack.enter_context(callback)
-            stack.callback(self._write_back)
+            stack.callback(self.caller.settle)
             self._tell("begin")
             for state.cur_epoch_num in range(1, epochs + 1):
                 self._tell("epoch_begin")
@@ -245,29 +243,13 @@ class _Loop:
 
     def _step(self, batch: Batch, after_step: Callable[[Any], None] | None) -> bool:
         """False if a watcher wants the job only planned."""
-        job = launch.job_for(self.network, batch, local=True)
-        if watchers and self.runner and not self.runner.will_repeat(job.inputs):
-            self._write_back()  # a watcher starts from the Parameters
-        if self.runner is None:
-            if not self.announcer.admits(job):
-                launch.plan_only(job)
-                return False
-            self.runner = JobRunner(job, lasting=True)
-        run = self.runner.step(job.inputs)
-        launch.keep_plan(job, run.plan)
-        if self.callbacks or after_step:
-            self.state.net_outputs = launch.as_tensors(run.output)
-        if after_step:
+        # A user's callback may change anything that a trace has read.
+        reuse = all(type(callback) in OBSERVERS for callback in self.callbacks)
+        settings = launch.settings_for(self.network)
+        self.state.net_outputs = self.caller.call(self.network, batch, settings, reuse=reuse)
+        if after_step and self.caller.ran:
             after_step(self.state.net_outputs)
-        if self.callbacks:
-            # A callback may read or change any parameter or cell, so the next step starts afresh.
-            self._write_back()
-        return True
-
-    def _write_back(self) -> None:
-        if self.runner:
-            self.runner.write_back()
-            self.runner = None
+        return self.caller.ran
 
     def _tell(self, event: str) -> None:
         for callback in self.callbacks:

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 
 from simparallel.errors import StrategyError
 from simparallel.graph import Leaf, Value
+from simparallel.host.types import Shape
 from simparallel.layout import Axis, Layout
 from simparallel.layout.layout import interned
 from simparallel.planner.placement import device_matrix
@@ -28,11 +30,27 @@ def input_layouts(inputs: list[Leaf], settings: Settings, ranks: range) -> dict[
     layouts = {}
     for leaf, counts in zip(inputs, strategy):
         _validate(leaf, counts, settings, len(ranks))
-        by_dim = [(str(dim), count) for dim, count in enumerate(counts)]
-        axes = device_matrix(by_dim, len(ranks), repeat_left=True)
-        dims = tuple(axes.get(str(dim), ()) for dim in range(len(counts)))
+        dims = split_as(counts, len(ranks)).dims
         layouts[leaf.value] = Layout(ranks, dims, split=settings.split)
     return layouts
+
+
+def split_as(counts: tuple[int, ...], devices: int) -> Layout:
+    """An input's layout under one tuple of a dataset_strategy."""
+    by_dim = [(str(dim), count) for dim, count in enumerate(counts)]
+    axes = device_matrix(by_dim, devices, repeat_left=True)
+    return Layout(range(devices), tuple(axes.get(str(dim), ()) for dim in range(len(counts))))
+
+
+def local_counts(shapes: list[Shape], settings: Settings) -> Sequence[tuple[int, ...]]:
+    """For inputs of which a rank is given these shapes, how many ways each dimension is split."""
+    strategy = settings.dataset_strategy
+    if isinstance(strategy, str) or not settings.partitions:
+        rows = 1 if strategy == "full_batch" else settings.stage_devices
+        return [(rows, *[1] * len(shape))[: len(shape)] for shape in shapes]
+    if [len(counts) for counts in strategy] != [len(shape) for shape in shapes]:
+        raise ValueError(f"dataset_strategy {strategy} does not fit inputs of shapes {shapes}.")
+    return tuple(strategy)
 
 
 def batch_split(value: Value, ranks: range, split: str) -> Layout:

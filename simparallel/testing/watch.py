@@ -43,6 +43,7 @@ class Watch(driver.Watcher):
         # What jobs raised, apart from the errors that have a verdict of their own.
         self.errors: list[str] = []
         self._notify, self._plan = notify, plan
+        self.rank_asked = False
 
     def __enter__(self) -> Watch:
         driver.watchers.append(self)
@@ -85,6 +86,17 @@ class Watch(driver.Watcher):
             )
         return True
 
+    def asked_rank(self) -> None:
+        self.rank_asked = True
+
+    def fed(self, job: Job) -> None:
+        if self.rank_asked:
+            self.unsharded(
+                "The program asked for its rank, but ran once, so every rank was given the data "
+                f"of one. `simparallel run --ranks {job.settings.devices}` gives each its own, if "
+                "the script or a module beside it names get_rank."
+            )
+
     def unsharded(self, reason: str) -> None:
         if reason not in self.unchecked:  # a loop would say so at every step
             self._miss("none", reason)
@@ -112,6 +124,7 @@ class Watch(driver.Watcher):
         self.records += other.records
         self.unchecked += other.unchecked
         self.errors += other.errors
+        self.rank_asked |= other.rank_asked
 
     def _add(self, verdict: str, **details: Any) -> None:
         self.records.append({"verdict": verdict, **details})

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
@@ -32,6 +33,16 @@ from simparallel.tracing.tracer import Tracer, active
 Backward = Callable[[Wire, Array], Array | None]
 
 running: ContextVar[Comm | None] = ContextVar("comm", default=None)
+
+
+@contextmanager
+def apart() -> Iterator[None]:
+    """In the block, hand-written collectives are only planned: they meet no other rank."""
+    token = running.set(None)
+    try:
+        yield
+    finally:
+        running.reset(token)
 
 
 def spmd(function: Callable[..., Any], mesh: Mesh, *args: Any, bus: str = "simulated") -> list[Any]:

@@ -134,6 +134,22 @@ def advance(parameter: Parameter, array: Array) -> None:
     parameter._steps += 1
 
 
+def advance_lazily(parameter: Parameter, fetch: Callable[[], Array]) -> None:
+    """`advance`, to values that stay where they are until they are needed."""
+    parameter._array, parameter._draw, parameter._random = None, fetch, False
+    parameter._steps += 1
+
+
+def settle(parameter: Parameter) -> None:
+    """Fetch the values that `advance_lazily` left."""
+    parameter._array, parameter._draw = parameter.load(), None
+
+
+def revision(parameter: Parameter) -> tuple[int, int]:
+    """It changes whenever a parameter's values do."""
+    return parameter._edits, parameter._steps
+
+
 def is_given(parameter: Parameter) -> bool:
     """Whether a parameter holds an array, and not a recipe for one."""
     return parameter._array is not None

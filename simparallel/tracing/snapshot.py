@@ -11,7 +11,7 @@ from simparallel.tracing.parameter import Parameter
 from simparallel.tracing.tensor import Tensor
 
 # A cell's records of its runs, which no trace depends on.
-_RECORDS = frozenset(["_plan", "_made_draws"])
+_RECORDS = frozenset(["_caller", "_plan", "_made_draws"])
 
 
 class Snapshot:

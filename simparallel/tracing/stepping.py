@@ -5,17 +5,19 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 from simparallel import driver
 from simparallel.checking import Report
 from simparallel.driver import Driver, Known, Run
 from simparallel.graph import Graph
+from simparallel.host.buffers import frozen
 from simparallel.host.types import Array
 from simparallel.report import Plan
 from simparallel.sharded.array import ShardedArray
 from simparallel.tracing.job import Assignment, Job, input_name, is_data, load, same_form
-from simparallel.tracing.parameter import Edits, advance, require_unreplaced
+from simparallel.tracing.parameter import Edits, advance, advance_lazily, require_unreplaced, settle
 from simparallel.tracing.snapshot import Snapshot
 from simparallel.tracing.tensor import Tensor
 
@@ -44,11 +46,12 @@ class _Trace:
 class JobRunner:
     """Steps a job. The driver holds its state: the Parameters change only in `write_back`.
 
-    A `lasting` one takes many steps, and follows what is done to the network between them.
+    A `lasting` one takes many steps, and follows what is done to the network between them. If
+    it is `shared`, that includes other runs' steps, and its caller must `publish` its own.
     """
 
-    def __init__(self, job: Job, *, lasting: bool = False) -> None:
-        self._lasting = lasting
+    def __init__(self, job: Job, *, lasting: bool = False, shared: bool = False) -> None:
+        self._lasting, self._shared, self.settings = lasting, shared, job.settings
 
         def first(known: Known) -> Graph:
             self._trace = _Trace(job, known, {}, lasting=lasting)
@@ -131,7 +134,8 @@ class JobRunner:
 
     def _follow_parameters(self) -> None:
         """Take the new values of parameters that were changed between steps."""
-        if self._lasting and (edited := self._edits.since(self._writes | self._written)):
+        own = () if self._shared else self._writes | self._written
+        if self._lasting and (edited := self._edits.since(own)):
             self.assign({name: parameter.load() for name, parameter in edited.items()})
             self._edits.note(edited)
 
@@ -146,6 +150,19 @@ class JobRunner:
         self._driver.assign(arrays)
         self._trace.used = True
 
+    def publish(self, run: Run) -> None:
+        """Let the Parameters stand for the shards that this step has left."""
+        for name, parameter in self._writes.items():
+            advance_lazily(parameter, partial(_whole, run.params[name]))
+            if self.bus.spread:  # all processes must fetch together
+                settle(parameter)
+        self._edits.note(self._writes)
+
+    def settle(self) -> None:
+        """Give the Parameters that were published whole arrays."""
+        for parameter in self._written.values():
+            settle(parameter)
+
     def write_back(self) -> None:
         """Give the Parameters, and inputs that were written, the values that the steps left."""
         self._follow_parameters()
@@ -156,6 +173,10 @@ class JobRunner:
         for index, written in self._new_inputs.items():
             if isinstance(given := self.inputs[index], Tensor):
                 given._take(Tensor(written.full()))
+
+
+def _whole(array: ShardedArray) -> Array:
+    return frozen(array.full())
 
 
 @contextmanager

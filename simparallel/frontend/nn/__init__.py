@@ -60,6 +60,7 @@ from simparallel.frontend.nn.optim_wrap import (
     ClipByNorm,
     ClippedOptimizer,
 )
+from simparallel.frontend.nn.reducers import DistributedGradReducer
 from simparallel.frontend.nn.schedules import (
     CosineDecayLR,
     ExponentialDecayLR,
@@ -107,6 +108,7 @@ __all__ = [
     "CosineDecayLR",
     "CosineEmbeddingLoss",
     "Dense",
+    "DistributedGradReducer",
     "Dropout",
     "DynamicLossScaleUpdateCell",
     "Embedding",

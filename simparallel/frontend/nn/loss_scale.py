@@ -130,7 +130,7 @@ class TrainOneStepWithLossScaleCell(TrainOneStepCell):
         scaled = self.grad(self.network, self.weights)(*inputs, map_nested(lambda _: scale, loss))
         with updating():
             unscaled = [Cast(g.dtype)(wide(g) / scalar(scale, wide(g).dtype)) for g in scaled]
-        gradients = tuple(map(tensor_of, unscaled))
+        gradients = self.grad_reducer(tuple(map(tensor_of, unscaled)))
         overflow = self.get_overflow_status(False, gradients)
         with undone_if(scalar(self.process_loss_scale(overflow), BOOL)):
             self.optimizer(gradients)

@@ -9,13 +9,16 @@ import numpy as np
 
 from simparallel.arguments import at_least
 from simparallel.dtypes import FLOAT32, is_float
+from simparallel.frontend import launch
 from simparallel.frontend.cell import Cell
+from simparallel.frontend.communication import GlobalComm, get_group_size
 from simparallel.frontend.grad import GradOperation, remembered
+from simparallel.frontend.nn.reducers import reduced
 from simparallel.operators.accumulate import MicroBatch, total
 from simparallel.tracing.job import flatten, map_nested
 from simparallel.tracing.parameter import ParameterTuple
 from simparallel.tracing.tensor import Tensor
-from simparallel.tracing.values import tensor_of, value_of
+from simparallel.tracing.values import tensor_of, tracing, value_of
 
 
 class WithLossCell(Cell):
@@ -103,13 +106,17 @@ class TrainOneStepCell(Cell):
         self.grad = GradOperation(get_by_list=True, sens_param=True)
 
     def grad_reducer(self, gradients: Any) -> Any:
-        """The gradients as they are: the planner has reduced them, in every mode."""
-        return gradients
+        """In data_parallel, the ranks' sum or mean. A sharded graph has reduced them already."""
+        settings = tracing().settings
+        if settings.mode != "data_parallel" or not launch.per_rank():
+            return gradients
+        degree = get_group_size() if settings.gradients_mean else 1
+        return reduced(gradients, GlobalComm.WORLD_COMM_GROUP, degree)
 
     def construct(self, *inputs: Tensor) -> Any:
         loss = remembered(self.network, inputs)
         sens = map_nested(lambda _: self.sens, loss)
-        self.optimizer(self.grad(self.network, self.weights)(*inputs, sens))
+        self.optimizer(self.grad_reducer(self.grad(self.network, self.weights)(*inputs, sens)))
         return loss
 
 

@@ -1,6 +1,6 @@
 """MindSpore's hand-written collectives, with its gradients.
 
-They run inside `sp.spmd` and `sp.check_spmd`. Elsewhere a network that has them can be planned.
+They run on a script's ranks, and in `sp.spmd` and `sp.check_spmd`. Elsewhere they can be planned.
 """
 
 from __future__ import annotations
@@ -78,7 +78,8 @@ class _Collective(Primitive):
 
         def load() -> NoReturn:
             raise Unsupported(
-                f"A hand-written {self.name} runs only in sp.spmd or sp.check_spmd, once per rank."
+                f"A hand-written {self.name} runs once per rank, in a graph that is not sharded: "
+                "only in sp.spmd, sp.check_spmd or `simparallel run`."
             )
 
         def gradient(dout: Value | None) -> Value | None:

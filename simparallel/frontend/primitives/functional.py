@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from simparallel.dtypes import FLOAT32
-from simparallel.frontend import ops
 from simparallel.frontend.primitive import Primitive
+from simparallel.frontend.primitives import named
 from simparallel.tracing.tensor import Tensor
 
 # The primitives whose function is their name in snake case.
@@ -93,7 +93,7 @@ def _matmul(x1: Any, x2: Any, dtype: Any = None) -> Any:
             raise TypeError(f"ops.matmul needs a tensor as {name}, not {type(x).__name__}.")
     if isinstance(x1, Tensor) and isinstance(x2, Tensor) and x1.dtype != x2.dtype:
         x1, x2 = x1.astype(FLOAT32), x2.astype(FLOAT32)
-    return x1 @ x2 if dtype is None else ops.Cast()(x1 @ x2, dtype)
+    return x1 @ x2 if dtype is None else named("Cast")()(x1 @ x2, dtype)
 
 
 def _clip_by_value(x: Any, clip_value_min: Any = None, clip_value_max: Any = None) -> Any:
@@ -101,8 +101,8 @@ def _clip_by_value(x: Any, clip_value_min: Any = None, clip_value_max: Any = Non
     if clip_value_min is None and clip_value_max is None:
         raise ValueError("clip_by_value needs clip_value_min, clip_value_max or both.")
     if clip_value_max is not None:
-        x = ops.Minimum()(x, clip_value_max)
-    return x if clip_value_min is None else ops.Maximum()(x, clip_value_min)
+        x = named("Minimum")()(x, clip_value_max)
+    return x if clip_value_min is None else named("Maximum")()(x, clip_value_min)
 
 
 # The functions that are not just one primitive, called.
@@ -156,7 +156,7 @@ def _bound(name: str, target: Any, args: Any, kwargs: Any) -> inspect.BoundArgum
 
 def _function(name: str, primitive: str) -> Callable[..., Any]:
     def function(*args: Any, **kwargs: Any) -> Any:
-        kind = getattr(ops, primitive)
+        kind = named(primitive)
         bound = _bound(name, kind, args, kwargs)
         return kind()(*bound.args, **bound.kwargs)
 

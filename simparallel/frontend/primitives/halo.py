@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 from simparallel.errors import CollectiveError
-from simparallel.frontend import ops
 from simparallel.frontend.communication import GlobalComm, require_name
+from simparallel.frontend.primitives import named
 from simparallel.frontend.primitives.collectives import _Collective
 from simparallel.host.types import Shape
 from simparallel.tracing.comm import Comm
@@ -90,7 +90,7 @@ class NeighborExchangeV2(_Collective):
                         f"{self.name} expects {expected} from rank {peer}, which sent {tile.shape}."
                     )
         bands = [[tiles[i, j] for j in widths if widths[j]] for i in heights if heights[i]]
-        return ops.Concat(2)([ops.Concat(3)(band) for band in bands])
+        return named("Concat")(2)([named("Concat")(3)(band) for band in bands])
 
 
 def _require_ints(name: str, items: Any, count: int, least: int) -> None:
