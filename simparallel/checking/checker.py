@@ -16,6 +16,7 @@ from simparallel.checking.data import Revealer, generator, is_constant, is_fille
 from simparallel.checking.result import Report
 from simparallel.checking.shards import describe
 from simparallel.checking.tolerance import magnitudes
+from simparallel.checking.undecided import redrawn
 from simparallel.errors import Inconclusive
 from simparallel.graph import Leaf, Node, Result, Value
 from simparallel.host.types import Array
@@ -260,6 +261,9 @@ class Checker:
                 bound = np.nan_to_num(allowed.of(np.abs(size)), posinf=0) * (size != 0)
                 x = np.asarray(x + bound * self.rng.uniform(-1, 1, x.shape))
             found.append(x)
+        for index, value in enumerate(node.outputs):
+            if value in self.local.undecided:
+                found[index] = redrawn(found[index], self.local.undecided[value], self.rng)
         return found if self.float64 else reference.rounded(node, inputs, found)
 
     def verified(self) -> dict[tuple[str, str], Array]:

@@ -16,6 +16,7 @@ from simparallel.checking.tolerance import (
     reduction_tolerance,
     tolerance,
 )
+from simparallel.checking.undecided import undecided
 from simparallel.dtypes import FLOAT64, DType, is_float
 from simparallel.graph import Node, Value
 from simparallel.host.buffers import Buffers
@@ -42,6 +43,8 @@ class LocalCheck(ShardCheck):
         self.tolerances: dict[Value, Tolerance] = {}
         # The size of the largest sum of terms behind each value.
         self.scales: dict[Value, float] = {}
+        # The elements of a value of which rounding decides whether they are NaN or infinite.
+        self.undecided: dict[Value, Array] = {}
         # The first node in which rounding could hide a term, and the dtype that it rounds to.
         self.too_coarse: tuple[Node, DType] | None = None
 
@@ -179,6 +182,11 @@ class LocalCheck(ShardCheck):
             if bound is not EXACT:
                 sizes = sizes or magnitudes(node, inputs, outputs, self._buffers)
                 error, scale, difference = within(actual, expected, sizes[index], bound, slot.dtype)
+                if difference:
+                    elements = undecided(node, inputs, index, difference, bound.relative)
+                    if elements is not None:
+                        value, difference = node.outputs[index], None
+                        self.undecided[value] = elements | self.undecided.get(value, False)
             elif not identical(actual, expected):
                 error, difference = compare(actual, expected, 0)
             if dissent:

@@ -14,7 +14,7 @@ from simparallel.checking import Report
 from simparallel.errors import Mismatch, StrategyError
 from simparallel.graph import Graph
 from simparallel.testing import coverage
-from simparallel.testing.cases import Case, build, catalogue, products, scales
+from simparallel.testing.cases import Case, build, catalogue, products, scales, setting
 from simparallel.testing.cases.case import attempt
 from simparallel.testing.cases.draws import Replayed, Seeded, Source, Tape
 from simparallel.testing.derivatives import compare_with_differences
@@ -25,6 +25,10 @@ _CYCLE = (*KINDS[:2] * 10, *[KINDS[1]] * 4, KINDS[2])
 _SEARCHED = 3
 # One case in a cycle is a large product, which costs as much as several others.
 _PRODUCT = 3
+# One network in a cycle shares a weight, unless the options would have that refused or searched.
+_SHARED_WEIGHT, _HARMLESS = 5, {"rules", "devices", "precision"}
+# An operator comes up about once in 500 cases, too seldom to leave its kind of data to chance.
+_DATA_IN_TURN = (setting.DATA, ("tied",), ("not finite", "masked"), ("magnitude", "integers"))
 # Finite differences judge gradient rules, which are alike at every size. On larger tensors than
 # this they took a third of a campaign's time.
 _DIFFERENCED = 1 << 13
@@ -135,13 +139,18 @@ class Campaign:
                 return build.product(
                     draw, draw.choice([large[0], *large]), self.options, self.dtype
                 )
+            free = self.operators is None and self.options.get("rules", "any") == "any"
+            if place == _SHARED_WEIGHT and free and self.options.keys() <= _HARMLESS:
+                return build.shared_weight(draw, self.options, self.dtype)
             return build.network(draw, kinds, self.options, self.dtype, max_elements=scales.LARGEST)
         if cycle[place] == "illegal":
             return build.illegal(draw, kinds, self.options)
         # Single operators take turns, so that a short campaign reaches them all.
         turn = rounds * cycle.count("operator") + cycle[:place].count("operator")
-        kind = kinds[-1 - turn % len(kinds)]
-        return build.single(draw, (kind,), self.options, self.dtype, scales.LARGEST)
+        visit, number = divmod(turn, len(kinds))
+        data = _DATA_IN_TURN[(visit + number) % len(_DATA_IN_TURN)]
+        kind = kinds[-1 - number]
+        return build.single(draw, (kind,), self.options, self.dtype, scales.LARGEST, data)
 
     def _attempt(self, index: int, draw: Source, tally: Tally) -> Failure | None:
         case = None

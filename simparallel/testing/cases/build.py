@@ -1,4 +1,4 @@
-"""The kinds of case: one operator, a large product, an illegal strategy and a network."""
+"""The kinds of case: one operator, a large product, a shared weight, an illegal one, a network."""
 
 from __future__ import annotations
 
@@ -11,7 +11,8 @@ import numpy as np
 
 from simparallel.checking.data import SIGNED
 from simparallel.dtypes import FLOAT16, FLOAT32, is_float
-from simparallel.operators.shape import Reshape
+from simparallel.operators.rearrange import Transpose
+from simparallel.operators.shape import Cast, Reshape
 from simparallel.testing.cases import catalogue, products, scales, setting, splits, values
 from simparallel.testing.cases.blueprint import Blueprint, Operand
 from simparallel.testing.cases.builder import ATTEMPTS, Builder
@@ -30,9 +31,10 @@ def single(
     given: Mapping[str, Any],
     dtype: Any = None,
     max_elements: int = scales.USUAL,
+    kinds_of_data: tuple[str, ...] = setting.DATA,
 ) -> Case:
     """One operator with a legal strategy."""
-    drawn = setting.varied(draw, given, dtype, max_elements)
+    drawn = setting.varied(draw, given, dtype, max_elements, kinds_of_data)
     kind = catalogue.operator(draw, kinds)
     builder = Builder(draw, drawn.tame() if kind.custom else drawn)
     builder.begin(kind)
@@ -51,6 +53,21 @@ def product(draw: Source, kind: Kind, given: Mapping[str, Any], dtype: Any = Non
     devices, unit = min(drawn.settings.devices, 4), min(builder.unit, 8)
     if not any(builder.add(products.SAMPLES[kind](draw, devices, unit)) for _ in range(ATTEMPTS)):
         builder.begin(kind)
+    return _case(builder, arrives=False)
+
+
+def shared_weight(draw: Source, given: Mapping[str, Any], dtype: Any = None) -> Case:
+    """A weight that is cast or relabelled once, and then used under several strategies.
+
+    Its gradient is a sum of sums, whose terms lie in different layouts, reduced or not.
+    """
+    drawn = setting.varied(draw, {"rules": "any", **given}, dtype, scales.SMALL.most, ("plain",))
+    training = dataclasses.replace(drawn.training, micro_batches=draw.integer(1, 2), half=False)
+    builder = Builder(draw, dataclasses.replace(drawn, training=training))
+    draw.section(0)
+    shape = scales.small_shape(draw, 2)
+    leads = (Transpose((1, 0)), Reshape((shape[1], shape[0])), Cast(FLOAT16), Cast(FLOAT16))
+    builder.share_weight(draw.choice(leads), shape)
     return _case(builder, arrives=False)
 
 
@@ -133,8 +150,10 @@ def _case(builder: Builder, *, arrives: bool) -> Case:
         operands = _as_float32(operands, drawn.seed)
     if (count := training.micro_batches) > 1:
         operands = [x.edited(values.repeated, count) if x.kind == "input" else x for x in operands]
-    if drawn.data == "tied":
-        operands = [x.edited(values.tied) if _is_free(x) else x for x in operands]
+    if drawn.data in ("tied", "masked") or (drawn.data == "not finite" and draw.one_in(2)):
+        operands = [_tied(x) for x in operands]
+    if drawn.data == "masked":
+        operands = _masked(draw, operands)
     if drawn.data == "not finite":
         operands = _spoiled(draw, operands)
     steps, outputs = tuple(builder.steps), tuple(builder.unused)
@@ -166,9 +185,17 @@ def _as_float32(operands: list[Operand], seed: int) -> list[Operand]:
     return found
 
 
-def _is_free(operand: Operand) -> bool:
-    """Whether it holds floats, and its operator takes any."""
-    return operand.domain is SIGNED and is_float(operand.array.dtype) and operand.kind != "state"
+def _tied(operand: Operand) -> Operand:
+    if not is_float(operand.array.dtype) or operand.kind == "state":
+        return operand
+    bounds = () if operand.domain is SIGNED else operand.domain
+    return operand.edited(values.tied, *bounds)
+
+
+def _masked(draw: Source, operands: list[Operand]) -> list[Operand]:
+    """With -inf in many places of the first tensor of floats."""
+    first = next((x for x in operands if is_float(x.array.dtype) and x.array.size > 1), None)
+    return [x.edited(values.masked, draw.below(100)) if x is first else x for x in operands]
 
 
 def _spoiled(draw: Source, operands: list[Operand]) -> list[Operand]:

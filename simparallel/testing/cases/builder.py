@@ -105,6 +105,15 @@ class Builder:
             self.room -= 1
         self.sample(kind, x.value.shape if x else fresh, x)
 
+    def share_weight(self, lead: Operator, shape: Shape) -> None:
+        """Apply `lead` to a new weight, and multiply two or three new inputs by the result."""
+        weight = self.apply(lead, [_blank("weight", Spec(shape, self.dtype), SIGNED)])
+        assert weight is not None
+        for _ in range(self.draw.integer(2, 3)):
+            self.draw.section(0)
+            spec = Spec((self.draw.size(), weight.value.shape[0]), weight.value.dtype)
+            self.apply(REGISTRY["MatMul"](), [_blank("input", spec, SIGNED), weight])
+
     def shape(self, kind: Kind) -> Shape:
         return scales.shape(self.draw, self.draw.choice(_ndims(kind.ndims)), self.scale, self.unit)
 
@@ -151,8 +160,7 @@ class Builder:
         usual = _INTEGERS if spec.dtype.kind in "iu" else SIGNED
         if self.setting.magnitude and is_float(spec.dtype) and not (index and self.draw.one_in(2)):
             usual = self.setting.magnitude
-        blank = np.broadcast_to(np.zeros((), spec.dtype), spec.shape)
-        return Operand("", kind, blank, domain or usual)
+        return _blank(kind, spec, domain or usual)
 
     def shared(self, spec: Spec, domain: Domain | None) -> _Tensor | None:
         """Often a tensor that is in use already: a branch joins, or a parameter is shared."""
@@ -316,6 +324,10 @@ class Builder:
             return True
         default = strategies.default(node, settings, settings.stage_devices)
         return strategies.is_legal(node, default, settings, settings.stage_devices)
+
+
+def _blank(kind: str, spec: Spec, domain: Domain) -> Operand:
+    return Operand("", kind, np.broadcast_to(np.zeros((), spec.dtype), spec.shape), domain)
 
 
 def _as_integers(

@@ -20,6 +20,7 @@ from simparallel.testing.cases.values import repeated
 _HELPERS = (
     "OnStage",
     "check_derivatives",
+    "masked",
     "primitive",
     "repeated",
     "revealing",

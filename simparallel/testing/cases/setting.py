@@ -16,8 +16,9 @@ from simparallel.testing.cases import scales, splits, training
 from simparallel.testing.cases.draws import Source
 from simparallel.testing.cases.training import Training
 
-_DATA: tuple[str, ...] = ("plain",) * 14 + ("tied",) * 2 + ("not finite",) * 3 + ("magnitude",) * 3
-_DATA += ("integers",) * 2
+# The kinds of data, each as often as it is to be drawn.
+DATA: tuple[str, ...] = ("plain",) * 14 + ("tied",) * 2 + ("not finite",) * 2 + ("masked",)
+DATA += ("magnitude",) * 3 + ("integers",) * 2
 # Of one sign, saturating, far from 0 beside their spread, and then ever larger and smaller.
 _MAGNITUDES = (
     Domain(-9.0, -1.0),
@@ -36,7 +37,7 @@ _UNUSUAL_OPERATORS = 3
 
 @dataclass(frozen=True)
 class Setting:
-    """`data` is one of `_DATA`. Unless it is `varied`, every strategy is given, as counts."""
+    """`data` is one of `DATA`. Unless it is `varied`, every strategy is given, as counts."""
 
     options: Mapping[str, Any]
     settings: Settings
@@ -80,7 +81,13 @@ def plain(draw: Source, given: Mapping[str, Any], dtype: Any = FLOAT32) -> Setti
     return Setting(options, splits.settings_of(options), draw.below(1000), dtype)
 
 
-def varied(draw: Source, given: Mapping[str, Any], dtype: Any, max_elements: int) -> Setting:
+def varied(
+    draw: Source,
+    given: Mapping[str, Any],
+    dtype: Any,
+    max_elements: int,
+    kinds_of_data: tuple[str, ...] = DATA,
+) -> Setting:
     """Without a `dtype`, some cases are checked in float32 or float16, and some cast to it."""
     half = False
     if dtype is None:
@@ -101,7 +108,7 @@ def varied(draw: Source, given: Mapping[str, Any], dtype: Any, max_elements: int
     # They matter most where each one's gradient could be scattered.
     rarity = 3 if options.get("enable_parallel_optimizer") else 12
     micro_batches = draw.choice((2, 2, 3)) if draw.one_in(rarity) else 1
-    data, magnitude = draw.choice(_DATA), None
+    data, magnitude = draw.choice(kinds_of_data), None
     if data == "magnitude":
         # The dtype holds the values, and a product of four is far from overflow and underflow.
         most = min(limits(setting.dtype)[2], limits(setting.computed)[2] ** 0.2)

@@ -37,9 +37,17 @@ def revealing(
     return frozen(np.array(array, dtype))
 
 
-def tied(array: Array) -> Array:
-    """Rounded to halves, so that there are ties and zeros of both signs."""
-    return frozen(np.array(np.round(array.astype(float) * 2) / 2, array.dtype))
+def tied(array: Array, low: Any = -np.inf, high: Any = np.inf) -> Array:
+    """Rounded to halves where that stays in [low, high), so that there are ties and zeros."""
+    rounded = np.round(array.astype(float) * 2) / 2
+    inside = (low <= rounded) & (rounded < high)
+    return frozen(np.array(np.where(inside, rounded, array), array.dtype))
+
+
+def masked(array: Array, seed: int) -> Array:
+    """With -inf in about a quarter of its places, as scores have before a softmax."""
+    hidden = np.random.default_rng(seed).random(array.shape) < 0.25
+    return frozen(np.array(np.where(hidden, -np.inf, array), array.dtype))
 
 
 def sprinkled(array: Array, values: Sequence[float], seed: int) -> Array:
