@@ -10,7 +10,7 @@ import pytest
 from simparallel.operators import REGISTRY
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 CALL_THE_TESTS = """
 for _name, _item in list(globals().items()):
     if _name.startswith("test_"):
@@ -24,7 +24,12 @@ def code_of(page):
     )
 
 
-@pytest.mark.parametrize("page", list(filter(code_of, PAGES)), ids=lambda page: page.name)
+def pages_with_code(*, torch):
+    """Those that import torch are run by tests/peers."""
+    return [x for x in PAGES if code_of(x) and ("import torch" in code_of(x)) == torch]
+
+
+@pytest.mark.parametrize("page", pages_with_code(torch=False), ids=lambda page: page.name)
 def test_the_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     script = tmp_path / f"{page.stem.replace('-', '_')}_examples.py"

@@ -11,6 +11,7 @@ import contextvars
 import gc
 import itertools
 import pickle
+import sys
 import traceback
 from collections import Counter
 from collections.abc import Callable
@@ -29,6 +30,7 @@ from simparallel.layout import Piece, Route
 from simparallel.layout.mesh import Mesh
 from simparallel.ranks.matching import Match, Matcher
 from simparallel.ranks.posts import Ended, Group, Post
+from simparallel.ranks.torch_state import TorchState
 
 _OBJECTS_PER_RANK = 64
 # A rank that catches this many GreenletExits retries in a loop with a bare `except`. It is kept
@@ -49,6 +51,7 @@ class Scheduler:
         self._tasks: dict[int, greenlet] = {}
         self._news: list[Post | Ended] = []
         self._data: dict[tuple[int, int], Array | None] = {}
+        self._torch = TorchState()
         self._closed, self._refusals = False, Counter[int]()
 
     def group(self, ranks: tuple[int, ...]) -> Group:
@@ -75,6 +78,12 @@ class Scheduler:
                 _abandoned.append(getcurrent())
                 self._main.switch()
             raise GreenletExit
+        if "torch" not in sys.modules:
+            return self._post(post, data)
+        with self._torch.set_aside():
+            return self._post(post, data)
+
+    def _post(self, post: Post, data: Array | None) -> tuple[Array | None, Match]:
         self._news.append(post)
         self._data[post.rank, post.serial] = data
         if not post.request.wait:
@@ -135,6 +144,7 @@ class Scheduler:
                 self._news.append(Ended(rank, "".join(traceback.format_exception(error))))
                 return error
             if task.dead:
+                self._torch.restore()
                 results[rank] = result
                 self._news.append(Ended(rank))
         return None
@@ -146,6 +156,7 @@ class Scheduler:
             if not task.dead:
                 with contextlib.suppress(Exception):
                     task.throw()
+        self._torch.restore()
         self._tasks.clear()
         self._data.clear()
 
