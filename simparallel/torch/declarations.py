@@ -78,7 +78,7 @@ class Declare:
         self._made.append(Declaration(kind, subject, value))
 
     def _read(self, path: str) -> list[Declaration]:
-        self._made = made = []
+        self._made = made = list[Declaration]()
         try:
             runpy.run_path(path)
         finally:

@@ -75,7 +75,7 @@ def run(program: Callable[[int], Any], number: int) -> Ending:
             raise Unsupported(f"{error.name} has kernels for CUDA, and none for a CPU.") from error
         raise
     except AttributeError as error:
-        if error.obj is torch._C and error.name.startswith(("_cuda", "_nccl")):
+        if error.obj is torch._C and str(error.name).startswith(("_cuda", "_nccl")):
             runtime.refuse_call(list(traceback.walk_tb(error.__traceback__))[-1][0])
         raise
     flights.finish()

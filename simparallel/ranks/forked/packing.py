@@ -23,10 +23,8 @@ class _Pickler(pickle.Pickler):
     def reducer_override(self, item: Any) -> Any:
         if isinstance(item, type) and item.__flags__ & _HEAP_TYPE and not _importable(item):
             return _inherited, (id(item), item.__qualname__)
-        if isinstance(item, BaseException):
-            _, args, *state = BaseException.__reduce__(item)
-            if inspect.isfunction(type(item).__init__):
-                return (_blank, (type(item), args), *state)
+        if isinstance(item, BaseException) and inspect.isfunction(type(item).__init__):
+            return _blank, (type(item), item.args), vars(item)
         return NotImplemented
 
 

@@ -130,7 +130,7 @@ def install() -> None:
         multi_processor_count=108,
         warp_size=32,
     )
-    shared = {
+    shared: dict[str, Any] = {
         "is_available": two_faced(lambda: placement.count() > 0, constant(False)),
         "synchronize": lambda device=None: flights.synchronize(),
         "current_stream": constant(default),

@@ -63,7 +63,7 @@ def join(batches: Sequence[Any], dim: int = 0) -> Any:
     first = batches[0]
     if len(batches) == 1:
         return first
-    if isinstance(first, Tensor | np.ndarray) and first.ndim:
+    if isinstance(first, Tensor | np.ndarray) and first.ndim > dim:
         shapes = {tuple(x.shape) for x in batches}
         if len({shape[:dim] + shape[dim:][1:] for shape in shapes}) > 1:
             raise ValueError(f"they have the shapes {' and '.join(map(str, sorted(shapes)))}")

@@ -55,9 +55,9 @@ class Drift:
             if new.trained and not self._declared.find("local", new.name):
                 identity = new.name, new.shape, new.value, new.mesh, new.indices
                 seen[identity] += 1
-                family = self._families.setdefault((identity, seen[identity]), _Family(new))
-                family.ranks.append(rank)
-                self._family_of[rank, new.key] = family
+                own = self._families.setdefault((identity, seen[identity]), _Family(new))
+                own.ranks.append(rank)
+                self._family_of[rank, new.key] = own
         for held in record.trained:
             self._steps[rank, held.key] += 1
             family, step = self._family_of.get((rank, held.key)), self._steps[rank, held.key]

@@ -13,7 +13,7 @@ from simparallel.errors import Inconclusive
 from simparallel.host.types import Shape
 from simparallel.ranks.posts import show_sites
 from simparallel.torch.cuda import placement
-from simparallel.torch.twin import batches, normalising, records, taps
+from simparallel.torch.twin import batches, normalising, records, taps, tensors
 from simparallel.torch.twin.inbox import Inbox, Item
 from simparallel.torch.twin.records import Digest, Findings
 
@@ -30,6 +30,8 @@ class Feeder:
         # The most batches that have been joined into one.
         self.joined = 1
         self._served: dict[Any, deque[list[Item]]] = defaultdict(deque)
+        # The shape of the first batch that the twin loaded for itself, by loader.
+        self._shapes: dict[Any, Shape] = {}
 
     def batch(self, key: tuple[Any, ...], load: Callable[[], Any], dim: int) -> Any:
         items, served = self._inbox.take(key), self._served[key]
@@ -48,14 +50,29 @@ class Feeder:
                 f"A sampler divides the data among {shares} ranks, but they read only "
                 f"{len(distinct)} different batches, so some train on the same samples."
             )
+        if key not in self._shapes:
+            self._shapes[key] = _own_shape(load) if len(distinct) > 1 else ()
         with taps.closed():
             try:
-                return batches.join([item.unpack() for item in distinct], dim)
+                return self._join([item.unpack() for item in distinct], dim, self._shapes[key])
             except ValueError as error:
                 raise Inconclusive(
                     f"The ranks' batches cannot be joined into one for the twin: {error}. Pad "
                     "them to one shape, or give --twin."
                 ) from None
+
+    def _join(self, parts: list[Any], dim: int, own: Shape) -> Any:
+        """A loader may also cut each sample, as context parallelism does. The twin's does not."""
+        first = tensors.first_tensor(parts[0])
+        theirs = () if first is None else tuple(first.shape)
+        for axis, (whole, part) in enumerate(zip(own, theirs)):
+            ways = whole // max(part, 1)
+            if axis != dim and ways > 1 and whole == ways * part and len(parts) % ways == 0:
+                self._guess(f"The ranks' batches were joined along dimension {axis} as well.")
+                parts = [
+                    batches.join(parts[i : i + ways], axis) for i in range(0, len(parts), ways)
+                ]
+        return batches.join(parts, dim)
 
     def length(self, key: tuple[Any, ...], own: int) -> int:
         items = self._inbox.take(key)
@@ -116,6 +133,14 @@ class Feeder:
     def end_step(self) -> None:
         self._served.clear()
         self.inputs = []
+
+
+def _own_shape(load: Callable[[], Any]) -> Shape:
+    try:
+        first = tensors.first_tensor(load())
+    except StopIteration:
+        return ()
+    return () if first is None else tuple(first.shape)
 
 
 def _shapes(inputs: list[tuple[Shape, Digest]]) -> list[Shape]:

@@ -208,16 +208,10 @@ class Twin(taps.Side):
         if self._job is None:
             self._judge_gradients(list(comparisons.values()))
         for holders, comparison in comparisons.items():
-            tensor = holders.target.tensor
             if holders.steps and not holders.has_gradient:
-                tensor.grad = None
-            elif tensor.grad is None or not tensor.grad.is_sparse:
-                tensor.grad = (
-                    torch.empty_like(tensor)
-                    if tensor.grad is None
-                    else tensors.gradient(tensor).clone()
-                )  # type: ignore[union-attr]
-                tensors.view(tensor.grad)[...] = comparison.actual.reshape(holders.target.shape)
+                holders.target.tensor.grad = None
+            else:
+                holders.target.store_gradient(comparison.actual)
 
     def _judge_gradients(self, comparisons: list[Comparison]) -> None:
         judge = self._judge

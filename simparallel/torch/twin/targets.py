@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from simparallel.host.types import Array, Shape
@@ -50,6 +51,14 @@ class Target:
 
     def store(self, values: Array) -> None:
         tensors.view(self.tensor)[...] = values.reshape(self.shape)
+
+    def store_gradient(self, values: Array) -> None:
+        """A sparse gradient keeps its form, which its optimizer needs."""
+        own, dense = self.tensor.grad, torch.empty_like(self.tensor)
+        tensors.view(dense)[...] = values.reshape(self.shape)
+        if own is not None and own.is_sparse:
+            dense = dense.sparse_mask(own.coalesce())
+        self.tensor.grad = dense
 
     def numbers(self) -> Array:
         """Each element's flat position, in its shape."""

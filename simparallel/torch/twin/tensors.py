@@ -5,7 +5,7 @@ from __future__ import annotations
 import gc
 import re
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -58,7 +58,7 @@ def as_bytes(array: Array) -> Array:
 
 
 def digest(array: Array) -> Digest:
-    return xxhash.xxh3_128_digest(as_bytes(array))
+    return xxhash.xxh3_128_digest(as_bytes(array).data)
 
 
 def wide(array: Array) -> Array:
@@ -133,7 +133,7 @@ def variables() -> dict[int, str]:
 def first_tensor(item: Any) -> Tensor | None:
     if isinstance(item, Tensor):
         return item
-    if isinstance(item, dict):
+    if isinstance(item, Mapping):
         item = list(item.values())
     for part in item if isinstance(item, list | tuple) else ():
         if (found := first_tensor(part)) is not None:

@@ -93,15 +93,24 @@ def renumbered(targets: Sequence[Target], sources: Sequence[Source]) -> Proposal
     proposal: Proposal = {}
     for position in range(max((x.name.count(".") for x in targets), default=0)):
         families: dict[Any, tuple[list[Target], list[Source]]] = defaultdict(lambda: ([], []))
-        for side, members in enumerate((targets, sources)):
-            for member in members:
-                parts = member.name.split(".")
-                if position < len(parts) and parts[position].isdecimal() and member not in proposal:
-                    families[(*parts[:position], "#", *parts[position + 1 :])][side].append(member)  # type: ignore[arg-type]
+        for target in targets:
+            if target not in proposal and (family := _family(target.name, position)):
+                families[family][0].append(target)
+        for source in sources:
+            if family := _family(source.name, position):
+                families[family][1].append(source)
         for wanted, held in families.values():
             if len(wanted) > 1 and len({source.name for source in held}) < len(wanted):
                 proposal |= in_order(wanted, held)
     return proposal
+
+
+def _family(name: str, position: int) -> tuple[str, ...]:
+    """A name without the number at a position. Empty if it has none there."""
+    parts = name.split(".")
+    if position < len(parts) and parts[position].isdecimal():
+        return (*parts[:position], "#", *parts[position + 1 :])
+    return ()
 
 
 def in_order(targets: Sequence[Target], sources: Sequence[Source]) -> Proposal:

@@ -71,8 +71,8 @@ def _cause(comparison: Comparison, allowed: Any, counts: Mapping[int, str]) -> s
     cause = patterns.cause(
         comparison.actual.reshape(shape), comparison.expected.reshape(shape), limits
     )
-    if (found := _FACTOR.match(cause)) and int(found[1]) in counts:
-        cause += f", and {found[1]} is {counts[int(found[1])]}"
+    if (factor := _FACTOR.match(cause)) and int(factor[1]) in counts:
+        cause += f", and {factor[1]} is {counts[int(factor[1])]}"
     return cause
 
 

@@ -15,7 +15,7 @@ def test_a_ranks_gradient_mode_is_its_own():
         comm.all_reduce(np.ones(1))
         return torch.is_grad_enabled()
 
-    assert sp.spmd(function, MESH).results == [False, True]
+    assert sp.spmd(function, MESH) == [False, True]
     sp.spmd(lambda comm: torch.set_grad_enabled(False) and None, MESH)
     assert torch.is_grad_enabled()
 
