@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 import os
 import sys
+import warnings
 from collections.abc import Callable, Iterator
 from types import SimpleNamespace
 from typing import Any
@@ -12,6 +13,7 @@ from urllib.parse import parse_qs, urlparse
 
 import torch
 import torch.distributed as dist
+import torch.distributed.rpc
 from torch.distributed import distributed_c10d as c10d
 
 from simparallel.errors import Unsupported
@@ -63,11 +65,17 @@ def install() -> None:
     _stand_in_for_groups()
     _stand_in_for_stores()
     _fill_trampolines()
+    warnings.filterwarnings("ignore", "Set timeout is now only supported")
+    replace(dist.rpc, "init_rpc", _refuse_rpc)
     replace(c10d, "default_pg_nccl_timeout", dist.default_pg_timeout)
     for module in (dist, c10d):
         replace(module, "is_nccl_available", two_faced(constant(True), constant(False)))
         replace(module, "split_group", _split_group)
     dist.ProcessGroupNCCL = type("ProcessGroupNCCL", (), {"Options": _NcclOptions})  # type: ignore[misc, assignment]
+
+
+def _refuse_rpc(*_: Any, **__: Any) -> None:
+    raise Unsupported("torch.distributed.rpc is not supported.")
 
 
 class _NcclOptions(SimpleNamespace):

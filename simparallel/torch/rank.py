@@ -12,6 +12,7 @@ import torch
 import torch._dynamo  # every optimizer imports it, which takes seconds
 
 from simparallel.errors import Unsupported
+from simparallel.host.sites import show_site
 from simparallel.ranks.forked import child
 from simparallel.ranks.forked import link as links
 from simparallel.torch import backend, flights, mode
@@ -72,7 +73,11 @@ def run(program: Callable[[int], Any], number: int) -> Ending:
             raise
     except ModuleNotFoundError as error:
         if error.name in _CUDA_ONLY:
-            raise Unsupported(f"{error.name} has kernels for CUDA, and none for a CPU.") from error
+            where = traceback.extract_tb(error.__traceback__)[-1]
+            raise Unsupported(
+                f"{error.name}, imported{show_site((where.filename, where.lineno or 0))}, has "
+                "kernels for CUDA and none for a CPU."
+            ) from error
         raise
     except AttributeError as error:
         if error.obj is torch._C and str(error.name).startswith(("_cuda", "_nccl")):

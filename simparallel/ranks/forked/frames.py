@@ -58,6 +58,7 @@ def show_traceback(error: BaseException) -> str:
 
 
 def last_user_site(error: BaseException) -> str:
-    """The user's innermost line in an exception's traceback, as " at a.py:3"."""
-    frames = [x for x in traceback.extract_tb(error.__traceback__) if is_users(x.filename)]
+    """The user's innermost line in a traceback, or else a library's, as " at a.py:3"."""
+    frames = [x for x in traceback.extract_tb(error.__traceback__) if not is_ours(x.filename)]
+    frames = [x for x in frames if is_users(x.filename)] or frames
     return show_site((frames[-1].filename, frames[-1].lineno or 0)) if frames else ""

@@ -143,6 +143,7 @@ class Host:
         for service in self._services.values():
             service.see(match, data)
         self._bus.begin_step()
+        self._bus.buffers.release()  # they are kept by size, and a script's sizes may never repeat
         for post, delivery in zip(match, carrying.carry(match, data, self._bus)):
             self._deliveries[post.rank][post.serial] = delivery
         self.log.add(match, self._bus.trace[0] if self._bus.trace else None)

@@ -26,6 +26,7 @@ from simparallel.torch.twin.recorder import Recorder
 from simparallel.torch.twin.records import Findings
 from simparallel.torch.twin.relay import Relay
 from simparallel.torch.twin.sandbox import Sandbox
+from simparallel.torch.twin.understudy import Understudy
 
 Program = Callable[[int], Any]
 
@@ -102,12 +103,18 @@ def _live_as_twin(program: Program, twin: Twin, launch: Launch, folder: str) -> 
     taps.install(twin)
     # It gets the ranks' batches, and a probe could not share its workers.
     DataLoader._get_iterator = _without_workers  # type: ignore[method-assign, assignment]
-    Sandbox(folder).install()
+    understudy = Understudy()
+    if understudy.called:
+        twin.await_ranks()
+    sandbox = Sandbox(folder + "-again" if understudy.called else folder)
+    sandbox.install()
     twin.take_snapshot()
     try:
         rank.run(program, 0)
     except BaseException as error:
         assert links.current
+        if sandbox.is_used and not (twin.has_heard or understudy.called):
+            understudy.call()
         what = f"exit status {error.code}" if isinstance(error, SystemExit) else _first_line(error)
         links.current.fail(f"fails{last_user_site(error)} with {what}.")
     twin.finish()

@@ -76,6 +76,14 @@ class Twin(taps.Side):
         self._tell()
         child.halt(flights.link())
 
+    def await_ranks(self) -> None:
+        self._inbox.catch_up()
+
+    @property
+    def has_heard(self) -> bool:
+        """Whether it has taken a record, which no other twin could have."""
+        return any(self._inbox.sources) or self._job is not None
+
     def take_snapshot(self) -> None:
         if self._job is not None:
             return

@@ -10,7 +10,6 @@ import numpy as np
 from simparallel.errors import Mismatch
 from simparallel.host.types import Array
 from simparallel.layout.names import show_ranks
-from simparallel.torch.twin import records
 from simparallel.torch.twin.comparing import Comparison, Part, norm
 from simparallel.torch.twin.inbox import Step
 from simparallel.torch.twin.targets import ALL, Piece, Target
@@ -39,7 +38,10 @@ class Holders:
         return self._parts(lambda step: (step.after, step.held.after))
 
     def gradient(self, expected: Array) -> tuple[Comparison, bool]:
-        """The comparison of the gradients, and whether they had to be reduced here first."""
+        """The comparison of the gradients, and whether they had to be reduced here first.
+
+        An optimizer may reduce them in its step: in place, or where they cannot be seen.
+        """
 
         def pick(step: Step) -> tuple[Array, bytes | None]:
             if step.gradient is None:
@@ -47,18 +49,28 @@ class Holders:
             return step.gradient, step.held.gradient
 
         parts = self._parts(pick)
-        comparison = Comparison(self.target, expected, parts)
-        late = any(records.REDUCES_IN_STEP in step.habits for _, step in self.steps)
-        if not (comparison.divided and late):
-            return comparison, False
-        total, count = np.zeros(len(expected)), np.zeros(len(expected))
-        for part in parts:
-            total[part.piece.places] += part.values()
-            count[part.piece.places] += 1
-        choices = total / np.maximum(count, 1), total
-        reduced = min(choices, key=lambda x: norm(x - expected)).astype(expected.dtype)
+        early = Comparison(self.target, expected, parts)
+        if not early.divided or not any(step.held.reduces for _, step in self.steps):
+            return early, False
+        if all(step.reduced is not None for _, step in self.steps):
+            late = Comparison(
+                self.target, expected, self._parts(lambda x: (x.reduced, x.held.reduced))
+            )
+            if not late.divided:
+                return late, False
+        total = _total(parts, len(expected))
+        counts = _total([x._replace(array=np.ones_like(x.array)) for x in parts], len(expected))
+        reduced = min(total / np.maximum(counts, 1), total, key=lambda x: norm(x - expected))
+        reduced = reduced.astype(expected.dtype)
         parts = [Part(x.piece._replace(held=ALL), reduced[x.piece.places], None) for x in parts]
         return Comparison(self.target, expected, parts), True
+
+
+def _total(parts: Sequence[Part], size: int) -> Array:
+    total = np.zeros(size)
+    for part in parts:
+        total[part.piece.places] += part.values()
+    return total
 
 
 def options(group: Sequence[Holders], step: int) -> dict[str, Any]:

@@ -38,7 +38,7 @@ class Step(NamedTuple):
     before: Array
     gradient: Array | None
     after: Array | None
-    habits: set[str]
+    reduced: Array | None
 
 
 class Item(NamedTuple):
@@ -88,14 +88,21 @@ class Inbox:
         self.latest[rank], sources = record, self.sources[rank]
         self.habits |= record.habits
 
+        def array(digest: Digest | None, dtype: Any) -> Any:
+            return None if digest is None else arrays[digest].view(dtype)
+
         def step(held: Held) -> Step:
             dtype = sources[held.key].about.dtype
-            gradient = held.gradient and arrays[held.gradient].view(held.gradient_dtype)
-            after = held.after and arrays[held.after].view(dtype)
-            return Step(held, arrays[held.before].view(dtype), gradient, after, record.habits)  # type: ignore[arg-type]
+            return Step(
+                held,
+                before=array(held.before, dtype),
+                gradient=array(held.gradient, held.gradient_dtype),
+                after=array(held.after, dtype),
+                reduced=array(held.reduced, held.gradient_dtype),
+            )
 
         for new in record.introductions:
-            indices = None if new.indices is None else arrays[new.indices].view("int64")
+            indices = array(new.indices, "int64")
             initial = tensors.wide(arrays[new.value].view(new.dtype))
             sources[new.key] = Source(rank, new, initial, indices)
         for held in record.trained:

@@ -6,7 +6,7 @@ its neighbours. If the ranks drew their own values, the layout is a guess, and t
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 
 import numpy as np
@@ -55,6 +55,10 @@ class Placing:
     def _uncovered(self, targets: Sequence[Target]) -> list[Target]:
         return [x for x in targets if not covers(x, self._pieces.get(x, ()))]
 
+    def _by_unique_name(self) -> dict[str, Target]:
+        counts = Counter(target.name for target in self._targets)
+        return {target.name: target for target in self._targets if counts[target.name] == 1}
+
     def _place_declared(self) -> None:
         for target in self._targets:
             if not (declaration := self._declared.find("layout", target.name)):
@@ -102,7 +106,7 @@ class Placing:
     def _place_constants(self) -> None:
         """By a neighbour that has a place: its module's weight, or else the tensor before it."""
         home = {x.source: (target, x) for target, pieces in self._pieces.items() for x in pieces}
-        by_name = {target.name: target for target in reversed(self._targets)}
+        by_name = self._by_unique_name()
         following = dict(zip(self._targets, self._targets[1:]))
         preceding = dict(zip(self._targets[1:], self._targets))
         ranks: dict[int, list[Source]] = defaultdict(list)
@@ -170,7 +174,7 @@ class Placing:
 
     def _place_unequal_copies(self) -> None:
         """What is left over, with the name and shape of a tensor that others hold whole."""
-        by_name = {target.name: target for target in reversed(self._targets)}
+        by_name = self._by_unique_name()
         adapts = any(x.places is not ALL for pieces in self._pieces.values() for x in pieces)
         for source in self._free(trained=True):
             target = by_name.get(source.name)

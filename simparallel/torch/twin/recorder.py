@@ -46,7 +46,9 @@ class Recorder(taps.Side):
         self._known: dict[int, _Known] = {}
         self._outputs: Outputs | None = Outputs()
         self._habits: set[str] = set()
+        # The first optimizer to step, and whether the present step has reduced anything.
         self._leader: Any = None
+        self._reduces = False
         self._early_draws: list[tuple[int, weakref.ref[Tensor]]] = []
         self._generator: Digest | None = None
         flights.watchers.append(self._see_call)
@@ -126,8 +128,7 @@ class Recorder(taps.Side):
         if kind in posts.MESSAGES:
             self._habits |= {records.MESSAGES, records.MODEL_PARALLEL}
         elif stepping.is_updating():
-            if kind in ("all_reduce", "reduce_scatter", "reduce"):
-                self._record.habits.add(records.REDUCES_IN_STEP)
+            self._reduces = self._reduces or kind in ("all_reduce", "reduce_scatter", "reduce")
         elif kind == "all_to_all" or stepping.depth:
             path = flights.caller().f_code.co_filename
             if not any(part in path for part in _DATA_PARALLEL):
@@ -161,6 +162,7 @@ class Recorder(taps.Side):
             for group in optimizer.param_groups:
                 options = {x: _plain(group[x]) for x in group.keys() - _NO_OPTIONS}
                 self._record.trained += [self._hold(x, options) for x in group["params"]]
+        self._reduces = False
 
     def _hold(self, tensor: Tensor, options: dict[str, Any]) -> Held:
         known, grad = self._known[id(tensor)], tensors.gradient(tensor)
@@ -179,12 +181,15 @@ class Recorder(taps.Side):
         with taps.closed():
             updated = []
             for tensor, held in zip(tensors.parameters_of(optimizer), self._record.trained):
-                reduced = records.REDUCES_IN_STEP in self._record.habits and held.gradient
-                if reduced and (grad := tensors.gradient(tensor)) is not None:
-                    held = held._replace(gradient=self._keep(tensors.view(grad)))
-                updated.append(
-                    held._replace(after=self._value(self._known[id(tensor)], copy=False))
-                )
+                after = self._value(self._known[id(tensor)], copy=False)
+                held = held._replace(after=after, reduces=self._reduces)
+                if (
+                    held.reduces
+                    and held.gradient
+                    and (grad := tensors.gradient(tensor)) is not None
+                ):
+                    held = held._replace(reduced=self._keep(tensors.view(grad)))
+                updated.append(held)
             self._record.trained = updated
             self._send()
 

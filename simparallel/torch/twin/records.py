@@ -43,6 +43,9 @@ class Held(NamedTuple):
     gradient_dtype: Any = None
     after: Digest | None = None
     options: dict[str, Any] | None = None
+    # Whether the optimizer's step has reduced something, and the gradient after it if so.
+    reduces: bool = False
+    reduced: Digest | None = None
 
 
 class Given(NamedTuple):
@@ -75,7 +78,7 @@ class Record:
         for new in self.introductions:
             found += [new.value, new.indices]
         for held in (*self.trained, *self.others):
-            found += [held.before, held.gradient, held.after]
+            found += [held.before, held.gradient, held.after, held.reduced]
         return {digest for digest in found if digest is not None}
 
 
@@ -83,8 +86,6 @@ class Record:
 MESSAGES = "messages"
 # Its modules communicate, other than through torch's data-parallel wrappers.
 MODEL_PARALLEL = "model parallel"
-# Its optimizer's step reduces.
-REDUCES_IN_STEP = "reduces in step"
 # It draws random numbers that the twin is not given.
 DRAWS = "draws"
 

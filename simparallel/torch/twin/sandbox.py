@@ -37,6 +37,10 @@ class Sandbox:
         self._root = root
         self._copies, self._markers = os.path.join(root, "copies"), os.path.join(root, "removed")
 
+    @property
+    def is_used(self) -> bool:
+        return bool(_real.listdir(self._copies))
+
     def _is_ours(self, path: Any) -> bool:
         if not isinstance(path, str | os.PathLike):
             return True
@@ -127,8 +131,9 @@ class Sandbox:
 
         builtins.open = io.open = open_file  # type: ignore[assignment]
         os.open = open_descriptor  # type: ignore[assignment]
-        for name in ("stat", "lstat", "access", "readlink"):
+        for name in {"stat", "lstat", "statvfs", "access", "readlink", "listxattr"} & {*dir(os)}:
             self._redirect(os, name, self.to_read)
+        self._redirect(os, "chdir", lambda x: x if self._shows_through(x) else self.to_read(x))
         self._redirect(torch.serialization, "_open_zipfile_writer", self.to_write)
         loaded = [x for name, x in sys.modules.items() if name.startswith("safetensors.")]
         for module in (safetensors, *loaded):
@@ -139,7 +144,9 @@ class Sandbox:
     def _redirect_changes(self) -> None:
         for name in ("chmod", "utime", "truncate"):
             self._redirect(os, name, lambda path: self.to_write(path, keep=True))
-        self._redirect(os, "symlink", self.to_write, at=1)
+        for name in ("symlink", "link"):
+            self._redirect(os, name, self.to_write, at=1)
+        self._redirect(os, "link", lambda path: self.to_write(path, keep=True))
 
         @wrap(os, "mkdir")
         def _(mkdir: Any, path: Any, *args: Any, **kwargs: Any) -> None:

@@ -75,9 +75,27 @@ def test_a_script_that_spawns_needs_no_ranks(command, write, flags, last):
     assert "4 steps of 2 parameters" in ran.out
 
 
+REDUCING_OPTIMIZER = """
+class Reducing(torch.optim.Optimizer):
+    def step(self):
+        for p in self.param_groups[0]["params"]:
+            dist.all_reduce(grad := p.grad{}, dist.ReduceOp.{})
+            p.data -= 0.1 * grad
+optimizer = Reducing(model.parameters(), {{}})
+"""
+
+
 @pytest.mark.parametrize(
     ("flags", "script", "status", "message"),
     [
+        ("--ranks 2", training(setup=REDUCING_OPTIMIZER.format("", "AVG"), reduce="pass"), 0, ""),
+        ("--ranks 2", training(setup=REDUCING_OPTIMIZER.format("+0", "AVG"), reduce="pass"), 0, ""),
+        (
+            "--ranks 2",
+            training(setup=REDUCING_OPTIMIZER.format("+0", "SUM"), reduce="pass"),
+            1,
+            "2 times",
+        ),
         ("", training(), 2, "--ranks"),
         ("--ranks 1", training(), 3, "On one rank nothing is sharded"),
         ("--ranks 2 --check collectives", "import torch", 3, "nothing was checked"),
@@ -215,3 +233,21 @@ def test_ctrl_c_leaves_no_process_behind(write, tmp_path):
     while any(map(is_alive, processes)) and time.monotonic() < deadline:
         time.sleep(0.05)
     assert len(processes) == 2 and not any(map(is_alive, processes))
+
+
+def test_compiled_code_finds_the_ranks_cache_and_cannot_write_for_the_twin(
+    command, write, tmp_path
+):
+    caching = """
+import sqlite3
+if rank == 0 and not os.path.exists("cache"):
+    os.mkdir("cache")
+    sqlite3.connect("cache/rows").execute("create table rows (x)")
+dist.barrier()
+sqlite3.connect("file:cache/rows?mode=ro", uri=True).execute("select * from rows")
+"""
+    ran = command(
+        "run", "--ranks", "2", write(training(setup=caching, end="os.system(f'touch w{world}')"))
+    )
+    assert ran.status == 0, ran.err
+    assert sorted(x.name for x in tmp_path.iterdir()) == ["cache", "train.py", "w2"]

@@ -92,7 +92,7 @@ def test_sync_batch_norm_is_batch_norm_of_all_rows():
     [
         (lambda: torch.cuda.CUDAGraph(), "torch.cuda.CUDAGraph"),
         (lambda: __import__("flash_attn"), "flash_attn"),
-        (lambda: torch.cuda.memory_snapshot(), "memory_snapshot"),
+        (lambda: torch.cuda.current_blas_handle(), "current_blas_handle"),
         (
             lambda: torch._cudnn_rnn_flatten_weight([torch.ones(1)], 1, 1, 1, 1, 0, 1, True, True),
             "_cudnn",
