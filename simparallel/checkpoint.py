@@ -11,12 +11,14 @@ import numpy as np
 
 from simparallel.api import Simulation, runner_of
 from simparallel.dtypes import is_float
+from simparallel.errors import Unsupported
 from simparallel.frontend.cell import Cell
 from simparallel.frontend.primitives.random import DRAWS, new_count
 from simparallel.frontend.state import made_counts, made_places, state_of
 from simparallel.host import tensor_files
 from simparallel.host.tensor_files import Location, TensorFile
 from simparallel.host.types import Array
+from simparallel.tracing.holding import contained
 from simparallel.tracing.parameter import Parameter
 from simparallel.tracing.stepping import JobRunner
 
@@ -33,6 +35,7 @@ def save(path: Location, *holders: Simulation | Cell) -> None:
     whole or not at all. With bus="mpi" every process calls this, and the first one writes.
     """
     entries, runner = _state(path, holders)
+    _require_nothing_hidden(_cells(holders), entries)
     for name, count in made_counts(*_cells(holders)).items():
         entries.setdefault(name, _Entry(count, count.load))
     if (suffix := os.path.splitext(path)[1].lower()) in (".npz", ".npy", ".ckpt"):
@@ -90,6 +93,29 @@ def load(path: Location, *holders: Simulation | Cell, strict: bool = True) -> li
 
 def _cells(holders: tuple[Any, ...]) -> list[Cell]:
     return [holder for holder in holders if isinstance(holder, Cell)]
+
+
+def _require_nothing_hidden(cells: list[Cell], entries: dict[str, _Entry]) -> None:
+    """Refuse to leave out a parameter that a cell holds in an object that nothing searches."""
+    saved = {id(entry.parameter) for entry in entries.values()}
+    for path, cell in [pair for holder in cells for pair in holder.cells_and_names()]:
+        for name, item in vars(cell).items():
+            for _, held in contained(name, _contents(item), (Cell, Parameter)):
+                found = held.get_parameters() if isinstance(held, Cell) else [held]
+                if lost := [x.name for x in found if id(x) not in saved]:
+                    raise Unsupported(
+                        f"The checkpoint would lack {_some(lost)}, which {path or cell.cls_name}."
+                        f"{name} holds in a {type(item).__name__}. Use a list, a dict or a "
+                        "dataclass."
+                    )
+
+
+def _contents(item: Any) -> Any:
+    """What an array of objects holds, or an instance of one of the user's own classes."""
+    if isinstance(item, np.ndarray) and item.dtype == object:
+        return item.ravel().tolist()
+    own = type(item).__module__.partition(".")[0] not in ("builtins", "simparallel")
+    return getattr(item, "__dict__", {}) if own and not isinstance(item, Cell) else {}
 
 
 def _state(path: Any, holders: tuple[Any, ...]) -> tuple[dict[str, _Entry], JobRunner | None]:

@@ -178,3 +178,19 @@ def test_a_file_that_would_not_open_is_not_written(tmp_path, file, name, message
     with pytest.raises(ValueError, match=message):
         sp.save(tmp_path / file, net)
     assert not list(tmp_path.iterdir())
+
+
+class Box:
+    def __init__(self, held):
+        self.held = held
+
+
+@pytest.mark.parametrize("hold", [Box, lambda x: Box({"a": [x]}), lambda x: np.array([x], object)])
+def test_a_layer_in_an_object_that_is_not_searched_is_not_left_out(tmp_path, hold):
+    net, hidden, path = nn.SequentialCell(nn.Dense(2, 2)), nn.Dense(2, 2), tmp_path / "net"
+    net.extra = hold(hidden)
+    with pytest.raises(sp.Unsupported, match="would lack 'weight', 'bias'"):
+        sp.save(path, net)
+    assert not path.exists()
+    sp.save(path, net, hidden)
+    assert len(sp.load(path, net, hidden)) == 4

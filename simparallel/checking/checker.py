@@ -18,7 +18,7 @@ from simparallel.checking.shards import describe
 from simparallel.checking.tolerance import magnitudes
 from simparallel.checking.undecided import redrawn
 from simparallel.errors import Inconclusive
-from simparallel.graph import Leaf, Node, Result, Value
+from simparallel.graph import Graph, Leaf, Node, Result, Value
 from simparallel.host.types import Array
 from simparallel.judging import diagnosis
 from simparallel.judging.compare import compare, within
@@ -36,7 +36,6 @@ _PROBES, _MARGIN = 48, 8
 _FLUSHED = 1 << 16
 # The kinds of leaves whose values pass from one trace to the next.
 _CARRIED = ("input", "state")
-_ROLES = {"output": "output", "state": "new value"}
 _ANY = Tolerance(0.0, np.inf)
 
 
@@ -62,7 +61,7 @@ class Checker:
         self._unproven: dict[str, None] = {}
         # For each role of a result, whether all results so far were zero, infinite or NaN.
         self._silent: dict[str, bool] = {}
-        self._only_writes = {x.role for x in self.graph.results} <= {"state", "guard", "print"}
+        self._evidence = _evidence(self.graph)
         # The steps committed with this graph, and with earlier traces.
         self._steps = self._steps_before = 0
 
@@ -192,18 +191,15 @@ class Checker:
             if result.role == "state":
                 leaf = self.graph.state[result.key].value
                 carried[leaf], self._written[leaf] = scale, shards
-            self._note_evidence(result, blank=size == 0, swamped=swamped)
+            self._note_evidence(index, blank=size == 0, swamped=swamped)
         local.scales.update(carried)
 
-    def _note_evidence(self, result: Result, *, blank: bool, swamped: bool) -> None:
+    def _note_evidence(self, index: int, *, blank: bool, swamped: bool) -> None:
         """Note what a result has shown: nothing if it is `blank`, or `swamped` by rounding."""
-        node = result.value.node
-        if result.role in ("guard", "print") or (node and not node.inputs):
-            return
-        if blank or swamped:
+        result = self.graph.results[index]
+        if (blank or swamped) and not _is_incidental(result):
             self._unproven[f"t{describe(result)[1:]}"] = None
-        if result.role != "state" or self._only_writes:
-            role = _ROLES.get(result.role, "gradient")
+        if role := self._evidence.get(index):
             self._silent[role] = blank and self._silent.get(role, True)
 
     def _probe(self, expected: list[Array], *, flush: bool) -> list[float]:
@@ -281,6 +277,34 @@ class Checker:
         self._unproven, self.local.too_coarse = other._unproven, other.local.too_coarse
         self.local.step = self._steps_before = other._steps_before + other._steps
         self.local.worst, self.local.compared = other.local.worst, other.local.compared
+
+
+def _is_incidental(result: Result) -> bool:
+    node = result.value.node
+    return result.role in ("guard", "print") or bool(node and not node.inputs)
+
+
+def _evidence(graph: Graph) -> dict[int, str]:
+    """By position, the role of each result that can show that a step computed something.
+
+    A constant cannot. An output that reports on the state, such as a loss scale, must not vouch for
+    a loss that is NaN, so it counts only if no other output does, and new state if nothing does.
+    """
+    kinds = {leaf.value: leaf.kind for leaf in graph.leaves}
+    outputs, reports, gradients, state = {}, {}, {}, {}
+    for index, result in enumerate(graph.results):
+        node, kind = result.value.node, kinds.get(result.value)
+        if _is_incidental(result) or (result.role == "output" and kind == "constant"):
+            continue
+        if result.role == "state":
+            state[index] = "new value"
+        elif result.role != "output":
+            gradients[index] = "gradient"
+        elif kind == "state" or (node and node.phase == "update"):
+            reports[index] = "output"
+        else:
+            outputs[index] = "output"
+    return (outputs or reports) | gradients or state
 
 
 def _distance(actual: Array, expected: Array) -> tuple[float, float]:

@@ -240,3 +240,18 @@ def test_a_step_that_only_writes_is_judged_by_what_it_writes():
 def test_cancellation_that_leaves_less_than_the_bound_is_inconclusive(mean, verdict):
     x = (normal(4, 8) + mean).astype(np.float32)
     assert verdict_of(nn.LayerNorm((8,)), x, devices=2, precision="native") == verdict
+
+
+def test_a_loss_scale_does_not_vouch_for_a_loss_that_is_nan():
+    net = nn.SequentialCell(nn.Dense(4, 4), nn.ReLU())
+    loss = nn.WithLossCell(net, lambda y, _: ops.log(-y - 1).sum())
+    scale = nn.DynamicLossScaleUpdateCell(8, 2, 2)
+    step = nn.TrainOneStepWithLossScaleCell(loss, nn.SGD(net.trainable_params()), scale)
+    with pytest.raises(sp.Inconclusive, match="Every output"):
+        sp.check(step, normal(8, 4, dtype=np.float32), normal(8, 4), devices=2)
+
+
+@pytest.mark.parametrize("beside", [sp.Tensor(np.ones(3)), sp.Parameter(np.ones(3), "p", False)])
+def test_an_output_that_is_only_handed_on_does_not_vouch_for_zeros(beside):
+    with pytest.raises(sp.Inconclusive, match="Every output is zero"):
+        sp.check(lambda x: (x * 0, beside), normal(8, 4), devices=2, input_grads=False)
