@@ -1,9 +1,11 @@
 """Measures the power of the generated tests: plants each bug in a copy, and fuzzes until it shows.
 
-    python tools/seeded_bugs.py [--cases 500] [--seed 0] [NAME ...]
+    python tools/seeded_bugs.py [--blind] [--cases 500] [--seed 0] [NAME ...]
 
 The campaign is that of `simparallel fuzz`, with all operators, and knows nothing of the bug. The
-exit status is 1 if a bug survives.
+bugs are those of bug_list.py, or with `--blind` of blind_bugs.py. There, one that no comparison can
+see goes to the test suite instead, as does one that survives. The exit status is 1 if a bug is
+left uncaught.
 """
 
 from __future__ import annotations
@@ -11,6 +13,7 @@ from __future__ import annotations
 import argparse
 import json
 import os
+import re
 import shutil
 import statistics
 import subprocess
@@ -20,6 +23,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+import blind_bugs
 from bug_list import BUGS, Bug
 from numba.core import errors as numba_errors
 
@@ -32,6 +36,17 @@ print(json.dumps([tally.cases, *[failure.error for failure in tally.failures]]))
 """
 # A bug that fails in one of these ways no longer fits the code around it.
 _NEVER_RAN = {"NameError", "UnboundLocalError", "ImportError", *numba_errors.__all__}
+
+# For each folder of the package, the folders of tests that bear on it.
+_TESTS = {
+    "bus": ("bus",),
+    "frontend": ("frontend",),
+    "kernels": ("operators", "kernels"),
+    "layout": ("layout",),
+    "operators": ("operators",),
+    "planner": ("planner",),
+    "tracing": ("tracing", "frontend", "foreign"),
+}
 
 
 class Catch(NamedTuple):
@@ -74,34 +89,80 @@ def hunt(bug: Bug, clean: Path, seed: int, cases: int) -> Catch:
     return catch
 
 
+def first_failing_test(bug: Bug, clean: Path) -> str:
+    """The first test to fail with the bug, if one does, in the folders that bear on it."""
+    with tempfile.TemporaryDirectory() as folder:
+        package = Path(shutil.copytree(clean / PACKAGE.name, Path(folder, PACKAGE.name)))
+        (package / bug.path).write_text(planted(bug, package))
+        shutil.copytree(PACKAGE.parent / "tests", Path(folder, "tests"))
+        shutil.copy(PACKAGE.parent / "setup.cfg", folder)
+        tests = [f"tests/{name}" for name in _TESTS[Path(bug.path).parts[0]]]
+        failed = _failure(Path(folder), tests)
+        shutil.copy2(clean / PACKAGE.name / bug.path, package / bug.path)
+        if failed and _failure(Path(folder), [failed]):
+            raise RuntimeError(f"{failed} fails without any bug too.")
+    return failed
+
+
+def _failure(root: Path, tests: list[str]) -> str:
+    command = [sys.executable, "-m", "pytest", "-x", "-q", "-rf", *tests]
+    done = subprocess.run(command, cwd=root, capture_output=True, text=True)
+    if done.returncode == 0:
+        return ""
+    found = re.search(r"^FAILED (.+?)( - .*)?$", done.stdout, re.MULTILINE)
+    if not found:
+        raise RuntimeError(f"The tests could not run:\n{(done.stdout + done.stderr)[-2000:]}")
+    return found[1]
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("names", nargs="*", metavar="NAME", help="only these bugs or areas")
     parser.add_argument("--cases", type=int, default=500)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--blind", action="store_true", help="the bugs of blind_bugs.py")
     arguments = parser.parse_args(argv)
     wanted, run = set(arguments.names), (arguments.seed, arguments.cases)
-    if unknown := wanted - {*BUGS, *(bug.name for bugs in BUGS.values() for bug in bugs)}:
+    fuzzed = _by_area(blind_bugs.SHARDED if arguments.blind else BUGS)
+    tested = _by_area(blind_bugs.SHARED) if arguments.blind else []
+    if unknown := wanted - {name for area, bug in fuzzed + tested for name in (area, bug.name)}:
         parser.error(f"there is no bug or area named {', '.join(sorted(unknown))}")
     results: dict[str, list[Catch]] = {}
+    left = 0
     with tempfile.TemporaryDirectory() as folder:
         shutil.copytree(PACKAGE, Path(folder, PACKAGE.name))
         if (baseline := fuzz(Path(folder), *run)).error:
             sys.exit(f"Without any bug, case {baseline.cases} fails with {baseline.error}.")
-        for area, bugs in BUGS.items():
-            for bug in bugs:
-                if not wanted or wanted & {area, bug.name}:
-                    catch = hunt(bug, Path(folder), *run)
-                    results.setdefault(area, []).append(catch)
-                    fate = f"{catch.error} in case" if catch.error else "SURVIVED cases:"
-                    print(f"{area:15} {bug.name:40} {fate} {catch.cases}", flush=True)
-    results["all"] = [catch for catches in results.values() for catch in catches]
+        for area, bug in fuzzed + tested:
+            if wanted and not wanted & {area, bug.name}:
+                continue
+            caught = ""
+            if (area, bug) in fuzzed:
+                catch = hunt(bug, Path(folder), *run)
+                results.setdefault(area, []).append(catch)
+                caught = catch.error
+                fate = f"{caught} in case" if caught else "SURVIVED cases:"
+                print(f"{area:15} {bug.name:52} {fate} {catch.cases}", flush=True)
+            if arguments.blind and not caught:
+                caught = first_failing_test(bug, Path(folder))
+                print(f"{area:15} {bug.name:52} {caught or 'SURVIVED the tests'}", flush=True)
+            left += not caught
+    if results:
+        _print_table(results)
+    return 1 if left else 0
+
+
+def _by_area(listed: dict[str, list[Bug]]) -> list[tuple[str, Bug]]:
+    return [(area, bug) for area, bugs in listed.items() for bug in bugs]
+
+
+def _print_table(results: dict[str, list[Catch]]) -> None:
+    everything = [catch for catches in results.values() for catch in catches]
     print("\n| Area | Bugs | Caught | As a Mismatch | Median cases | Most cases |\n|" + "---|" * 6)
-    for area, catches in results.items():
+    for area, catches in (results | {"all": everything}).items():
         counts, errors = [x.cases for x in catches], [x.error for x in catches if x.error]
         row = len(catches), len(errors), errors.count("Mismatch"), statistics.median_low(counts)
         print(f"| {area} | {' | '.join(map(str, row))} | {max(counts)} |")
-    return 0 if all(catch.error for catch in results["all"]) else 1
 
 
 if __name__ == "__main__":

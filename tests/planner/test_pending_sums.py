@@ -151,3 +151,15 @@ def test_a_table_in_uneven_blocks_is_summed_and_updated_in_them():
     assert [run.params["moment1.table"].shard(rank).shape for rank in (0, 1)] == [(4, 8), (8, 8)]
     assert run.trace == ()
     assert sp.check(net, rows, steps=2, **options)
+
+
+@pytest.mark.parametrize("second", [((2, 1), (1, 2)), ((1, 1), (1, 4)), ((2, 1), (1, 1))])
+def test_a_weight_that_is_cast_once_sums_terms_that_lie_differently(second):
+    x, w = np.arange(64.0).reshape(8, 8) % 3, Parameter(np.ones((8, 8), np.float32), "w")
+
+    def net(x):
+        half = w.astype(np.float16)
+        return tuple(ops.MatMul().shard(s)(x, half) for s in (((4, 1), (1, 1)), second))
+
+    run = sp.simulate(net, x.astype(np.float16), devices=4, rules="any")
+    np.testing.assert_array_equal(run.grads["w"].full(), 2 * x.T @ np.ones((8, 8)))

@@ -19,6 +19,12 @@ def test_every_seeded_bug_fits_the_source_and_is_different(tool):
     assert len({x.name for x in bugs}) == len(bugs)
 
 
+def test_every_blind_bug_fits_the_source_and_is_different(tool):
+    seeded, blind = tool("seeded_bugs"), tool("blind_bugs")
+    bugs = [bug for area in (*blind.SHARDED.values(), *blind.SHARED.values()) for bug in area]
+    assert len({seeded.planted(bug) for bug in bugs}) == len({x.name for x in bugs}) == 30
+
+
 def test_a_seeded_bug_is_caught(tool):
     seeded = tool("seeded_bugs")
     bug = next(x for x in seeded.BUGS["redistribution"] if x.name == "all-gather-in-reverse")
