@@ -26,7 +26,7 @@ def gradients(
     """
     active = {value for versions in sources for value in versions if is_float(value.dtype)}
     for node in nodes:
-        if node.op.remote or not active.isdisjoint(node.inputs):
+        if node.op.insistent or not active.isdisjoint(node.inputs):
             for value in node.outputs:
                 if is_float(value.dtype):
                     active.add(value)
@@ -39,12 +39,12 @@ def gradients(
         for output, seed in seeds:
             terms.setdefault(output, []).append((seed, None))
         for node in reversed(nodes):
-            if active.isdisjoint(node.inputs) and not node.op.remote:
+            if active.isdisjoint(node.inputs) and not node.op.insistent:
                 continue
             upstream = []
             for value in node.outputs:
                 upstream.append(_sum(graph, value, terms[value]) if value in terms else None)
-            if any(upstream) or node.op.remote:
+            if any(upstream) or node.op.insistent:
                 found = _differentiate(graph, Adjoint(node, upstream, active))
                 for value, gradient in zip(node.inputs, found):
                     if gradient is not None and value in active:

@@ -55,6 +55,7 @@ FAMILIES = {
     "Comparison and selection": "logic masking",
     "Activations": "activations channel",
     "Matrix products": "matmul contraction",
+    "Language models": "attention language",
     "Convolution, pooling and resizing": "conv conv_transpose pool resize",
     "Normalisation": "batch_norm layer_norm softmax",
     "Reductions and scans": "reduce extrema scan",

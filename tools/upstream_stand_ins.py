@@ -57,6 +57,14 @@ class Hccl:
     def rank_id(self, rank: int) -> None:
         context.set_auto_parallel_context(global_rank=rank)
 
+    @property
+    def rank_size(self) -> int:
+        return int(context.get_auto_parallel_context("device_num"))
+
+    @rank_size.setter
+    def rank_size(self, count: int) -> None:
+        context.set_auto_parallel_context(device_num=count)
+
 
 def train_step_with_loss_warp(network: nn.Cell) -> nn.Cell:
     """One step of Momentum on a network's cross-entropy."""
@@ -74,6 +82,7 @@ def _provide(name: str, **members: Any) -> None:
 vars(context.set_context)["__wrapped__"] = lambda **options: context.set_context(**options)
 _provide("hccl_test.manage.api", Hccl=Hccl)
 _provide("tests.dataset_mock", MindData=MindData)
+_provide("train_step_wrap", train_step_with_loss_warp=train_step_with_loss_warp)
 _provide("tests.security_utils", security_off_wrap=lambda test: test)
 _provide("tests.train_step_wrap", train_step_with_loss_warp=train_step_with_loss_warp)
 _provide("tests.ut.python.ops.test_math_ops", VirtualLoss=ops.VirtualLoss)

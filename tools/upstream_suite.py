@@ -1,4 +1,4 @@
-"""Run MindSpore v1.7.0's parallel tests, unmodified, on simparallel, and tabulate the verdicts.
+"""Run MindSpore's parallel tests, unmodified, on simparallel, and tabulate the verdicts.
 
 A run goes on from the results already stored. With everything stored, it only prints the table.
 """
@@ -30,6 +30,7 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
     add("checkout", type=Path, help=f"a checkout of MindSpore, or its folder {SUITE}")
     add("files", nargs="*", default=["*"], help="patterns such as 'test_gather*' (default: all)")
     add("--results", type=Path, required=True, help="the folder in which results are kept")
+    add("--mindspore", choices=tally.LABELS, default="2", help="2 for v2.6.0, 1.7 for v1.7.0")
     add("--plan-only", action="store_true", help="execute nothing: a quick survey")
     add("--rerun", choices=("all", "uncounted", "unchecked"), help="forget these results first")
     add("--memory-gb", type=float, default=3, help="larger jobs are only planned (default: 3)")
@@ -115,6 +116,7 @@ def run(options: argparse.Namespace, root: Path) -> None:
         *("-p", "simparallel.testing.plugin", "-p", "upstream_stand_ins"),
         *("-p", "upstream_recorder", "-p", "no:cacheprovider", "--continue-on-collection-errors"),
         *("--simparallel", f"--simparallel-plan={'all' if options.plan_only else 'oversized'}"),
+        f"--mindspore={options.mindspore}",
         f"--results={options.results}",
         f"--commit={options.commit or describe_commit()}",
         f"--cpu-seconds={options.cpu_seconds}",
@@ -139,7 +141,8 @@ def describe_commit() -> str:
 
 def main(arguments: list[str] | None = None) -> int:
     """The exit status is 1 if any test ends in a mismatch."""
-    options, labels = parse(arguments), tally.read_labels()
+    options = parse(arguments)
+    labels = tally.read_labels(tally.LABELS[options.mindspore])
     options.results.mkdir(parents=True, exist_ok=True)
     if options.rerun:
         forget(options, labels)

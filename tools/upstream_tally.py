@@ -10,7 +10,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 Record = dict[str, Any]
-LABELS = Path(__file__).with_name("upstream_labels.txt")
+LABELS = {
+    "2": Path(__file__).with_name("upstream_labels_2.txt"),
+    "1.7": Path(__file__).with_name("upstream_labels.txt"),
+}
 COUNTED = {
     "checked": "executed sharded and unsharded, and equal",
     "planned": "planned, but not executed",
@@ -41,7 +44,7 @@ class Judgement(NamedTuple):
     group: str
 
 
-def read_labels(path: Path = LABELS) -> list[Label]:
+def read_labels(path: Path) -> list[Label]:
     labels = []
     for number, line in enumerate(path.read_text().splitlines(), 1):
         if line.strip() and not line.startswith("#"):

@@ -16,7 +16,8 @@ from rich.console import Console
 from simparallel import compat
 from simparallel.bus import processes
 from simparallel.cli import _launching, _scouting
-from simparallel.cli._script import EXPLAINED, run_script
+from simparallel.cli._script import EXPLAINED, add_release, name_release, run_script
+from simparallel.compat.releases import DEFAULT
 from simparallel.errors import Inconclusive, Mismatch, RankError, TooLarge, Unsupported
 from simparallel.frontend import context, launch, launched
 from simparallel.frontend.initializer import set_seed
@@ -33,6 +34,7 @@ _SERVER = 8
 
 
 def configure(parser: Any) -> None:
+    add_release(parser)
     parser.add_argument(
         "--bus",
         choices=BUSES,
@@ -62,14 +64,15 @@ def run(script: Script, arguments: argparse.Namespace, console: Console) -> int:
     limit = TIME_LIMIT if arguments.timeout is None else arguments.timeout
     if not limit > 0:
         raise ValueError(f"--timeout must be more than 0, not {limit:g}.")
+    release = arguments.mindspore or DEFAULT
     apart = _scouting.tells_ranks_apart(words) and arguments.bus != "mpi"
     if apart and ranks is None and "device_num" in words:
-        ranks = _scouting.device_num(script, "1.7", limit)
+        ranks = _scouting.device_num(script, release, limit)
         ranks = None if ranks == 1 else ranks
     try:
         with context._imposing(bus=arguments.bus, strategies=arguments.strategies):
             if ranks and ranks > 1 and apart:
-                status, watch = 0, _on_ranks(script, ranks, limit, console)
+                status, watch = 0, _on_ranks(script, ranks, release, limit, console)
             elif arguments.timeout is not None:
                 raise Unsupported(
                     "--timeout is for ranks that are processes; this script runs once."
@@ -114,23 +117,26 @@ def _once(
         console.quiet = world.index > 0
         set_seed(world.gather(secrets.randbits(32))[0])  # every process must draw the same values
     with _as_rank(ranks, 0) if ranks else nullcontext(), Watch(partial(_show, console)) as watch:
-        return run_script(script.name, script.arguments), watch
+        return run_script(script.name, script.arguments, arguments.mindspore), watch
 
 
-def _on_ranks(script: Script, ranks: int, limit: float, console: Console) -> Watch:
+def _on_ranks(script: Script, ranks: int, release: str, limit: float, console: Console) -> Watch:
     """Each job is checked by the first rank that has it."""
 
     def live(index: int) -> tuple[Watch, list[launched.Replica]]:
         assert link.current
         child.reseed(index)
         rank, found = launched.Rank(link.current), Watch()
-        compat.install()
+        compat.install(release)
         with _as_rank(ranks, index), Watch(partial(_show_checked, console)) as watch:
             try:
                 script.run()
             except SystemExit as stop:
                 if stop.code:
                     raise
+            except EXPLAINED as error:
+                name_release(error)
+                raise
         found.include(watch)
         return found, rank.replicas()
 
@@ -172,14 +178,16 @@ def _doubt(watch: Watch) -> str:
 
 
 def _show(console: Console, record: Record) -> None:
+    release = f" [MindSpore {record['mindspore']}]" if "mindspore" in record else ""
     if record["verdict"] == "checked":
         console.print(
             f"simparallel: checked on {record['devices']} ranks, {record['collectives']} "
-            f"collectives a step, worst error {record['worst_error']:.1e}",
+            f"collectives a step, worst error {record['worst_error']:.1e}{release}",
             style="green",
         )
         for hazard in record["hazards"]:
             text = f"  hazard: {hazard['operator'] or hazard['kind']}: {hazard['message']}"
             console.print(printable(text), style="yellow")
     elif record["verdict"] in ("planned", "none"):
-        console.print(printable(f"simparallel: not checked. {record['message']}"), style="yellow")
+        text = f"simparallel: not checked. {record['message']}{release}"
+        console.print(printable(text), style="yellow")

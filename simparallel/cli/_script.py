@@ -8,9 +8,12 @@ import sys
 import traceback
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from simparallel import compat, errors
+from simparallel.compat.releases import DEFAULT, RELEASES
 from simparallel.host.text import printable_lines
+from simparallel.tracing import release as following
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__))
 EXPLAINED = (
@@ -23,7 +26,21 @@ EXPLAINED = (
 )
 
 
-def run_script(script: str, arguments: Sequence[str]) -> int:
+def add_release(parser: Any) -> None:
+    parser.add_argument(
+        "--mindspore",
+        choices=tuple(RELEASES),
+        help=f"the release whose rules and numbers `mindspore` follows (default: {DEFAULT})",
+    )
+
+
+def name_release(error: BaseException) -> None:
+    """Say in a refusal or a mismatch whose rules and numbers were followed."""
+    if following.current.name and isinstance(error, errors.StrategyError | errors.Mismatch):
+        error.args = (f"{error} [MindSpore {following.current.name}]",)
+
+
+def run_script(script: str, arguments: Sequence[str], release: str | None) -> int:
     """The script's exit status. Its own exceptions are shown with its own frames only."""
     path = Path(script)
     if not path.is_file():
@@ -31,7 +48,7 @@ def run_script(script: str, arguments: Sequence[str]) -> int:
     before = sys.argv, list(sys.path)
     sys.argv = [script, *arguments]
     sys.path.insert(0, str(path.resolve().parent))
-    compat.install()
+    compat.install(release or DEFAULT)
     try:
         runpy.run_path(script, run_name="__main__")
     except SystemExit as stop:
@@ -39,7 +56,8 @@ def run_script(script: str, arguments: Sequence[str]) -> int:
             return stop.code or 0
         print(stop.code, file=sys.stderr)
         return 1
-    except EXPLAINED:
+    except EXPLAINED as error:
+        name_release(error)
         raise
     except Exception as error:
         shown = traceback.TracebackException.from_exception(error)

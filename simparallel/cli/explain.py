@@ -22,7 +22,7 @@ from simparallel import api, driver
 from simparallel.arguments import require_positive
 from simparallel.cli import _explain_torch
 from simparallel.cli._models import MODELS
-from simparallel.cli._script import run_script
+from simparallel.cli._script import add_release, run_script
 from simparallel.frontend import context, nn, parallel
 from simparallel.host.files import write_atomically
 from simparallel.planner import Settings
@@ -33,11 +33,13 @@ from simparallel.report.plan import TOP, styled_lines
 
 _OPTIONS = ("devices", "mode", "rules", "search_mode", "memory_limit", "time_limit", "strategies")
 _DEVICES = 8
+_MOST_DEVICES = 4096
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("target", metavar="SCRIPT.py|MODEL", help=f"models: {', '.join(MODELS)}")
     parser.set_defaults(passed_on=[])
+    add_release(parser)
     add = parser.add_argument_group(
         "planning (these override a script's own settings)"
     ).add_argument
@@ -171,8 +173,8 @@ def _plan(arguments: argparse.Namespace, options: dict[str, Any]) -> Plan:
 
 
 def _of_model(arguments: argparse.Namespace, options: dict[str, Any]) -> Plan:
-    if arguments.passed_on or arguments.skip:
-        extra = " ".join(arguments.passed_on) or "--skip"
+    if arguments.passed_on or arguments.skip or arguments.mindspore:
+        extra = " ".join(arguments.passed_on) or ("--skip" if arguments.skip else "--mindspore")
         raise ValueError(f"The model {arguments.target} does not take {extra}.")
     if arguments.batch is not None:
         require_positive(batch=arguments.batch)
@@ -213,8 +215,10 @@ def _of_script(arguments: argparse.Namespace, options: dict[str, Any]) -> Plan:
     plans = stopper.plans
     driver.watchers.append(stopper)
     try:
+        if "devices" in options:  # what `get_group_size` answers, unless the script sets it
+            context.set_auto_parallel_context(device_num=min(options["devices"], _MOST_DEVICES))
         with context._imposing(**options), redirect_stdout(sys.stderr):
-            status = run_script(arguments.target, arguments.passed_on)
+            status = run_script(arguments.target, arguments.passed_on, arguments.mindspore)
     except _Planned:
         return plans[-1]
     finally:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from simparallel.errors import missing_name
+from simparallel.errors import Unsupported, missing_name
 from simparallel.frontend.launch import compile_cell, kept_plan
 from simparallel.report import Plan
 
@@ -35,8 +35,33 @@ def shard_strategies(plan: Plan | None) -> dict[str, list[list[int]]]:
     }
 
 
+class _Unreadable:
+    """Stands for what MindSpore's compiler has made. It can be held, but not looked into."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __getattr__(self, _: Any) -> Any:
+        raise Unsupported(f"{self._name} is not supported: there is no MindSpore graph to read.")
+
+    __getitem__ = __contains__ = __getattr__
+
+
+class _Compiler:
+    def get_parallel_graph_info(self, phase: str) -> _Unreadable:
+        return _Unreadable("get_parallel_graph_info")
+
+    def get_strategy(self, phase: str) -> _Unreadable:
+        return _Unreadable("get_strategy")
+
+    def __getattr__(self, name: str) -> Any:
+        raise missing_name("_graph_executor", name)
+
+
 class Executor:
     """MindSpore's graph executor, as far as its tests use it."""
+
+    _graph_executor = _Compiler()
 
     def compile(
         self,

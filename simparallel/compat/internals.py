@@ -13,6 +13,13 @@ def _reset_op_id() -> None:
     """Operators are numbered afresh in every trace, so there is no counter to reset."""
 
 
+_get_device_num, _get_enable_parallel_optimizer, _get_gradients_mean, _get_parallel_mode = (
+    functools.partial(context.get_auto_parallel_context, key)
+    for key in ("device_num", "enable_parallel_optimizer", "gradients_mean", "parallel_mode")
+)
+_get_pipeline_stages = functools.partial(context.get_auto_parallel_context, "pipeline_stages")
+
+
 class _AutoParallelContext:
     """The parallel context as an object, with `get_x` and `set_x` for each option x."""
 

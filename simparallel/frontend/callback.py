@@ -35,7 +35,13 @@ class RunContext:
 
 
 class Callback:
-    """The base of callbacks. Parameters are up to date in every method, and may be changed."""
+    """The base of callbacks. Parameters are up to date in every method, and may be changed.
+
+    A method such as `on_train_step_end` or `on_eval_begin` stands in for `step_end` or `begin`.
+    """
+
+    # Whether this very class changes nothing, so that a trace can be kept. It is not inherited.
+    _observes = False
 
     def __enter__(self) -> Callback:
         return self
@@ -65,6 +71,8 @@ class Callback:
 class LossMonitor(Callback):
     """Prints the mean loss every so many steps, or never for 0. NaN or infinity is a ValueError."""
 
+    _observes = True
+
     def __init__(self, per_print_times: int = 1) -> None:
         at_least("per_print_times", per_print_times, 0)
         self._every = per_print_times
@@ -87,6 +95,8 @@ class LossMonitor(Callback):
 class TimeMonitor(Callback):
     """Prints how long the simulation of each epoch takes."""
 
+    _observes = True
+
     def __init__(self, data_size: int | None = None) -> None:
         self._start = 0.0
 
@@ -97,10 +107,6 @@ class TimeMonitor(Callback):
         taken = (time.perf_counter() - self._start) * 1000
         each = taken / run_context.original_args().batch_num
         print(f"epoch time: {taken:.3f} ms, per step time: {each:.3f} ms")
-
-
-# The callbacks that change nothing.
-OBSERVERS = (LossMonitor, TimeMonitor)
 
 
 def __getattr__(name: str) -> Any:

@@ -3,22 +3,48 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from simparallel.driver import Run, watchers
 from simparallel.errors import Unsupported
-from simparallel.frontend import context, launch, launched
+from simparallel.frontend import context, dynamic, launch, launched
 from simparallel.graph import Graph
 from simparallel.planner import Settings
 from simparallel.sharded.array import ShardedArray
+from simparallel.tracing import release
 from simparallel.tracing.comm import apart
-from simparallel.tracing.job import Job, as_input, map_nested, require_flat, same_form
+from simparallel.tracing.job import (
+    Job,
+    as_input,
+    flatten,
+    is_data,
+    map_nested,
+    require_flat,
+    same_form,
+)
 from simparallel.tracing.stepping import JobRunner
 from simparallel.tracing.tensor import Tensor
 
 # So many forms of input keep their traces.
 _KEPT = 8
+
+
+_TENSOR = object()
+
+
+class _Arguments:
+    """A call's arguments without their tensors. Equal ones are served by one trace."""
+
+    def __init__(self, nested: Any) -> None:
+        self.form = map_nested(lambda item: _TENSOR if is_data(item) else item, nested)
+
+    def __eq__(self, other: Any) -> bool:
+        shapes = [map_nested(lambda _: None, x.form) for x in (self, other)]
+        return shapes[0] == shapes[1] and same_form([*flatten(self.form)], [*flatten(other.form)])
+
+    __hash__ = None  # type: ignore[assignment]
 
 
 class Caller:
@@ -28,10 +54,48 @@ class Caller:
         self.ran = False
         self._runners: list[JobRunner] = []
         self._announcer = launch.Announcer()
+        self._sized: tuple[Any, ...] = ()
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy has traced nothing."""
         return Caller, ()
+
+    def call_cell(self, cell: Any, inputs: Sequence[Any], *, reuse: bool = False) -> Any:
+        """Call a cell. If its inputs are declared dynamic, other sizes are checked too."""
+        settings = launch.settings_for(cell, called=True)
+        with release.compiling(when=context._compiles()):
+            if declared := cell.get_inputs():
+                self._check_other_sizes(Job(cell, dynamic.as_declared(declared, inputs), settings))
+            return self.call(cell, inputs, settings, reuse=reuse)
+
+    def _check_other_sizes(self, job: Job) -> None:
+        if job.settings.devices > 1 and self._sized != (key := (job.settings, *watchers)):
+            with apart():
+                for sized in dynamic.trials(job, launch.on_all_ranks):
+                    self._announcer.admits(sized, plan_new=True)
+            self._sized = key
+
+    def call_nested(
+        self,
+        function: Callable[..., Any],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        settings: Settings,
+        *,
+        reuse: bool,
+    ) -> Any:
+        """`call`, for a function that may take tensors by keyword or in containers."""
+        if not kwargs and all(map(is_data, args)):
+            return self.call(function, args, settings, reuse=reuse)
+        tensors = [item for item in flatten((args, kwargs)) if is_data(item)]
+
+        @functools.wraps(function, updated=())
+        def flat(*inputs: Any) -> Any:
+            given = iter(inputs)
+            args, kwargs = map_nested(lambda x: next(given) if x is _TENSOR else x, inputs[-1].form)
+            return function(*args, **kwargs)
+
+        return self.call(flat, (*tensors, _Arguments((args, kwargs))), settings, reuse=reuse)
 
     def call(
         self,

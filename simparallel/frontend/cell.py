@@ -3,24 +3,28 @@
 from __future__ import annotations
 
 import functools
+import warnings
 from collections import Counter, deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from contextlib import nullcontext
 from typing import Any, ClassVar, TypeVar
 
 from simparallel.arguments import at_least
 from simparallel.dtypes import FLOAT16, FLOAT32, checked, is_float
 from simparallel.errors import Unsupported
-from simparallel.frontend import context, inspection, launch
+from simparallel.frontend import context, inspection, launch, sharding
+from simparallel.frontend.bprop import OwnGradient
 from simparallel.frontend.calling import Caller
 from simparallel.frontend.lacking import marked
 from simparallel.frontend.options import require_known
 from simparallel.frontend.primitive import Primitive, primitive_for
-from simparallel.operators.shape import Cast, Identity
+from simparallel.operators.shape import Cast
 from simparallel.operators.state import Assign
 from simparallel.planner import strategy
+from simparallel.tracing import release
 from simparallel.tracing.holding import contained, is_contained, is_container
 from simparallel.tracing.job import map_nested
-from simparallel.tracing.parameter import UNNAMED, Parameter, ParameterTuple
+from simparallel.tracing.parameter import UNNAMED, Parameter, ParameterTuple, plan_layout
 from simparallel.tracing.tensor import Tensor, is_traced, outlive_step
 from simparallel.tracing.tracer import TracedCall, Tracer, active
 
@@ -36,6 +40,8 @@ _RECOMPUTE = (
     "mp_comm_recompute",
     "parallel_optimizer_comm_recompute",
     "recompute_slice_activation",
+    "output_recompute",
+    "use_reentrant",
 )
 
 
@@ -55,6 +61,9 @@ class Cell:
     _precision: Any = None
     _plan: Any = None
     _strategies: Any = None
+    _declared_inputs: tuple[Any, ...] | None = None
+    # The Settings that it brings for any job that it is part of, in place of the context's.
+    _own_options: Mapping[str, Any] | None = None
     # With `pipeline_stages`, the stage that runs this cell. Without one it follows its inputs.
     pipeline_stage: int | None = None
 
@@ -125,9 +134,11 @@ class Cell:
             return self._trace(tracer, args, kwargs)
         if kwargs:
             return _WithKeywords(self, kwargs)(*args)
-        if "_caller" not in vars(self):
-            vars(self)["_caller"] = Caller()
-        return vars(self)["_caller"].call(self, args, launch.settings_for(self))
+        return self._get_caller().call_cell(self, args)
+
+    def _get_caller(self) -> Caller:
+        caller: Caller = vars(self).get("_caller") or vars(self).setdefault("_caller", Caller())
+        return caller
 
     def _trace(self, tracer: Tracer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         graph = tracer.graph
@@ -143,12 +154,13 @@ class Cell:
             entered, named = args, kwargs
             if self._precision is not None:
                 entered, named = map_nested(functools.partial(_cast, tracer), (args, kwargs))
+            own = OwnGradient(self, entered) if hasattr(type(self), "bprop") else None
+            entered = own.args if own else entered
             if self._strategies is None:
                 output = self.construct(*entered, **named)
             else:
-                output = self._construct_sharded(entered, named)
-            if hasattr(type(self), "bprop"):
-                output = map_nested(functools.partial(_without_gradient, tracer), output)
+                output = self._construct_sharded(tracer, entered, named)
+            output = own.returning(output) if own else output
         finally:
             graph.scope, tracer.precision, tracer.cell, tracer.made = outer
         if self._data_parallel and (settings := tracer.settings).mode == "auto_parallel":
@@ -165,21 +177,49 @@ class Cell:
             )
         return output
 
-    def _construct_sharded(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _construct_sharded(
+        self, tracer: Tracer, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
         of_inputs, of_outputs = self._strategies
-        output = self.construct(*_laid_out(args, of_inputs, "in_strategy"), **kwargs)
-        if of_outputs is None:
-            return output
-        if isinstance(output, tuple):
-            return _laid_out(output, of_outputs, "out_strategy")
-        return _laid_out((output,), of_outputs, "out_strategy")[0]
+        args = sharding.laid_out(args, of_inputs, "cell's in_strategy")
+        spreads = release.current.strategies_spread
+        with sharding.following(tracer, unless_searched=True) if spreads else nullcontext():
+            output = self.construct(*args, **kwargs)
+        return sharding.outputs_laid_out(output, of_outputs)
 
-    def shard(self: C, in_strategy: tuple[Any, ...], out_strategy: Any = None) -> C:
-        """Lay out each input and output by a tuple of counts or a layout. None leaves one free."""
+    def shard(
+        self: C,
+        in_strategy: tuple[Any, ...],
+        out_strategy: Any = None,
+        parameter_plan: dict[str, Any] | None = None,
+    ) -> C:
+        """Lay out each input and output by a tuple of counts or a layout. None leaves one free.
+
+        `parameter_plan` does the same for parameters, by name.
+        """
         if not (isinstance(in_strategy, tuple) and isinstance(out_strategy, tuple | None)):
             raise TypeError("A cell's in_strategy and out_strategy are tuples, one entry a tensor.")
+        self._plan_parameters(parameter_plan or {})
         self._strategies = in_strategy, out_strategy
         return self
+
+    def _plan_parameters(self, plan: dict[str, Any]) -> None:
+        if not isinstance(plan, dict) or not all(isinstance(name, str) for name in plan):
+            raise TypeError(f"parameter_plan must be a dict by parameter name, not {plan!r}.")
+        by_name = self.parameters_dict() if plan else {}
+        for name, entry in plan.items():
+            if (parameter := by_name.get(name.removeprefix("self."))) is None:
+                warnings.warn(f"As in MindSpore, {name!r} is skipped: it is no name.", stacklevel=3)
+            else:
+                plan_layout(parameter, entry)
+
+    def set_inputs(self, *inputs: Any) -> None:
+        """Declare the inputs. One with dynamic dimensions is also checked at several sizes."""
+        self._declared_inputs = inputs
+
+    def get_inputs(self) -> tuple[Any, ...] | None:
+        """What `set_inputs` was given."""
+        return self._declared_inputs
 
     def _searches(self, name: str, item: Any) -> bool:
         """Whether a container is searched: it is not if it is a flat one of parameters."""
@@ -321,6 +361,8 @@ class Cell:
 
     def set_comm_fusion(self: C, fusion_type: int, recurse: bool = True) -> C:
         """Accepted without effect: fusing collectives changes no result."""
+        for parameter in self.trainable_params(recurse):
+            parameter.comm_fusion = fusion_type
         return self
 
     def set_broadcast_flag(self: C, mode: bool = True) -> C:
@@ -416,28 +458,6 @@ class _WithKeywords(Cell):
 
     def construct(self, *args: Any) -> Any:
         return self.cell(*args, **self.keywords)
-
-
-class _Bprop(Identity):
-    """Marks an output of a cell that defines its own gradient."""
-
-    def gradient(self, *values: Any) -> Any:
-        raise Unsupported("Differentiating a cell that defines bprop is not supported.")
-
-
-def _without_gradient(tracer: Tracer, item: Any) -> Any:
-    return (
-        Tensor._traced(_Bprop()(item._lift(tracer)), tracer) if isinstance(item, Tensor) else item
-    )
-
-
-def _laid_out(items: tuple[Any, ...], strategy: tuple[Any, ...], name: str) -> tuple[Any, ...]:
-    if len(strategy) != len(items):
-        raise ValueError(f"The cell's {name} has {len(strategy)} entries for {len(items)} tensors.")
-    return tuple(
-        item if entry is None else primitive_for(Identity)().shard((entry,))(item)
-        for item, entry in zip(items, strategy)
-    )
 
 
 def _require_flags(flags: dict[str, bool], cells: list[Cell]) -> None:

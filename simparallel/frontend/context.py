@@ -12,6 +12,7 @@ from simparallel.errors import Unsupported, missing_name
 from simparallel.frontend.options import require_known
 from simparallel.planner import Settings
 from simparallel.planner.settings import MODES
+from simparallel.tracing import release
 
 __all__ = [
     "GRAPH_MODE",
@@ -50,9 +51,21 @@ _SETTINGS: dict[str, Any] = {
     "gradient_accumulation_shard": True,
     "gradient_fp32_sync": True,
     "search_mode": "dynamic_programming",
+    "pipeline_interleave": False,
 }
 # The options that MindSpore takes inside `parallel_optimizer_config`.
 _OPTIMIZER_CONFIG = ("gradient_accumulation_shard", "parallel_optimizer_threshold")
+# The options that are dicts of other options.
+_NESTED = {
+    "parallel_optimizer_config": (
+        *_OPTIMIZER_CONFIG,
+        "optimizer_weight_shard_size",
+        "optimizer_level",
+    ),
+    "pipeline_config": ("pipeline_interleave", "pipeline_scheduler"),
+}
+SCHEDULERS = ("1f1b", "gpipe", "seqpipe", "seqvpp", "seqsmartvpp", "zero_bubble_v")
+OPTIMIZER_LEVELS = ("level1", "level2", "level3")
 # Options that decide how a cluster schedules work, but not what it computes.
 _WITHOUT_EFFECT: dict[str, Any] = {
     "global_rank": 0,
@@ -60,6 +73,9 @@ _WITHOUT_EFFECT: dict[str, Any] = {
     "all_reduce_fusion_config": [],
     "comm_fusion": {},
     "communi_parallel_mode": "all_group_parallel",
+    "optimizer_level": "level1",
+    "pipeline_scheduler": "1f1b",
+    "pipeline_result_broadcast": False,
 }
 _GROUP_MODES = ("all_group_parallel", "same_server_group_parallel", "no_group_parallel")
 # Options that are supported only at their defaults.
@@ -68,6 +84,13 @@ _FIXED: dict[str, Any] = {
     "strategy_ckpt_load_file": "",
     "strategy_ckpt_save_file": "",
     "group_ckpt_save_file": "",
+    "strategy_ckpt_config": {},
+    "pipeline_segments": 1,
+    "auto_pipeline": False,
+    "force_fp32_communication": False,
+    "dump_local_norm": False,
+    "dump_local_norm_path": "",
+    "dump_device_local_norm": False,
 }
 _DEFAULTS = {
     "device_num": 1,
@@ -96,7 +119,7 @@ _GENERAL = """
 _TARGETS = ("Ascend", "GPU", "CPU", "Davinci")
 _FUSED = ("allreduce", "allgather", "reducescatter", "openstate")
 
-_general: dict[str, Any] = {"mode": GRAPH_MODE, "device_target": "Ascend", "device_id": 0}
+_general: dict[str, Any] = {"device_target": "Ascend", "device_id": 0}
 _parallel = dict(_DEFAULTS)
 # The options that have been set since the last reset.
 _given: set[str] = set()
@@ -112,7 +135,7 @@ _known_settings = lru_cache(maxsize=256, typed=True)(Settings)
 
 
 def set_context(**options: Any) -> None:
-    """Record general options. Networks are always traced, so none of them changes a result."""
+    """Record general options. Networks are traced in either `mode`."""
     require_known("set_context", options, _GENERAL.split())
     one_of("device_target", options.get("device_target", "Ascend"), _TARGETS)
     if options.get("device_target") == "Davinci":
@@ -125,7 +148,14 @@ def set_context(**options: Any) -> None:
 def get_context(attr_key: str) -> Any:
     """A general option; None if it was never set."""
     require_known("get_context", [attr_key], _GENERAL.split())
+    if attr_key == "mode":
+        return _general.get("mode", release.current.defaults.get("mode", GRAPH_MODE))
     return _general.get(attr_key)
+
+
+def _compiles() -> bool:
+    """Whether MindSpore would compile a cell that is called."""
+    return bool(get_context("mode") == GRAPH_MODE)
 
 
 def set_auto_parallel_context(**options: Any) -> None:
@@ -135,9 +165,10 @@ def set_auto_parallel_context(**options: Any) -> None:
     if "full_batch" in options:
         batch = "full_batch" if options.pop("full_batch") else "data_parallel"
         options.setdefault("dataset_strategy", batch)
-    for key, value in dict(options.pop("parallel_optimizer_config", {})).items():
-        one_of("A key of parallel_optimizer_config", key, _OPTIMIZER_CONFIG)
-        options[key] = value
+    for name, keys in _NESTED.items():
+        for key, value in dict(options.pop(name, {})).items():
+            one_of(f"A key of {name}", key, keys)
+            options[key] = value
     for key, value in options.items():
         if key not in _DEFAULTS:
             raise ValueError(f"set_auto_parallel_context has no option {key!r}.")
@@ -150,6 +181,8 @@ def set_auto_parallel_context(**options: Any) -> None:
     merged = _parallel | options
     one_of("parallel_mode", merged["parallel_mode"], MODES)
     one_of("communi_parallel_mode", merged["communi_parallel_mode"], _GROUP_MODES)
+    one_of("pipeline_scheduler", merged["pipeline_scheduler"], SCHEDULERS)
+    one_of("optimizer_level", merged["optimizer_level"], OPTIMIZER_LEVELS)
     for key, low, high in (("device_num", 1, 4096), ("global_rank", 0, 4095)):
         if type(merged[key]) is not int:
             raise TypeError(f"{key} must be an int, not {merged[key]!r}.")
@@ -170,11 +203,15 @@ def get_auto_parallel_context(attr_key: str) -> Any:
     if attr_key == "full_batch":
         return _parallel["dataset_strategy"] == "full_batch"
     if attr_key == "parallel_optimizer_config":
-        return {key: _parallel[key] for key in _OPTIMIZER_CONFIG}
+        return {key: _option(key) for key in _OPTIMIZER_CONFIG}
     key = "search_mode" if attr_key == "auto_parallel_search_mode" else attr_key
     if key not in _parallel:
         raise ValueError(f"get_auto_parallel_context has no option {attr_key!r}.")
-    return _parallel[key]
+    return _option(key)
+
+
+def _option(key: str) -> Any:
+    return _parallel[key] if key in _given else release.current.defaults.get(key, _parallel[key])
 
 
 def reset_auto_parallel_context() -> None:
@@ -183,11 +220,14 @@ def reset_auto_parallel_context() -> None:
     _given.clear()
 
 
+_reset_auto_parallel_context = reset_auto_parallel_context
+
+
 def _settings(**overrides: Any) -> Settings:
     """The context as Settings."""
     found = {"devices": _parallel["device_num"], "mode": _parallel["parallel_mode"]}
-    if _given:  # the defaults are those of Settings
-        found.update(zip(_SETTINGS, map(_parallel.get, _SETTINGS)))
+    if _given or release.current.name:  # otherwise the defaults are those of Settings
+        found.update(zip(_SETTINGS, map(_option, _SETTINGS)), rules=release.current.rules)
     found = {**found, **_algorithm, **overrides, **_imposed}
     plain = _IMMUTABLE.issuperset(map(type, found.values())) and "strategies" not in found
     return (_known_settings if plain else Settings)(**found)

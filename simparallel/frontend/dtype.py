@@ -21,6 +21,11 @@ def dtype_to_nptype(dtype: Any) -> type:
     return kind
 
 
+def pytype_to_dtype(obj: Any) -> Any:
+    """The dtype of a NumPy or a Python type."""
+    return np.dtype(obj)
+
+
 def __getattr__(name: str) -> Any:
     if name != "bfloat16":
         raise missing_name("dtype", name)

@@ -20,11 +20,11 @@ _NAMES = {
         arguments_key auto_cast_inputs auto_parallel_compile_and_run bprop_debug cast cast_inputs
         cast_param cell_init_args cell_type check_names compile_cache create_time
         exec_checkpoint_graph exist_names exist_objs extend_repr generate_scope get_func_graph_proto
-        get_inputs get_mixed_precision_type get_scope load_parameter_slice
+        get_mixed_precision_type get_scope load_parameter_slice
         parallel_parameter_merge_net_dict parallel_parameter_name_list param_prefix
         parameter_broadcast_done parameters_broadcast_dict phase pynative register_backward_hook
         register_forward_hook register_forward_pre_hook remove_redundant_parameters requires_grad
-        run_construct saved_dynamic_shape set_boost set_inputs set_mixed_precision_type
+        run_construct saved_dynamic_shape set_boost set_mixed_precision_type
         set_parallel_input_with_inputs set_param_fl set_param_ps update_cell_prefix update_cell_type
     """,
     "SequentialCell": "cell_list",

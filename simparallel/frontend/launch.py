@@ -11,7 +11,7 @@ import numpy as np
 
 from simparallel.driver import holds_one_step, plan, watchers
 from simparallel.errors import StrategyError
-from simparallel.frontend import context, launched
+from simparallel.frontend import context, dynamic, launched
 from simparallel.graph import Graph
 from simparallel.planner import Settings
 from simparallel.planner.dataset import local_counts
@@ -42,13 +42,26 @@ BY_HAND = (
 )
 
 
-def settings_for(cell: Any) -> Settings:
-    """The context, as it applies to a cell."""
+def settings_for(cell: Any, *, called: bool = False) -> Settings:
+    """The context as it applies to a cell that is compiled, or `called`."""
     with reporting():
-        settings = context._settings()
-        if settings.partitions and not cell._auto_parallel:
+        marked, options = cell._auto_parallel, None
+        if release.current.shards_every_graph:
+            cells = [inner for _, inner in cell.cells_and_names()]
+            options = next((x._own_options for x in cells if x._own_options), None)
+            # Line by line, a cell with no weights is arithmetic on what a rank holds.
+            marked = marked or not called or context._compiles() or _has_weights_or_splits(cells)
+        settings = context._settings(**options or {})
+        if settings.partitions and not (marked or options):
             return Settings(devices=settings.devices, mode="stand_alone")
         return valid(settings)
+
+
+def _has_weights_or_splits(cells: Sequence[Any]) -> bool:
+    held = [item for cell in cells for item in vars(cell).values()]
+    if any(vars(item).get("in_strategy") for item in held if hasattr(type(item), "in_strategy")):
+        return True
+    return any(cell._strategies for cell in cells) or bool(cells[0].trainable_params())
 
 
 def valid(settings: Settings) -> Settings:
@@ -196,12 +209,15 @@ def report_unchecked(reason: str) -> None:
 
 def compile_cell(cell: Any, inputs: Sequence[Any]) -> None:
     """In data_parallel each rank compiles for its own batch. Otherwise the inputs are global."""
-    job = Job(cell, tuple(map(as_input, inputs)), settings_for(cell))
-    if job.settings.mode == "data_parallel":
-        job = on_all_ranks(job)
-    with apart():
-        announce(job)
-        plan_only(job)
+    settings, inputs = settings_for(cell), tuple(map(as_input, inputs))
+    if declared := cell.get_inputs():
+        inputs = dynamic.as_declared(declared, inputs) if inputs else declared
+    given = Job(cell, inputs, settings)
+    sharded = on_all_ranks if settings.mode == "data_parallel" else lambda job: job
+    with apart(), release.compiling():
+        for job in dynamic.trials(given, sharded) or [sharded(given)]:
+            announce(job)
+            plan_only(job)
 
 
 def plan_only(job: Job) -> Any:

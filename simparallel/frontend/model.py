@@ -12,7 +12,7 @@ from simparallel.arguments import at_least, one_of
 from simparallel.errors import Unsupported
 from simparallel.frontend import context, launch, nn
 from simparallel.frontend.amp import build_train_network
-from simparallel.frontend.callback import OBSERVERS, Callback, RunContext
+from simparallel.frontend.callback import Callback, RunContext
 from simparallel.frontend.calling import Caller
 from simparallel.frontend.cell import Cell
 from simparallel.frontend.lacking import marked
@@ -133,19 +133,19 @@ class Model:
 
     def infer_predict_layout(self, *predict_data: Any) -> dict[str, tuple[Any, ...]]:
         """Plan `predict` on global tensors, and return the `parameter_layout_dict`."""
-        if not context._settings().partitions:
+        if not launch.settings_for(self.predict_network.set_auto_parallel()).partitions:
             raise RuntimeError("infer_predict_layout needs semi_auto_parallel or auto_parallel.")
         network = self._predictor()
         network.compile(*predict_data)
         return network.parameter_layout_dict
 
     def _predictor(self) -> Cell:
-        settings = context._settings()
+        settings = launch.settings_for(self.predict_network.set_auto_parallel())
         if settings.partitions and settings.dataset_strategy == "data_parallel":
             raise RuntimeError(
                 f"In {settings.mode}, prediction needs full_batch=True or a tuple dataset_strategy."
             )
-        return self.predict_network.set_train(False).set_auto_parallel()
+        return self.predict_network.set_train(False)
 
 
 class _StageView:
@@ -244,16 +244,16 @@ class _Loop:
     def _step(self, batch: Batch, after_step: Callable[[Any], None] | None) -> bool:
         """False if a watcher wants the job only planned."""
         # A user's callback may change anything that a trace has read.
-        reuse = all(type(callback) in OBSERVERS for callback in self.callbacks)
-        settings = launch.settings_for(self.network)
-        self.state.net_outputs = self.caller.call(self.network, batch, settings, reuse=reuse)
+        reuse = all(vars(type(callback)).get("_observes") for callback in self.callbacks)
+        self.state.net_outputs = self.caller.call_cell(self.network, batch, reuse=reuse)
         if after_step and self.caller.ran:
             after_step(self.state.net_outputs)
         return self.caller.ran
 
     def _tell(self, event: str) -> None:
         for callback in self.callbacks:
-            getattr(callback, event)(self.context)
+            older = getattr(callback, event)
+            getattr(callback, f"on_{self.state.mode}_{event}", older)(self.context)
 
     def _passes(self, count: int, pairs: bool) -> Iterator[Iterator[Batch]]:
         iterator = self.dataset.create_tuple_iterator(num_epochs=count, do_copy=True)

@@ -8,6 +8,7 @@ from simparallel.errors import Unsupported, missing_name
 from simparallel.frontend.context import _algorithm
 from simparallel.frontend.layouts import Layout
 from simparallel.planner import Settings
+from simparallel.tracing import release
 
 __all__ = [
     "Layout",
@@ -30,7 +31,7 @@ class _Options:
     def get(self, key: str) -> Any:
         if key not in self.defaults:
             raise ValueError(f"There is no {self.what} {key!r}. There are: {[*self.defaults]}.")
-        return self.values.get(key, self.defaults[key])
+        return self.values.get(key, release.current.defaults.get(key, self.defaults[key]))
 
     def set(self, options: dict[str, Any]) -> None:
         for key, value in options.items():
@@ -77,6 +78,7 @@ _COSTS = _Options(
         "costmodel_communi_threshold": 2048.0,
         "costmodel_communi_const": 3072.0,
         "costmodel_communi_bias": 1024.0,
+        "rp_matmul_mem_coef": 0.1,
         "run_phase": 0,
         "multi_subgraphs": False,
         "algo_single_loop": False,
@@ -126,6 +128,10 @@ def get_cost_model_context(attr_key: str) -> Any:
 def reset_cost_model_context() -> None:
     """Restore the cost model's options, which lifts the memory limit."""
     _COSTS.reset()
+
+
+def _set_rp_matmul_mem_coef(coef: float) -> None:
+    _COSTS.set({"rp_matmul_mem_coef": coef})
 
 
 def _set_multi_subgraphs(multi_subgraph: bool = True) -> None:

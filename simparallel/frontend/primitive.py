@@ -29,6 +29,10 @@ _WITHOUT_EFFECT = (
     "recompute",
     "recompute_comm_op",
     "side_effect_mem",
+    "side_effect_io",
+    "fine_grained_interleaved_index",
+    "offload",
+    "slice_activation",
 )
 
 
@@ -85,7 +89,7 @@ class Primitive:
         elif name not in (*_WITHOUT_EFFECT, *getattr(op, "attributes", ())):
             raise Unsupported(f"{self.name}'s attribute {name!r} is not supported.")
         elif name == "primitive_target":
-            one_of(name, value, ("Ascend", "GPU", "CPU"))
+            one_of(name, value, ("Ascend", "GPU", "CPU", "Device", ""))
         self.attrs[name] = value
         return self
 
@@ -97,6 +101,10 @@ class Primitive:
     def recompute(self: P, mode: bool = True) -> P:
         """Accepted without effect: recomputing an activation gives the same values."""
         return self.add_prim_attr("recompute", mode)
+
+    def set_device(self: P, device_target: str) -> P:
+        """Name the device that runs it. That changes no result."""
+        return self.add_prim_attr("primitive_target", device_target)
 
     def __getattr__(self, name: str) -> Any:
         op, attrs = vars(self).get("_op"), self._attrs

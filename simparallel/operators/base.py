@@ -83,6 +83,8 @@ class Operator:
     promotes: ClassVar[bool] = False
     # It stands for a hand-written collective: other ranks wait for its gradient, used or not.
     remote: ClassVar[bool] = False
+    # Its `gradient` is called even if no gradient reaches it, with None.
+    insistent: ClassVar[bool] = False
     # Its kernel is a user's, which may never return from values that it was not meant for.
     custom: ClassVar[bool] = False
     # Its kernel takes a Site as a last argument.

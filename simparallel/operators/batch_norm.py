@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from collections.abc import Sequence
 from typing import Any, ClassVar
@@ -53,6 +54,8 @@ class BatchNorm(Operator):
     epsilon: float = 1e-5
     momentum: float = 0.1
     data_format: str = "NCHW"
+    # Whether the moving variance follows the unbiased one, as in MindSpore 2.
+    unbiased: bool = dataclasses.field(default=False, kw_only=True)
 
     writes: ClassVar[dict[int, int]] = {3: 3, 4: 4}
     conventional = (3, 4)
@@ -73,6 +76,10 @@ class BatchNorm(Operator):
         statistics = [computable(x.dtype) if self.is_training else v.dtype for v in vectors[2:]]
         return (x.dtype, *statistics, vectors[2].dtype, vectors[3].dtype)
 
+    def _corrected(self, variance: Any, shape: Shape) -> Any:
+        count = _count(shape)
+        return variance * (count / max(count - 1, 1)) if self.unbiased else variance
+
     def _moved(self, old: Any, new: Any) -> Any:
         return old * (1 - self.momentum) + new * self.momentum
 
@@ -83,7 +90,7 @@ class BatchNorm(Operator):
             mean, variance = x.mean(axes), x.var(axes)
             moving = tuple(
                 (1 - self.momentum) * old + self.momentum * new
-                for old, new in zip(moving, (mean, variance))
+                for old, new in zip(moving, (mean, self._corrected(variance, x.shape)))
             )
         y = _standardised(x, mean, variance, self.epsilon)
         y *= along_channels(gamma, x.ndim)
@@ -96,7 +103,7 @@ class BatchNorm(Operator):
             wide = Cast(computable(x.dtype))(x)
             mean = ReduceMean(axis=other_than_channels(x.ndim))(wide)
             variance = ChannelVariance()(wide, mean)
-            pairs = zip(moving, (mean, variance))
+            pairs = zip(moving, (mean, self._corrected(variance, x.shape)))
             moving = tuple(Cast(old.dtype)(self._moved(old, new)) for old, new in pairs)
         y = Normalize(self.epsilon)(x, gamma, beta, mean, variance)
         return (y, mean, variance, *moving)

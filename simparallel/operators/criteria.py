@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from collections.abc import Sequence
 from typing import Any, ClassVar
@@ -200,6 +201,9 @@ class _ElementLoss(_Reducing):
 class BinaryCrossEntropy(_ElementLoss):
     """Cross-entropy of (probabilities, labels), with an optional weight."""
 
+    # Whether the labels get a gradient, as in MindSpore 2.
+    label_gradient: bool = dataclasses.field(default=False, kw_only=True)
+
     weights = (0, 1)
     domain = (_PROBABILITIES, _PROBABILITIES, POSITIVE)
     conventional = (1, 2)
@@ -212,7 +216,10 @@ class BinaryCrossEntropy(_ElementLoss):
 
     def slopes(self, x: Value, y: Value, weight: Any = 1) -> list[Value]:
         # MindSpore's form, which is 0 where a probability of 0 or 1 is right.
-        return [(x - y) / Maximum()(x * (1 - x), _EPSILON) * weight]
+        found = [(x - y) / Maximum()(x * (1 - x), _EPSILON) * weight]
+        if self.label_gradient:
+            found.append((Log()(1 - x + _EPSILON) - Log()(x + _EPSILON)) * weight)
+        return found
 
     def magnitude(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> Array:
         # A logarithm turns the rounding of its argument into an absolute error.

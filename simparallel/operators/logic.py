@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Any
+import dataclasses
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -87,23 +88,27 @@ def routed(condition: Value, dout: Value) -> tuple[Value, Value]:
     return where(condition, dout, 0), where(condition, 0, dout)
 
 
-_TIES = (
-    "At a tie the first gets the gradient, as with MindSpore's graph kernel fusion. "
-    "Its plain CPU and GPU kernels give it to the second."
-)
-Maximum = pointwise(
-    "Maximum",
-    np.maximum,
-    larger,
-    lambda a, b, out, dout: routed(GreaterEqual()(a, b), dout),
-    exact=True,
-    doc="The larger of two. " + _TIES,
-)
-Minimum = pointwise(
-    "Minimum",
-    np.minimum,
-    smaller,
-    lambda a, b, out, dout: routed(LessEqual()(a, b), dout),
-    exact=True,
-    doc="The smaller of two. " + _TIES,
-)
+class Maximum(_Pointwise):
+    """The larger of two. At a tie the first gets the gradient, as with MindSpore 1.7's graph kernel
+    fusion; its plain kernels give it to the second. In MindSpore 2 each gets half."""
+
+    shares_ties: bool = dataclasses.field(default=False, kw_only=True)
+
+    arity = 2
+    exact = True
+    scalar, reference = staticmethod(larger), staticmethod(np.maximum)  # type: ignore[assignment]
+    wins: ClassVar[Any] = GreaterEqual
+
+    def formula(self, a: Value, b: Value, out: Value, dout: Value) -> tuple[Value, Value]:
+        first, second = routed(self.wins()(a, b), dout)
+        if not self.shares_ties:
+            return first, second
+        half = where(Equal()(a, b), dout / 2, 0)
+        return first - half, second + half
+
+
+class Minimum(Maximum):
+    """The smaller of two. A tie's gradient goes as in Maximum."""
+
+    scalar, reference = staticmethod(smaller), staticmethod(np.minimum)  # type: ignore[assignment]
+    wins = LessEqual

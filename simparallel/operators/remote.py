@@ -20,7 +20,7 @@ class _Remote(Operator):
 
     backward: Callable[[Value | None], Value | None]
 
-    follows = exact = remote = True
+    follows = exact = remote = insistent = True
 
     def rule(self, sent: Value, received: Value) -> Rule:
         left, right = letters(sent.ndim), letters(received.ndim, 1)

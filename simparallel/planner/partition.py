@@ -48,6 +48,12 @@ def fixed_strategies(graph: Graph, settings: Settings) -> dict[Node, Strategy]:
             "count.",
             rule="G6",
         )
+    searched = settings.mode == "auto_parallel"
+    if searched and not settings.rulebook.can_search(settings.search_mode, devices):
+        raise StrategyError(
+            f"{settings.search_mode} needs 2**n ranks, not {devices} (rule search-devices).",
+            rule="search-devices",
+        )
     stages.require_equal_stages(settings)
     devices, chosen = settings.stage_devices, {}
     for node in graph.nodes:

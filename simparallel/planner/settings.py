@@ -47,6 +47,7 @@ class Settings:
     time_limit: float | None = 60.0
     strategies: Any = ()
     bus: str = "simulated"
+    pipeline_interleave: bool = False
 
     def __post_init__(self) -> None:
         if isinstance(self.devices, bool) or not hasattr(self.devices, "__index__"):
@@ -73,6 +74,7 @@ class Settings:
             "enable_parallel_optimizer",
             "gradient_accumulation_shard",
             "gradient_fp32_sync",
+            "pipeline_interleave",
         ):
             if not isinstance(getattr(self, flag), bool):
                 raise TypeError(f"{flag} must be True or False, not {getattr(self, flag)!r}.")

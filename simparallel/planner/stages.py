@@ -82,7 +82,11 @@ def _of_network(graph: Graph, settings: Settings) -> Stages:
     for node in network:
         latest = max([stages[x.node] for x in node.inputs if x.node in stages], default=-1)
         stage = graph.stages.get(node, latest)
-        if stage < latest and settings.rulebook.stages_in_order:
+        if (
+            stage < latest
+            and settings.rulebook.stages_in_order
+            and not settings.pipeline_interleave
+        ):
             reason = f"is in stage {stage}, but takes a tensor from the later stage {latest}"
             raise strategies.error(node, Refusal("pipeline-order", reason))
         if stage >= 0:

@@ -44,7 +44,10 @@ def default(node: Node, settings: Settings, devices: int) -> Strategy:
         letter = first if first and rule.sizes[first] > 1 else ""
     else:
         letter = rule.inputs[0][:1] if rule.inputs else ""
-    strategy = from_counts(node, {rule.factor(letter): devices} if letter != "1" else {})
+    factor, count = rule.factor(letter), devices
+    if settings.rulebook.default_by_common_divisor and factor in rule.sizes:
+        count = max([n for n in divisors(devices) if rule.divides(factor, n)])
+    strategy = from_counts(node, {factor: count} if letter != "1" else {})
     may_stay_whole = not settings.rulebook.default_must_split
     if may_stay_whole and any(refusals(node, strategy, settings, devices)):
         return from_counts(node, {})

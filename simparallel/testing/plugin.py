@@ -5,12 +5,15 @@ from __future__ import annotations
 import json
 from collections import Counter
 from collections.abc import Generator
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 import pytest
 
 from simparallel import compat
+from simparallel.compat.releases import DEFAULT, RELEASES
+from simparallel.frontend import context
 from simparallel.host.files import write_atomically
 from simparallel.host.text import printable
 from simparallel.testing.watch import PLANS, Record, Watch
@@ -29,6 +32,14 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         action="store_true",
         help="import simparallel as mindspore, and check every compile and train call",
     )
+    group.addoption(
+        "--mindspore",
+        choices=tuple(RELEASES),
+        help=f"the release whose rules and numbers `mindspore` follows (default: {DEFAULT})",
+    )
+    group.addoption(
+        "--simparallel-ranks", type=int, metavar="N", help="the device_num that a launcher gives"
+    )
     group.addoption("--simparallel-json", metavar="FILE", help="write each test's verdict to FILE")
     group.addoption(
         "--simparallel-plan",
@@ -41,7 +52,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 @pytest.hookimpl(tryfirst=True)
 def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
     if early_config.known_args_namespace.simparallel:
-        compat.install()
+        compat.install(early_config.known_args_namespace.mindspore or DEFAULT)
         early_config.add_cleanup(compat.uninstall)
 
 
@@ -50,6 +61,9 @@ def pytest_configure(config: pytest.Config) -> None:
     path = config.invocation_params.dir / name if name else None
     plan = config.getoption("simparallel_plan")
     if not config.getoption("simparallel"):
+        for flag in ("--mindspore", "--simparallel-ranks"):
+            if config.getoption(flag) is not None:
+                raise pytest.UsageError(f"{flag} needs --simparallel.")
         if path or plan != "none":
             raise pytest.UsageError(
                 f"--simparallel-{'json' if path else 'plan'} needs --simparallel."
@@ -57,7 +71,13 @@ def pytest_configure(config: pytest.Config) -> None:
         return
     if path and (path.is_dir() or not path.parent.is_dir()):
         raise pytest.UsageError(f"--simparallel-json cannot write a file at {path}.")
-    compat.install()
+    compat.install(config.getoption("mindspore") or DEFAULT)
+    if (ranks := config.getoption("simparallel_ranks")) is not None:
+        if ranks < 1:
+            raise pytest.UsageError(f"--simparallel-ranks must be at least 1, not {ranks}.")
+        stack = ExitStack()
+        stack.enter_context(context._launched(ranks, 0))
+        config.add_cleanup(stack.close)
     config.pluginmanager.register(_Verdicts(None if hasattr(config, "workerinput") else path, plan))
 
 
@@ -142,7 +162,9 @@ class _Verdicts:
             ", ".join(f"{count} {verdict}" for verdict, count in counts.most_common()) or "no tests"
         )
         worst = f"; worst error {max(errors):.1e}" if errors else ""
-        terminalreporter.write_line(f"simparallel: {line}{worst}")
+        names = {test["mindspore"] for test in self.tests.values() if "mindspore" in test}
+        release = "".join(f" [MindSpore {name}]" for name in names)
+        terminalreporter.write_line(f"simparallel: {line}{worst}{release}")
         if self.checked_nothing:
             terminalreporter.write_line(
                 "simparallel: no job was checked, so this run fails.", red=True

@@ -13,7 +13,7 @@ from simparallel.driver import Seen
 from simparallel.errors import Inconclusive, Mismatch, StrategyError, TooLarge, Unsupported
 from simparallel.graph import Graph
 from simparallel.operators.adaptive import ScheduleEnded
-from simparallel.tracing import stepping
+from simparallel.tracing import release, stepping
 from simparallel.tracing.job import Job
 from simparallel.tracing.tensor import Tensor
 from simparallel.tracing.tracer import active
@@ -127,7 +127,7 @@ class Watch(driver.Watcher):
         self.rank_asked |= other.rank_asked
 
     def _add(self, verdict: str, **details: Any) -> None:
-        self.records.append({"verdict": verdict, **details})
+        self.records.append({"verdict": verdict, **details, **_release()})
         if self._notify:
             self._notify(self.records[-1])
 
@@ -141,10 +141,14 @@ class Watch(driver.Watcher):
             self.records, key=lambda x: (VERDICTS.index(x["verdict"]), -x.get("devices", 0))
         )
         errors = [record["worst_error"] for record in self.records if "worst_error" in record]
-        first = ranked[0] if ranked else {"verdict": "none"}
+        first = ranked[0] if ranked else {"verdict": "none", **_release()}
         if self.errors:
             first = {**first, "errors": list(self.errors)}
         return {**first, "worst_error": max(errors, default=None)}
+
+
+def _release() -> Record:
+    return {"mindspore": release.current.name} if release.current.name else {}
 
 
 def _with_losses(job: Job) -> Job:

@@ -59,6 +59,14 @@ class Line(Scheduler):
         sent, data = pickle.load(_unpacked(self._meet(envelope, None)))
         return data, (sent, post)
 
+    def exchange(self, data: Array, ranks: tuple[int, ...], splits: Any) -> Array:
+        """An uneven all_to_all. `splits` counts the elements for each member, and from each."""
+        post = self._own(Request("all_to_all"))
+        post = post._replace(group=self.group(ranks), dtype=data.dtype, splits=splits)
+        received = self._meet(post, np.ascontiguousarray(data).reshape(-1).view(np.uint8))
+        assert received is not None
+        return received.view(data.dtype)
+
     def meet(self, kind: str, tag: str) -> None:
         """Wait for all ranks, which must say the same."""
         self._meet(self._own(Request(kind, tag=tag)), None)

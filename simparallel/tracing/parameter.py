@@ -9,8 +9,9 @@ from simparallel.dtypes import is_float
 from simparallel.errors import Unsupported
 from simparallel.graph import Graph, Value
 from simparallel.host.types import Array
-from simparallel.operators.shape import Cast
+from simparallel.operators.shape import Cast, Identity
 from simparallel.operators.state import Assign
+from simparallel.planner import given_layouts
 from simparallel.tracing.recipes import initializer
 from simparallel.tracing.tensor import Tensor
 from simparallel.tracing.tracer import Tracer, active
@@ -39,6 +40,10 @@ class Parameter(Tensor):
     # How often its values were set, and how often a network's run has written them.
     _edits = _steps = 0
     _is_state = True
+    # The counts or the layout in which the network takes it, from a `parameter_plan`.
+    _planned: Any = None
+    # The group in which a cluster would fuse its collectives. It changes no result.
+    comm_fusion = 1
 
     def __init__(
         self,
@@ -79,6 +84,10 @@ class Parameter(Tensor):
         """This parameter, as in MindSpore."""
         return self
 
+    def value(self) -> Parameter:
+        """This parameter, as in MindSpore."""
+        return self
+
     def set_data(self, data: Any) -> Parameter:
         """Replace the values. The shape must stay, and the dtype does.
 
@@ -107,12 +116,15 @@ class Parameter(Tensor):
         """A new parameter of this shape, with these values or those of an initializer."""
         twin = object.__new__(type(self))
         vars(twin).update(vars(self))
+        vars(twin).pop("_planned", None)
         if not (isinstance(init, str) and init == "same"):
             twin._take(initializer(init, self.shape, self.dtype))
         return twin
 
     def _lift(self, tracer: Tracer, as_stored: bool = False) -> Value:
         value = tracer.graph.read(self)
+        if self._planned is not None and not as_stored and tracer.graph.phase == "forward":
+            value = _laid_out(tracer.graph, value, self._planned)
         if tracer.precision is None or as_stored or not is_float(value.dtype):
             return value
         cast: Value = Cast(tracer.precision)(value)
@@ -126,6 +138,19 @@ class Parameter(Tensor):
             f"Parameter(name={self.name}, shape={self.shape}, dtype={self.dtype}, "
             f"requires_grad={self.requires_grad})"
         )
+
+
+def plan_layout(parameter: Parameter, entry: Any) -> None:
+    """Let the network take a parameter in a tuple of counts or a layout."""
+    given_layouts.as_counts((entry,), "parameter_plan")
+    parameter._planned = entry
+
+
+def _laid_out(graph: Graph, value: Value, entry: Any) -> Value:
+    counts, layouts = given_layouts.as_counts((entry,), "parameter_plan")
+    node = graph.add(Identity(), (value,))
+    node.strategy, node.attributes = counts, {given_layouts.INPUTS: layouts} if layouts else {}
+    return node.outputs[0]
 
 
 def advance(parameter: Parameter, array: Array) -> None:

@@ -1,29 +1,59 @@
-"""The releases of MindSpore that can be followed, as a table of their differences."""
+"""Which release of MindSpore this process follows. `compat.releases` has the table of them."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any
+from functools import wraps
+from typing import Any, TypeVar
+
+F = TypeVar("F", bound=Callable[..., Any])
 
 
 @dataclass(frozen=True, eq=False)
 class Release:
     """Each default is MindSpore 1.7's, which programs that import simparallel itself follow."""
 
-    name: str = "1.7"
+    # As verdicts name it. It is empty unless `mindspore` has been imported.
+    name: str = ""
     version: str = "1.7.0"
     rules: str = "mindspore"
-    # The options of the context whose defaults differ.
+    # The options of the contexts whose defaults differ.
     defaults: Mapping[str, Any] = field(default_factory=dict)
-    # A cell is sharded without `set_auto_parallel`, and so is a gradient taken outside one.
+    # The methods of Tensor that it adds or replaces.
+    methods: Mapping[str, Callable[..., Any]] = field(default_factory=dict)
+    # By module of `mindspore`, the modules whose `__all__` add to its names or replace them.
+    modules: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    # A cell is sharded without `set_auto_parallel`.
     shards_every_graph: bool = False
     # A script that runs once gets the first rank's results, and not those of all ranks joined.
     results_per_rank: bool = False
+    # Within a cell that has a strategy, operators without one follow their operands.
+    strategies_spread: bool = False
 
 
-OLD = Release()
-BY_NAME = {release.name: release for release in (OLD,)}
+OWN = current = Release()
 
-# The release that this process follows.
-current = OLD
+# Whether the code being traced is one that MindSpore would compile, and not run line by line.
+compiled = ContextVar("compiled", default=False)
+
+
+@contextmanager
+def compiling(*, when: bool = True) -> Iterator[None]:
+    token = compiled.set(when or compiled.get())
+    try:
+        yield
+    finally:
+        compiled.reset(token)
+
+
+def replaceable(method: F) -> F:
+    """A method of Tensor in whose place a release may have its own."""
+
+    @wraps(method)
+    def chosen(*args: Any, **kwargs: Any) -> Any:
+        return current.methods.get(method.__name__, method)(*args, **kwargs)
+
+    return chosen  # type: ignore[return-value]

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Container, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -31,7 +32,10 @@ from simparallel.operators.scan import CumSum
 from simparallel.operators.shape import Cast, Fill, Reshape
 from simparallel.planner import Settings
 from simparallel.sharded.conversion import require_regular
+from simparallel.tracing import release
+from simparallel.tracing.release import replaceable
 from simparallel.tracing.subscript import select
+from simparallel.tracing.symbols import Symbol, symbols_in
 from simparallel.tracing.tracer import Tracer, active
 
 # The operators whose result a user may take for the operand's own elements.
@@ -125,6 +129,11 @@ def is_part(tensor: Tensor) -> bool:
     return tensor._is_part
 
 
+def declared_shape(item: Any) -> tuple[int | Symbol, ...] | None:
+    """The shape of a tensor that has a dynamic dimension."""
+    return item._declared if isinstance(item, Tensor) else None
+
+
 def is_traced(item: Any) -> bool:
     """Whether it is a tensor that a trace computed, which has no data."""
     return isinstance(item, Tensor) and item._value is not None
@@ -210,6 +219,8 @@ class Tensor:
     # The tensor that an operator such as Assign wrote this result to.
     _written_to: Tensor | None = None
     _random = False
+    # Its shape as it was declared, if a dimension is dynamic. Such a size shows as -1.
+    _declared: tuple[int | Symbol, ...] | None = None
 
     def __init__(
         self, input_data: Any = None, dtype: Any = None, shape: Any = None, init: Any = None
@@ -219,6 +230,9 @@ class Tensor:
         if tracer := active():
             self._made_in = tracer.mark
         if input_data is None:
+            if declared := symbols_in(shape):
+                self._declared = declared
+                shape = [-1 if isinstance(size, Symbol) else size for size in declared]
             self._shape, self._dtype = int_tuple(shape, "shape"), checked(dtype or FLOAT32)
             if init is not None:
                 self._draw, self._random = init.recipe(self._shape, self._dtype), init.random
@@ -338,6 +352,9 @@ class Tensor:
     def __float__(self) -> float:
         return float(self._read().item())
 
+    def __format__(self, spec: str) -> str:
+        return format(self._read().item(), spec) if spec else str(self)
+
     def __len__(self) -> int:
         if not self._shape:
             raise TypeError("A 0-d tensor has no length.")
@@ -353,6 +370,8 @@ class Tensor:
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or hasattr(type(self), name):
             return object.__getattribute__(self, name)  # to raise what the first lookup raised
+        if name in release.current.methods:
+            return partial(release.current.methods[name], self)
         raise missing_name(type(self).__name__, name)
 
     def __index__(self) -> int:
@@ -360,6 +379,7 @@ class Tensor:
             raise TypeError(f"Only a 0-d tensor of integers is an index, not {self!r}.")
         return int(self)
 
+    @replaceable
     def __getitem__(self, key: Any) -> Any:
         slicing, shape, indices, axis, order = select(key, self._shape, Tensor)
         part = self if slicing is None else apply(slicing, self)
@@ -390,7 +410,6 @@ class Tensor:
     __add__, __radd__ = _both_ways(arithmetic.Add)
     __sub__, __rsub__ = _both_ways(arithmetic.Sub)
     __mul__, __rmul__ = _both_ways(arithmetic.Mul)
-    __truediv__, __rtruediv__ = _both_ways(arithmetic.RealDiv)
     __floordiv__, __rfloordiv__ = _both_ways(division.FloorDiv)
     __mod__, __rmod__ = _both_ways(division.FloorMod)
     __pow__, __rpow__ = _both_ways(division.Pow)
@@ -401,6 +420,14 @@ class Tensor:
     __lt__, __le__ = _operator(logic.Less), _operator(logic.LessEqual)
     __gt__, __ge__ = _operator(logic.Greater), _operator(logic.GreaterEqual)
     __hash__ = object.__hash__
+
+    @replaceable
+    def __truediv__(self, other: Any) -> Any:
+        return _operator(arithmetic.RealDiv)(self, other)
+
+    @replaceable
+    def __rtruediv__(self, other: Any) -> Any:
+        return _operator(arithmetic.RealDiv, reflected=True)(self, other)
 
     def __matmul__(self, other: Any) -> Any:
         return _product(self, other)
@@ -418,6 +445,7 @@ class Tensor:
 
     view = reshape
 
+    @replaceable
     def flatten(self, order: str = "C") -> Any:
         """This tensor in one dimension, row by row or, with order "F", column by column."""
         if order not in ("C", "F"):
@@ -426,6 +454,7 @@ class Tensor:
 
     ravel = flatten
 
+    @replaceable
     def squeeze(self, axis: Any = None) -> Any:
         """This tensor without the dimensions `axis`, or without all of size 1."""
         return apply(rearrange.Squeeze(() if axis is None else axis), self)
@@ -438,6 +467,7 @@ class Tensor:
         """This tensor, broadcast to the shape of x."""
         return apply(rearrange.BroadcastTo(x.shape), self)
 
+    @replaceable
     def transpose(self, *axes: Any) -> Any:
         """This tensor with its dimensions in the order `axes`, or reversed."""
         order = _listed(axes) if axes else None
@@ -461,6 +491,7 @@ class Tensor:
         """The absolute values."""
         return self.__abs__()
 
+    @replaceable
     def clip(self, xmin: Any, xmax: Any, dtype: Any = None) -> Any:
         """The values limited to an interval, whose ends take this tensor's dtype or are None."""
         if xmin is None and xmax is None:
@@ -495,6 +526,7 @@ class Tensor:
         mask = where if isinstance(where, Tensor) else Tensor(where)
         return self.masked_fill(~mask, initial)
 
+    @replaceable
     def sum(
         self, axis: Any = None, dtype: Any = None, keepdims: bool = False, initial: Any = None
     ) -> Any:
@@ -504,20 +536,24 @@ class Tensor:
         summed = self if dtype == self._dtype else self.astype(dtype)
         return summed._reduced(reduce.ReduceSum, axis, keepdims)._combined(arithmetic.Add, initial)
 
+    @replaceable
     def mean(self, axis: Any = (), keep_dims: bool = False) -> Any:
         """The mean over `axis`, or over everything."""
         return self._reduced(reduce.ReduceMean, axis, keep_dims)
 
+    @replaceable
     def var(self, axis: Any = None, ddof: int = 0, keepdims: bool = False) -> Any:
         """The sum of squared deviations over `axis`, divided by their number less `ddof`."""
         centred = self - self.mean(axis, keep_dims=True)
         total = (centred * centred).sum(axis, keepdims=keepdims)
         return total / (self.size // total.size - ddof)
 
+    @replaceable
     def std(self, axis: Any = None, ddof: int = 0, keepdims: bool = False) -> Any:
         """The square root of `var`."""
         return apply(arithmetic.Sqrt(), self.var(axis, ddof, keepdims))
 
+    @replaceable
     def max(
         self, axis: Any = None, keepdims: bool = False, initial: Any = None, where: Any = True
     ) -> Any:
@@ -525,6 +561,7 @@ class Tensor:
         found = self._only(where, initial)._reduced(reduce.ReduceMax, axis, keepdims)
         return found._combined(logic.Maximum, initial)
 
+    @replaceable
     def min(
         self, axis: Any = None, keepdims: bool = False, initial: Any = None, where: Any = True
     ) -> Any:
@@ -532,10 +569,12 @@ class Tensor:
         found = self._only(where, initial)._reduced(reduce.ReduceMin, axis, keepdims)
         return found._combined(logic.Minimum, initial)
 
+    @replaceable
     def all(self, axis: Any = (), keep_dims: bool = False) -> Any:
         """Whether all booleans over `axis`, or all there are, are true."""
         return self._reduced(reduce.ReduceAll, axis, keep_dims)
 
+    @replaceable
     def any(self, axis: Any = (), keep_dims: bool = False) -> Any:
         """Whether any boolean over `axis`, or any at all, is true."""
         return self._reduced(reduce.ReduceAny, axis, keep_dims)
@@ -543,16 +582,19 @@ class Tensor:
     def _along(self, axis: int | None) -> tuple[Any, int]:
         return (self.flatten(), 0) if axis is None else (self, axis)
 
+    @replaceable
     def argmax(self, axis: int | None = None) -> Any:
         """The index of the first maximum along `axis`, or in the flattened tensor."""
         x, axis = self._along(axis)
         return apply(Argmax(axis), x)
 
+    @replaceable
     def argmin(self, axis: int | None = None) -> Any:
         """The index of the first minimum along `axis`, or in the flattened tensor."""
         x, axis = self._along(axis)
         return apply(Argmin(axis), x)
 
+    @replaceable
     def cumsum(self, axis: int | None = None, dtype: Any = None) -> Any:
         """The running sums along `axis`, or of the flattened tensor, converted to `dtype`.
 

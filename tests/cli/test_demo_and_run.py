@@ -65,7 +65,7 @@ def test_the_demo_learns_communicates_and_is_checked(capsys):
 @pytest.mark.filterwarnings("ignore:Strategies are ignored")
 def test_run_reports_what_a_script_did(tmp_path, capsys, source, argument, status, message):
     (tmp_path / "train.py").write_text(source)
-    assert main(["run", str(tmp_path / "train.py"), argument]) == status
+    assert main(["run", "--mindspore", "1.7", str(tmp_path / "train.py"), argument]) == status
     text = "".join(capsys.readouterr())
     assert message in text
     assert "simparallel/" not in text

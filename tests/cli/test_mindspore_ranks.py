@@ -169,3 +169,24 @@ def test_one_process_that_asks_for_its_rank_is_not_called_checked():
     assert watch.summary()["verdict"] == "none"
     with pytest.warns(UserWarning, match="every rank will be given its data"):
         sp.communication.get_rank()
+
+
+def test_tokens_reach_their_experts_by_an_uneven_all_to_all_and_so_do_gradients(run):
+    source = """
+import mindspore as ms
+from mindspore.communication.comm_func import all_to_all_single_with_output_shape as exchange
+from mindspore.mint import distributed, zeros
+rank = distributed.get_rank()
+x, sent = ms.Tensor([[1.0], [2.0], [3.0]]) * 10**rank, ms.Tensor([[1, 2], [3, 0]][rank])
+coming = zeros(2, dtype=ms.int64)
+distributed.all_to_all_single(coming, sent)
+def expert(x):
+    rows = exchange((int(coming.sum()), 1), x, coming.tolist(), sent.tolist())[0]
+    return rows * (rank + 2)
+y, dx = ms.value_and_grad(expert)(x)
+total = y.sum()
+distributed.all_reduce(total)
+print("result", rank, len(y), y.sum(), total, *dx.flatten().tolist())
+"""
+    found = results(run(source, "--ranks", "2")[1])
+    assert found.tolist() == [[4, 122, 137, 2, 3, 3], [2, 15, 137, 2, 2, 2]]

@@ -87,7 +87,7 @@ def test_a_cell_with_bprop_runs_but_is_never_differentiated_by_another_rule():
             return (dout,)
 
     assert Custom()(Tensor(np.ones(1))).asnumpy() == [2]
-    with pytest.raises(sp.Unsupported, match="bprop"):
+    with pytest.raises(sp.Unsupported, match="has parameters, so its bprop"):
         sp.plan(Custom(), X)
 
 

@@ -19,7 +19,7 @@ class Net(nn.Cell):
     [
         (Net(), "Cell.register_forward_hook"),
         (Net, "Cell.extend_repr"),
-        (nn.SequentialCell(), "Cell.set_inputs"),
+        (nn.SequentialCell(), "Cell.set_boost"),
         (nn.SequentialCell(), "SequentialCell.cell_list"),
         (nn.Conv2d(1, 1, 1), "Conv2d.kernel_size"),
         (nn.BatchNorm2d(1), "BatchNorm.num_features"),

@@ -81,7 +81,7 @@ def test_pools_take_layouts_only_outside_mindspores_rules():
     [
         (lambda: Layout((2, 2), ("a", "a")), ValueError, "a name of its own"),
         (lambda: Layout([2], ("a",)), TypeError, "two tuples"),
-        (lambda: Layout((2,), ("a",), [1, 0]), sp.Unsupported, "rank_list"),
+        (lambda: Layout((2,), ("a",), [1, 0, 2]), ValueError, "rank_list"),
         (lambda: layout("dp", "dp"), ValueError, "used twice"),
         (lambda: layout("ep"), ValueError, "no axis 'ep'"),
         (lambda: ops.Add().shard((layout("dp"), (2,))), TypeError, "only layouts"),

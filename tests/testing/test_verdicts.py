@@ -91,7 +91,7 @@ def test_with_a_swallowed_error():
 
 def test_a_test_with_an_unchecked_job_is_skipped_with_the_reason(pytester):
     pytester.makepyfile(test_a=HEAD + UNCHECKED, test_b=f"{HEAD}{HUGE}\ndef test_import(): pass")
-    result = pytester.runpytest_subprocess("--simparallel", "-rs")
+    result = pytester.runpytest_subprocess("--simparallel", "--mindspore=1.7", "-rs")
     result.assert_outcomes(passed=1, skipped=5)
     result.stdout.fnmatch_lines_random(
         [

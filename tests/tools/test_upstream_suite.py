@@ -72,7 +72,7 @@ def test_a_run_outlives_a_crash_counts_honestly_and_resumes(tool, tmp_path, monk
     (suite / "test_a.py").write_text(SUITE)
     (suite / "test_b.py").write_text("import mindspore.lite\ndef test_1(): ...\ndef test_2(): ...")
     labels = [tool.tally.Label("test_a.py::test_refused*", "refused", "Neg G5")]
-    monkeypatch.setattr(tool.tally, "read_labels", lambda: labels)
+    monkeypatch.setattr(tool.tally, "read_labels", lambda path: labels)
     arguments = [str(tmp_path / "checkout"), "--results", str(results)]
     assert tool.main(arguments) == 0
     table = capsys.readouterr().out
@@ -141,7 +141,7 @@ def test_a_pass_counts_only_for_the_expected_reason(tool, record, label, counts)
 
 
 def test_the_table_of_labels_is_well_formed(tool, tmp_path):
-    labels = tool.tally.read_labels()
+    labels = tool.tally.read_labels(tool.tally.LABELS["1.7"])
     assert len({label[:2] for label in labels}) == len(labels)
     assert all(label.detail or label.kind == "no job" for label in labels)
     (tmp_path / "labels").write_text("# a comment\ntest_a.py::* | fine | really")

@@ -9,19 +9,21 @@ from typing import Any, ClassVar, NamedTuple
 
 from simparallel.dtypes import BOOL, FLOAT64, INT32
 from simparallel.errors import StrategyError, Unsupported
-from simparallel.frontend import context
+from simparallel.frontend import context, launch
 from simparallel.frontend.cell import Cell
 from simparallel.frontend.nn.schedules import Listed, number
 from simparallel.graph import Value
 from simparallel.operators.reduce import ReduceMean
 from simparallel.operators.shape import Cast
 from simparallel.operators.state import ApplyMomentum, Choose
+from simparallel.planner import Settings
 from simparallel.tracing.parameter import Parameter, ParameterTuple
 from simparallel.tracing.tensor import Tensor
-from simparallel.tracing.tracer import Tracer
+from simparallel.tracing.tracer import Tracer, active
 from simparallel.tracing.values import scalar, tensor_of, tracing, updating, value_of, wide, write
 
 _GROUP_KEYS = ("params", "lr", "weight_decay", "grad_centralization")
+_ONE_RANK = Settings(mode="stand_alone")
 _NO_STEPS = Tensor([0], INT32)
 
 
@@ -158,6 +160,13 @@ class Optimizer(Cell):
             message = f"MindSpore cannot shard {name} {reason} (rule {rule})."
             raise StrategyError(message, rule=rule, operator=name)
 
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if active() or not launch.per_rank():
+            return super().__call__(*args, **kwargs)
+        # Outside a graph each rank updates its own parameters, which here are whole.
+        update = functools.partial(_updated, self)
+        return self._get_caller().call_nested(update, args, kwargs, _ONE_RANK, reuse=True)
+
     def _trace(self, tracer: Tracer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if args and len(args[0]) != len(self.parameters):
             raise ValueError(f"{len(self.parameters)} gradients are needed, not {len(args[0])}.")
@@ -236,6 +245,10 @@ class Optimizer(Cell):
             yield Update(parameter, weight, gradient, as_scalar(rate, dtype), decay)
         graph.label = ""
         self._count()
+
+
+def _updated(optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
+    return optimizer(*args, **kwargs)
 
 
 def _listed(parameters: Any, taker: str) -> list[Any]:

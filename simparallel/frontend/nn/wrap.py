@@ -33,6 +33,13 @@ class WithLossCell(Cell):
         """The network without its loss."""
         return self._backbone
 
+    def get_inputs(self) -> tuple[Any, ...] | None:
+        """Its own declared inputs, or else the backbone's data and the loss's label."""
+        inner = [getattr(x, "_declared_inputs", None) for x in (self._backbone, self._loss_fn)]
+        if self._declared_inputs is None and inner[0] and inner[1]:
+            return inner[0][0], inner[1][-1]
+        return self._declared_inputs
+
     def construct(self, data: Tensor, label: Tensor) -> Any:
         return self._loss_fn(self._backbone(data), label)
 
@@ -104,6 +111,11 @@ class TrainOneStepCell(Cell):
         self.network, self.optimizer, self.sens = network, optimizer, sens
         self.weights = optimizer.parameters
         self.grad = GradOperation(get_by_list=True, sens_param=True)
+
+    def get_inputs(self) -> tuple[Any, ...] | None:
+        """Its own declared inputs, or else the network's."""
+        inner = self.network.get_inputs() if isinstance(self.network, Cell) else None
+        return self._declared_inputs or inner
 
     def grad_reducer(self, gradients: Any) -> Any:
         """In data_parallel, the ranks' sum or mean. A sharded graph has reduced them already."""

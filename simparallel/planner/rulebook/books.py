@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -11,6 +12,7 @@ from simparallel.planner.rulebook import (
     backward,
     dense,
     indexing,
+    newer,
     numeric,
     sliding,
     structural,
@@ -46,6 +48,8 @@ class Rulebook:
     power_of_two_splits: bool = False
     # An operator without a strategy must split its batch. Otherwise it may stay whole.
     default_must_split: bool = False
+    # That batch is split by its greatest common divisor with the number of ranks.
+    default_by_common_divisor: bool = False
     # The types of operator whose strategy cannot be given as layouts.
     without_layouts: tuple[str, ...] = ()
     # A table that is split by hand into fields needs a strategy as well.
@@ -78,6 +82,8 @@ class Rulebook:
     # The number of ranks must divide each input's batch.
     search_needs_even_batch: bool = False
     search_ignores_out_strategy: bool = False
+    # recursive_programming needs a power of 2 ranks.
+    recursive_search_halves: bool = False
 
     # Pipelines
 
@@ -97,6 +103,10 @@ class Rulebook:
         """The factors that auto_parallel may split; "" stands for all."""
         searched = self.entry(node).searched
         return searched(node) if searched else ""
+
+    def can_search(self, search_mode: str, devices: int) -> bool:
+        halves = self.recursive_search_halves and search_mode == "recursive_programming"
+        return not halves or devices.bit_count() == 1
 
     def scatter_dimensions(self, ndim: int) -> range:
         """The dimensions over which a pending sum, or a parameter's copies, may be scattered."""
@@ -133,10 +143,22 @@ MINDSPORE = Rulebook(
     keeps_shared_parameters_whole=True,
 )
 
+MINDSPORE2 = dataclasses.replace(
+    MINDSPORE,
+    entries=newer.revised(dict(MINDSPORE.entries)),
+    default_by_common_divisor=True,
+    without_layouts=(*MINDSPORE.without_layouts, "Concat", "Slice", "Stack", "StridedSlice"),
+    fully_use_devices=False,
+    search_needs_even_batch=False,
+    search_ignores_out_strategy=False,
+    recursive_search_halves=True,
+    pipeline_search_by_propagation_only=False,
+)
+
 # Whatever the engine can run. A strategy that MindSpore accepts keeps its device matrix.
 ANY = Rulebook(
     entries={kind: entry.without_limits() for kind, entry in MINDSPORE.entries.items()},
     default_entry=MINDSPORE.default_entry.without_limits(),
 )
 
-BY_NAME = {"mindspore": MINDSPORE, "any": ANY}
+BY_NAME = {"mindspore": MINDSPORE, "any": ANY, "mindspore2": MINDSPORE2}

@@ -43,7 +43,7 @@ def single(
 
 def product(draw: Source, kind: Kind, given: Mapping[str, Any], dtype: Any = None) -> Case:
     """A large matrix product or convolution. `kind` is in `products.SAMPLES`."""
-    counts = (2, 2, 4) if given.get("rules") == "mindspore" else (2, 2, 3, 4)
+    counts = (2, 2, 3, 4) if given.get("rules") in (None, "any") else (2, 2, 4)
     given = {"devices": draw.choice(counts), **given}
     if dtype is None:  # these kernels have a block size for each dtype
         dtype, given = FLOAT32, ({"precision": "native"} if draw.one_in(3) else {}) | given

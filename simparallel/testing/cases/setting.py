@@ -72,8 +72,9 @@ def plain(draw: Source, given: Mapping[str, Any], dtype: Any = FLOAT32) -> Setti
         raise TypeError(f"dtype must be a float type, not {dtype}.")
     options = splits.options(draw, given)
     if options.get("mode") == "auto_parallel":
-        options.setdefault("search_mode", draw.choice(SEARCH_MODES))
         rulebook = BY_NAME[options["rules"]]
+        modes = [x for x in SEARCH_MODES if rulebook.can_search(x, options["devices"])]
+        options.setdefault("search_mode", draw.choice(modes))
         if draw.one_in(3):
             options.setdefault("fully_use_devices", not rulebook.fully_use_devices)
         if rulebook.search_needs_even_batch:

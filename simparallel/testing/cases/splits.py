@@ -23,6 +23,7 @@ Parameters = Mapping[int, str]
 
 DEVICES = {"mindspore": (2, 4, 8, 8, 4, 16), "any": (2, 3, 4, 6, 8, 12, 4, 6, 5, 9, 16)}
 MANY_DEVICES = {"mindspore": (24, 32, 32, 64), "any": (7, 10, 15, 18, 24, 30, 32, 64, 288)}
+DEVICES["mindspore2"], MANY_DEVICES["mindspore2"] = DEVICES["mindspore"], (32, 32, 64)
 _REPEAT = "copy"
 _SETTINGS = frozenset(field.name for field in dataclasses.fields(Settings))
 _OF_CALLS = {"optimizer", "steps", "input_grads", "precision", "randomize", "seed"}

@@ -1,0 +1,179 @@
+"""MindSpore 2's functional step is sharded, watched and checked as a cell is."""
+
+import numpy as np
+import pytest
+
+import simparallel as sp
+from simparallel.testing.watch import Watch
+
+X, Y = np.random.default_rng(0).normal(size=(2, 8, 4)).astype(np.float32)
+W = np.eye(4, dtype=np.float32) / 2
+
+
+def descended(steps):
+    w = W.astype(float)
+    for _ in range(steps):
+        w -= (X @ w.T - Y).T @ X / Y.size
+    return w
+
+
+def parts(ms, traces=None):
+    net = ms.nn.Dense(4, 4, ms.Tensor(W), has_bias=False)
+    net.matmul.shard(((2, 1), (2, 1)))
+    optimizer = ms.nn.SGD(net.trainable_params(), 0.5)
+
+    def forward(x, y):
+        if traces is not None:
+            traces.append(x.shape)
+        return ms.nn.MSELoss()(output := net(x), y), output
+
+    return net, optimizer, ms.value_and_grad(forward, None, optimizer.parameters, has_aux=True)
+
+
+def stepping(optimizer, gradient):
+    def step(x, y):
+        (loss, output), gradients = gradient(x, y)
+        optimizer(gradients)
+        return loss, output
+
+    return step
+
+
+def semi_auto(ms, **options):
+    ms.set_auto_parallel_context(parallel_mode="semi_auto_parallel", device_num=4, **options)
+
+
+@pytest.mark.parametrize("form", ["jit", "AutoParallel", "line by line", "graph mode"])
+def test_each_form_of_the_step_trains_and_is_checked_once(ms, form):
+    semi_auto(ms)
+    ms.set_context(mode=ms.GRAPH_MODE if form == "graph mode" else ms.PYNATIVE_MODE)
+    net, *rest = parts(ms)
+    wrap = {"jit": ms.jit, "AutoParallel": ms.parallel.auto_parallel.AutoParallel}
+    step = wrap.get(form, lambda function: function)(stepping(*rest))
+    with Watch() as watch:
+        outputs = [step(ms.Tensor(X), ms.Tensor(Y))[1] for _ in range(3)]
+    assert [(x["verdict"], x["devices"]) for x in watch.records] == [("checked", 4)]
+    np.testing.assert_allclose(net.weight.asnumpy(), descended(3), atol=1e-6)
+    np.testing.assert_allclose(outputs[-1].asnumpy(), X @ descended(2).T, atol=1e-5)
+
+
+def test_a_step_is_traced_once_for_each_signature_and_all_of_them_share_the_state(ms):
+    semi_auto(ms)
+    traces = []
+    net, *rest = parts(ms, traces)
+    step = ms.jit(stepping(*rest))
+    for copies in (1, 2, 1, 2):
+        step(ms.Tensor(np.tile(X, (copies, 1))), y=ms.Tensor(np.tile(Y, (copies, 1))))
+    assert traces == [(32, 4), (64, 4)]
+    np.testing.assert_allclose(net.weight.asnumpy(), descended(4), atol=1e-6)
+    net.weight.set_data(W)
+    step(ms.Tensor(X), y=ms.Tensor(Y))
+    np.testing.assert_allclose(net.weight.asnumpy(), descended(1), atol=1e-6)
+
+
+@pytest.mark.filterwarnings("ignore:Strategies are ignored")
+@pytest.mark.parametrize(("mean", "times"), [(True, 1), (False, 4)])
+def test_the_reducer_sums_or_averages_over_ranks_that_are_all_alike(ms, mean, times):
+    ms.set_auto_parallel_context(parallel_mode="data_parallel", device_num=4, gradients_mean=mean)
+    _, optimizer, gradient = parts(ms)
+    (found,) = ms.nn.DistributedGradReducer(optimizer.parameters)(gradient(X, Y)[1])
+    np.testing.assert_allclose(found.asnumpy(), times * 2 * (W - descended(1)), atol=1e-5)
+
+
+def test_grad_gives_what_its_arguments_ask_for(ms):
+    w = ms.Parameter(ms.Tensor(3.0), "w")
+    a, b = ms.Tensor(5.0), ms.Tensor(7.0)
+
+    def function(a, b):
+        return a * b * w, a + b
+
+    def numbers(nested):
+        return [numbers(x) for x in nested] if isinstance(nested, tuple) else nested.item()
+
+    assert numbers(ms.grad(function)(a, b)) == 22
+    assert numbers(ms.grad(function, (0, 1), has_aux=True)(a, b)) == [[21, 15], [12]]
+    assert numbers(ms.value_and_grad(function, 1, [w], True)(a, b)) == [[105, 12], [15, [35]]]
+    assert numbers(ms.grad(function, None, w)(a, b)) == 35
+
+
+def test_line_by_line_a_gradient_sees_its_free_variables_change(ms):
+    factors = [2.0]
+    gradient = ms.grad(lambda x: x * factors[-1])
+    first = gradient(ms.Tensor(1.0)).item()
+    factors.append(5.0)
+    assert (first, gradient(ms.Tensor(1.0)).item()) == (2, 5)
+
+
+def test_bprop_is_the_gradient_on_any_number_of_ranks(ms):
+    class Rounded(ms.nn.Cell):
+        def construct(self, x, y):
+            return ms.ops.round(x * y)
+
+        def bprop(self, x, y, out, dout):
+            return dout * y, dout * out
+
+    def net(x, y):
+        return Rounded()(x * 2, y) * 3
+
+    of_x, of_y = sp.simulate(net, X, Y, devices=4, input_grads=True).input_grads
+    np.testing.assert_allclose(of_x.full(), 6 * Y, rtol=1e-6)
+    np.testing.assert_allclose(of_y.full(), 3 * np.round(2 * X * Y))
+    assert sp.check(net, X, Y, devices=4).verdict == "checked"
+
+
+def test_the_operators_of_a_sharded_function_follow_its_inputs(ms):
+    matmul = ms.parallel.shard(ms.mint.matmul, in_strategy=((1, 4), (4, 1)))
+    run = sp.simulate(lambda x, w: matmul(x, w), X, W, devices=4, dataset_strategy="full_batch")
+    assert [event.kind for event in run.trace] == ["all_reduce"]
+    np.testing.assert_allclose(run.output.full(), X @ W, rtol=1e-6)
+
+
+def test_a_parameter_plan_and_reshard_lay_tensors_out(ms):
+    layout = ms.Layout((2, 2, 2), ("dp", "mp", "interleaved_parallel"))
+    net = ms.nn.Dense(4, 4).shard(((2, 1),), parameter_plan={"self.weight": (1, 4)})
+    wanted = layout("None", ("mp", "interleaved_parallel"))
+    run = sp.simulate(lambda x: ms.reshard(net(x), wanted), X, devices=4)
+    assert (run.params["weight"].layout.splits, run.output.layout.splits) == ((1, 4), (1, 2))
+
+
+@pytest.mark.parametrize(("divisor", "sizes"), [(4, [8, 12, 20]), (2, None)])
+def test_a_dynamic_dimension_is_checked_at_sizes_that_its_divisor_allows(ms, divisor, sizes):
+    semi_auto(ms, full_batch=True)
+    seen = set()
+
+    class Net(ms.nn.Cell):
+        def construct(self, x):
+            seen.add(len(x))
+            return ms.ops.Tanh().shard(((4, 1),))(x)
+
+    net = Net().set_auto_parallel()
+    net.set_inputs(ms.Tensor(shape=[ms.Symbol(divisor=divisor), 4], dtype=ms.float32))
+    if sizes is None:
+        with pytest.raises(sp.StrategyError, match="4 does not divide 6"):
+            net(ms.Tensor(X))
+        return
+    with Watch() as watch:
+        net(ms.Tensor(X))
+    assert (sorted(seen), [x["verdict"] for x in watch.records]) == (sizes, ["checked"] * 3)
+    with pytest.raises(ValueError, match=r"shape \(6, 4\), but set_inputs"):
+        net(ms.Tensor(X[:6]))
+
+
+def test_a_model_trains_a_pipeline_that_autoparallel_wraps_and_calls_the_newer_hooks(ms):
+    class Counter(ms.train.Callback):
+        steps = 0
+
+        def on_train_step_end(self, run_context):
+            self.steps += 1
+
+    ms.set_auto_parallel_context(device_num=4)
+    layers = ms.nn.SequentialCell(ms.nn.Dense(4, 4, ms.Tensor(W), has_bias=False), ms.nn.Identity())
+    stages = {"_backbone": 0, "_loss_fn": 1}
+    net = ms.parallel.nn.Pipeline(ms.nn.WithLossCell(layers, ms.nn.MSELoss()), 2, stages)
+    net = ms.parallel.auto_parallel.AutoParallel(net)
+    net.pipeline(stages=2)
+    data, counter = ms.dataset.NumpySlicesDataset((X, Y), shuffle=False).batch(8), Counter()
+    with Watch() as watch:
+        ms.Model(net, optimizer=ms.nn.SGD(net.trainable_params(), 0.25)).train(2, data, counter)
+    assert (watch.summary()["devices"], counter.steps) == (4, 2)
+    np.testing.assert_allclose(layers[0].weight.asnumpy(), descended(2), atol=1e-6)
