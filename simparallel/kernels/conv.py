@@ -7,9 +7,8 @@ Python walks the tiles; only the copying and the products are compiled. A large 
 from __future__ import annotations
 
 from simparallel.host.types import Array, Shape
-from simparallel.kernels import tiles
+from simparallel.kernels import shifted, tiles
 from simparallel.kernels.im2col import Operand
-from simparallel.kernels.products import shifted
 from simparallel.kernels.products.panels import product
 
 

@@ -10,8 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from simparallel.host.buffers import frozen
-from simparallel.kernels import conv, tiles
-from simparallel.kernels.products import panels, registers, shifted
+from simparallel.kernels import conv, shifted, tiles
+from simparallel.kernels.products import panels, registers
 
 
 def by_definition(x, w, dy, geometry):

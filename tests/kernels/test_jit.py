@@ -54,8 +54,8 @@ def test_scalars_that_differ_only_in_what_they_call_get_different_kernels():
 UNEVEN = """
 import numpy as np, simparallel as sp
 from simparallel import ops
-from simparallel.kernels import tiles as cut
-from simparallel.kernels.products import panels, registers, shifted
+from simparallel.kernels import shifted, tiles as cut
+from simparallel.kernels.products import panels, registers
 
 cut.TILE, cut.SLAB = 24, 900
 tiles = (1, 1, 3, 2)
