@@ -41,8 +41,8 @@ def counts(campaign: Campaign, tally: Tally, shrunk: list[Failure]) -> dict[str,
     return vars(tally) | {
         "against": campaign.framework.version(),
         "confirmed": {},  # by finite differences, which only our own gradients are held to
-        "failures": [simplest.get(x.index, x).record() for x in tally.failures],
-        "crashes": [x.record() for x in tally.crashes],
+        "failures": [simplest.get(x.index, x).record for x in tally.failures],
+        "crashes": [x.record for x in tally.crashes],
     }
 
 

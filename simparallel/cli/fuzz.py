@@ -14,13 +14,13 @@ import json
 import multiprocessing
 import signal
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from concurrent.futures import Executor, ProcessPoolExecutor, ThreadPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from contextlib import closing
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
@@ -43,7 +43,6 @@ from simparallel.testing.coverage import FEATURES, SPLIT_KINDS
 
 FORMAT_VERSION = 1
 _CHUNK = 20
-T = TypeVar("T", Tally, frameworks.Tally)
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -81,7 +80,8 @@ def run(arguments: argparse.Namespace, console: Console) -> int:
     if arguments.known or arguments.remember:
         raise ValueError("--known and --remember need --against.")
     campaign = _campaign(arguments)
-    tally = _tallied(campaign, Tally(), arguments, console)
+    with closing(_parts(campaign, arguments, console)) as parts:
+        tally = sum(parts, Tally())
     if console.quiet:  # the first process reports for all
         return 0
     _show_coverage(campaign, tally, console)
@@ -102,26 +102,31 @@ def run(arguments: argparse.Namespace, console: Console) -> int:
 
 
 def _run_against(arguments: argparse.Namespace, console: Console) -> int:
+    tally, shrunk = frameworks.Tally(), list[frameworks.Failure]()
+
+    def save() -> None:
+        if arguments.json and not console.quiet:
+            _save(arguments, tally.cases, _against.counts(campaign, tally, shrunk))
+
     with _against.campaign_of(arguments, _operators(arguments), _dtype(arguments)) as campaign:
         campaign.require_operators()
-        tally = _tallied(campaign, frameworks.Tally(), arguments, console)
+        campaign.callback(save)
+        with closing(_parts(campaign, arguments, console)) as parts:
+            for part in parts:
+                tally += part
+                if part.failures:  # so that a campaign that is killed has not run in vain
+                    save()
         if console.quiet:
             return 0
         _against.show_coverage(tally, console)
-        groups, shrunk = tally.by_cause(), []
+        groups = tally.by_cause()
         if arguments.remember:
             known.add(arguments.known, groups)
         pool = ThreadPoolExecutor(arguments.jobs)
-        try:
-            for failure in pool.map(campaign.shrink, groups.values()):
-                shrunk.append(failure)
-                _against.show_failure(
-                    campaign, failure, len(groups[failure.examined.cause]), console
-                )
-        finally:
-            if arguments.json:
-                _save(arguments, tally.cases, _against.counts(campaign, tally, shrunk))
-            pool.shutdown(cancel_futures=True)
+        campaign.callback(pool.shutdown, cancel_futures=True)
+        for failure in pool.map(campaign.shrink, groups.values()):
+            shrunk.append(failure)
+            _against.show_failure(campaign, failure, len(groups[failure.examined.cause]), console)
         _against.show_summary(campaign, tally, console)
     if tally.failures:
         if tally.cases < arguments.cases:
@@ -132,20 +137,22 @@ def _run_against(arguments: argparse.Namespace, console: Console) -> int:
     return 0
 
 
-def _tallied(campaign: Any, tally: T, arguments: argparse.Namespace, console: Console) -> T:
-    """An empty tally with the campaign's cases added."""
+def _parts(
+    campaign: Any, arguments: argparse.Namespace, console: Console
+) -> Generator[Any, None, None]:
+    """The tally of each chunk of cases, while the progress is shown."""
     columns = (*Progress.get_default_columns(), MofNCompleteColumn())
     bar = Progress(*columns, console=console, transient=True, disable=not console.is_terminal)
     with bar, closing(_chunks(campaign, arguments)) as chunks:
-        task = bar.add_task("checking", total=arguments.cases)
+        task, done = bar.add_task("checking", total=arguments.cases), 0
         for part in chunks:
-            tally += part
-            bar.update(task, completed=tally.cases)
-            if not console.is_terminal and tally.cases % 1000 == 0 < arguments.cases - tally.cases:
-                console.print(f"{tally.cases} of {arguments.cases} cases")
-            if tally.failures and not arguments.keep_going:
+            yield part
+            done += part.cases
+            bar.update(task, completed=done)
+            if not console.is_terminal and done % 1000 == 0 and done < arguments.cases:
+                console.print(f"{done} of {arguments.cases} cases")
+            if part.failures and not arguments.keep_going:
                 break
-    return tally
 
 
 def _operators(arguments: argparse.Namespace) -> tuple[str, ...] | None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import queue
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -25,13 +26,14 @@ class Failure:
     examined: Examined
     script: str
 
+    @functools.cached_property
     def record(self) -> dict[str, object]:
         case, outcome, cause = self.examined
         return {
             "index": self.index,
             "error": "Mismatch" if outcome.verdict == "failed" else "Crashed",
             "message": outcome.message,
-            "operator": ", ".join(step.operator for step in case.steps),
+            "operator": case.operators,
             "arguments": case.arguments(),
             "cause": cause,
             "script": self.script,

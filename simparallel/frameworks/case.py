@@ -91,6 +91,10 @@ class Case:
         return named | {"g": self.upstream} if self.upstream else named
 
     @property
+    def operators(self) -> str:
+        return " then ".join(dict.fromkeys(step.operator for step in self.steps))
+
+    @property
     def differentiated(self) -> list[str]:
         return [name for name, x in self.operands.items() if self.upstream and x.differentiated]
 

@@ -75,6 +75,8 @@ class Examiner:
 
     def examine(self, case: Case, known: Container[str]) -> Examined:
         outcome = self._assess(case)
+        if outcome.verdict == "crashed":
+            return Examined(case, outcome, f"{self.framework.name}: a crash in {case.operators}")
         if outcome.verdict != "failed":
             return Examined(case, outcome)
         reduced = shrinking.shrunk(
@@ -127,7 +129,7 @@ class Examiner:
         try:
             found = self._ask("cause", case)
         except Crashed:
-            found = " then ".join(step.operator for step in case.steps)
+            found = case.operators
         return f"{self.framework.name}: {found}"
 
     def _result(self, case: Case) -> Array | None:

@@ -20,7 +20,7 @@ from typing import Any
 from simparallel.frameworks.framework import Crashed
 
 # The seconds after which a call is taken to hang.
-PATIENCE = 120
+PATIENCE = 60
 
 
 def preload(modules: Sequence[str]) -> None:

@@ -18,10 +18,12 @@ from simparallel.frameworks import known as known_file
 from simparallel.frameworks.case import Case, Operand, Placing
 from simparallel.frameworks.drawing import DEVICES, Invalid, Scope, draw_case, selected
 from simparallel.frameworks.examiner import Examiner, SeparateRanks
-from simparallel.frameworks.framework import FRAMEWORKS, Catalogue
+from simparallel.frameworks.framework import FRAMEWORKS, Catalogue, Crashed
 from simparallel.frameworks.own import OwnFunction
 from simparallel.layout.mesh import Mesh
 from simparallel.testing.cases.draws import Source
+
+__all__ = ["Case", "cases", "check"]
 
 
 class _Drawn(Source):
@@ -82,7 +84,8 @@ def _require_callable(own: OwnFunction, scope: Scope) -> None:
 
 
 def check(case: Case, known: str | os.PathLike[str] | None = None) -> None:
-    """Raise Mismatch if sharding changes the case's results, for a cause that is not `known`.
+    """Raise Mismatch if sharding changes the case's results, or Crashed if it ends the process,
+    unless the file `known` lists the cause.
 
     A case that shows nothing, as when the framework refuses it, is rejected: Hypothesis draws
     another in its place, and fails a test that has too few others.
@@ -95,6 +98,8 @@ def check(case: Case, known: str | os.PathLike[str] | None = None) -> None:
     if outcome.verdict == "failed":
         script = examiner.script(reduced)
         raise Mismatch(f"{outcome.message}\nCause: {cause}\n\n{script}", cause=cause)
+    if outcome.verdict == "crashed" and cause not in causes:
+        raise Crashed(f"{outcome.message}\nCause: {cause}\n\n{examiner.script(case)}")
     if outcome.verdict not in ("checked", "known"):
         hypothesis.reject()
 

@@ -52,6 +52,12 @@ def test_a_failure_gives_a_reproducer_and_status_1(monkeypatch, capsys):
         (["--devices", "6", "--rules", "mindspore"], "cannot run on 6"),
         (["--kind", "illegal", "--operators", "Reshape"], "take no strategy"),
         (["--json", "no/such/folder.json"], "cannot write"),
+        (["--known", "causes.txt"], "need --against"),
+        (["--against", "jax", "--rules", "any"], "for our own engine"),
+        (["--against", "jax", "--kind", "illegal"], "for our own engine"),
+        (["--against", "jax", "--devices", "0"], "devices"),
+        (["--against", "jax", "--remember"], "needs --known"),
+        (["--against", "jax", "--known", "no_such_file.txt"], "no_such_file.txt"),
     ],
 )
 def test_a_mistake_is_no_failing_case(capsys, arguments, words):

@@ -118,7 +118,8 @@ def _sample_inputs(info: Any) -> list[Any]:
     with warnings.catch_warnings(), contextlib.suppress(Exception):
         warnings.simplefilter("ignore")
         set_rng_seed(0)
-        given = info.sample_inputs("cpu", dtypes[0], set_seed=False)
+        # Not `sample_inputs`, which spends 50 ms on searching the stack for a running test.
+        given = info.sample_inputs_func(info, "cpu", dtypes[0], False)
         found += itertools.islice(given, 10 * _MOST_SAMPLES)
     return found[:: len(found) // _MOST_SAMPLES + 1]
 

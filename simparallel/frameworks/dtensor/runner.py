@@ -116,7 +116,7 @@ def cause(case: Case) -> str:
         return found
     if any(step.then for step in case.steps):
         return "redistribute"
-    return " then ".join(step.operator for step in case.steps)
+    return case.operators
 
 
 def join(store: Path, rank: int, count: int) -> None:

@@ -117,8 +117,7 @@ def _by_device(array: Any, count: int) -> list[Array]:
 
 def cause(case: Case) -> str:
     """The partitioner has a way of its own for each operand of an operator that is split."""
-    operators = " then ".join(dict.fromkeys(step.operator for step in case.steps))
     split = [name for name, x in case.operands.items() if any(x.placing.dims)]
     if any(step.then and any(step.then.dims) for step in case.steps):
         split.append("y")
-    return f"{operators}, with {' and '.join(split) or 'nothing'} split"
+    return f"{case.operators}, with {' and '.join(split) or 'nothing'} split"
