@@ -6,17 +6,29 @@ its neighbours. If the ranks drew their own values, the layout is a guess, and t
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 import torch
 
+from simparallel.host.types import Shape
 from simparallel.torch.declarations import Declared
 from simparallel.torch.twin import tiling
+from simparallel.torch.twin.constants import Neighbours
 from simparallel.torch.twin.finding import Finder
 from simparallel.torch.twin.inbox import Source
-from simparallel.torch.twin.targets import ALL, Piece, Proposal, Target, compacted, covers
+from simparallel.torch.twin.targets import (
+    ALL,
+    Piece,
+    Proposal,
+    Target,
+    by_unique_name,
+    compacted,
+    covers,
+    stated,
+)
 
 
 class Placing:
@@ -55,35 +67,21 @@ class Placing:
     def _uncovered(self, targets: Sequence[Target]) -> list[Target]:
         return [x for x in targets if not covers(x, self._pieces.get(x, ()))]
 
-    def _by_unique_name(self) -> dict[str, Target]:
-        counts = Counter(target.name for target in self._targets)
-        return {target.name: target for target in self._targets if counts[target.name] == 1}
-
     def _place_declared(self) -> None:
         for target in self._targets:
             if not (declaration := self._declared.find("layout", target.name)):
                 continue
             holders = [x for x in self._free(trained=True) if x.name == target.name]
             if callable(declaration.value):
-                numbers = torch.from_numpy(target.numbers())
-                cuts = [np.asarray(declaration.value(numbers, x.rank)) for x in holders]
-                fits = all(cut.shape == x.about.shape for cut, x in zip(cuts, holders))
-                pieces = [Piece(x, ALL, compacted(cut)) for cut, x in zip(cuts, holders) if fits]
+                self._pieces[target] = _cut_by(declaration.value, target, holders)
             else:
-                dim, blocks = declaration.value
-                fits = -len(target.shape) <= dim < len(target.shape) and all(
-                    x.about.shape[dim] % blocks == 0
-                    and x.initial.size * target.shape[dim] == target.size * x.about.shape[dim]
-                    for x in holders
-                )
-                pieces = tiling.side_by_side(target, holders, blocks) if fits and holders else []
-            if not pieces:
+                self._pieces[target] = _cut_along(*declaration.value, target, holders)
+            if not self._pieces[target]:
                 shapes = " and ".join(sorted({str(x.about.shape) for x in holders})) or "nothing"
                 raise ValueError(
                     f"{declaration} does not fit {target.name} {target.shape}, of which the ranks "
                     f"hold {shapes}."
                 )
-            self._pieces[target] = pieces
 
     def _place_by_value(self) -> None:
         finder = Finder([target for target in self._targets if target not in self._pieces])
@@ -99,58 +97,19 @@ class Placing:
                 continue
             found = finder.find(source)
             if source.about.whole is not None:
-                found = {x: (ALL, _stated(source)) for x in found if x.shape == source.about.whole}
+                found = {x: (ALL, stated(source)) for x in found if x.shape == source.about.whole}
             for target, (held, places) in found.items():
                 self._pieces[target].append(Piece(source, held, places))
 
     def _place_constants(self) -> None:
-        """By a neighbour that has a place: its module's weight, or else the tensor before it."""
-        home = {x.source: (target, x) for target, pieces in self._pieces.items() for x in pieces}
-        by_name = self._by_unique_name()
-        following = dict(zip(self._targets, self._targets[1:]))
-        preceding = dict(zip(self._targets[1:], self._targets))
-        ranks: dict[int, list[Source]] = defaultdict(list)
-        for source in self._sources:
-            ranks[source.rank].append(source)
-        constants: dict[Target, list[Source]] = defaultdict(list)
-        for held in ranks.values():
-            names = {x.name: home[x][0].name for x in held if x in home}
-            found = {x: home[x][0] for x in held if x in home}
-            renamed = any(mine != theirs for mine, theirs in names.items())
-            for order, step in ((held, following), (held[::-1], preceding)):
-                for before, source in zip([None, *order], order):
-                    if source in found or source.about.constant is None:
-                        continue
-                    options = [by_name.get(_renamed(source.name, names))]
-                    if renamed:
-                        options += [step.get(found[before]) if before in found else None]
-                    if not renamed or (order is not held and before not in found):
-                        options += [by_name.get(source.name)]
-                    if target := next((x for x in options if x and _may_be(source, x)), None):
-                        found[source] = target
-                        constants[target].append(source)
-        for target, holders in constants.items():
-            self._pieces[target] += self._constant_pieces(target, holders, home)
-
-    def _constant_pieces(
-        self, target: Target, holders: list[Source], home: dict[Source, tuple[Target, Piece]]
-    ) -> list[Piece]:
-        siblings = {(x.rank, _module_of(x.name)): home[x] for x in reversed(home)}
-        pieces = []
-        for source in holders:
-            places = None
-            if source.about.whole is not None or source.about.shape == target.shape:
-                places = _stated(source)
-            elif sibling := siblings.get((source.rank, _module_of(source.name))):
-                places = _lines(*sibling, source, target)
-            if places is None:
-                break
-            pieces.append(Piece(source, ALL, places))
-        else:
-            return pieces
-        if any(len(source.about.shape) == len(target.shape) for source in holders):
-            self.guessed.append(target)
-        return tiling.side_by_side(target, holders)
+        neighbours = Neighbours(self._targets, self._pieces)
+        for target, holders in neighbours.holders(self._sources).items():
+            pieces = neighbours.pieces(target, holders)
+            if not pieces:
+                pieces = tiling.side_by_side(target, holders)
+                if any(len(source.about.shape) == len(target.shape) for source in holders):
+                    self.guessed.append(target)
+            self._pieces[target] += pieces
 
     def _place_by_guess(self, targets: Sequence[Target], sources: Sequence[Source]) -> None:
         """Values that ranks drew for themselves can match a part of the twin's by their seed.
@@ -174,7 +133,7 @@ class Placing:
 
     def _place_unequal_copies(self) -> None:
         """What is left over, with the name and shape of a tensor that others hold whole."""
-        by_name = self._by_unique_name()
+        by_name = by_unique_name(self._targets)
         adapts = any(x.places is not ALL for pieces in self._pieces.values() for x in pieces)
         for source in self._free(trained=True):
             target = by_name.get(source.name)
@@ -187,19 +146,19 @@ class Placing:
 
     def _guess(self, targets: list[Target], sources: list[Source]) -> bool:
         """Take a proposal that has a place for every one of the targets, if there is one."""
-        stated = [source for source in sources if source.about.whole is not None]
-        wholes = [_as_whole(source) for source in stated]
+        dtensors = [source for source in sources if source.about.whole is not None]
+        wholes = [_as_whole(source) for source in dtensors]
         plain = [source for source in sources if source.about.whole is None]
         everyone = sorted([*plain, *wholes], key=lambda x: (x.rank, x.about.key))
         named = tiling.by_name(targets, everyone)
         numbered = named | tiling.renumbered(targets, everyone)
-        original = dict(zip(wholes, stated))
+        original = dict(zip(wholes, dtensors))
         for proposal in (named, numbered, tiling.in_order(targets, everyone)):
             if len(proposal) < len(targets):
                 continue
             for target, pieces in proposal.items():
                 self._pieces[target] = [
-                    Piece(original[x.source], ALL, _stated(original[x.source]))
+                    Piece(original[x.source], ALL, stated(original[x.source]))
                     if x.source in original
                     else x
                     for x in pieces
@@ -218,6 +177,27 @@ class Placing:
         if not np.array_equal(values, own):
             self.loaded[target] = own.copy()
             target.store(values)
+
+
+def _cut_by(cut: Callable[[Any, int], Any], target: Target, holders: list[Source]) -> list[Piece]:
+    numbers = torch.from_numpy(target.numbers())
+    places = {source: np.asarray(cut(numbers, source.rank)) for source in holders}
+    if any(own.shape != source.about.shape for source, own in places.items()):
+        return []
+    return [Piece(source, ALL, compacted(own)) for source, own in places.items()]
+
+
+def _cut_along(dim: int, blocks: int, target: Target, holders: list[Source]) -> list[Piece]:
+    def fits(shape: Shape) -> bool:
+        if len(shape) != len(target.shape) or not -len(shape) <= dim < len(shape):
+            return False
+        return shape[dim] % blocks == 0 and np.array_equal(
+            np.delete(shape, dim), np.delete(target.shape, dim)
+        )
+
+    if holders and all(fits(source.about.shape) for source in holders):
+        return tiling.side_by_side(target, holders, blocks)
+    return []
 
 
 def _is_varied(target: Target) -> bool:
@@ -243,10 +223,6 @@ def _agrees(piece: Piece, values: np.ndarray) -> bool:
     return np.array_equal(piece.source.initial[piece.held], values[piece.places])
 
 
-def _stated(source: Source) -> slice | np.ndarray:
-    return ALL if source.indices is None else compacted(source.indices)
-
-
 def _as_whole(source: Source) -> Source:
     """A DTensor as a tensor that is the same on all ranks of its mesh."""
     assert source.about.whole is not None
@@ -254,50 +230,12 @@ def _as_whole(source: Source) -> Source:
     return Source(source.rank, about, source.initial, None)
 
 
-def _is_certain(target: Target, pieces: list[Piece], stated: dict[Source, Source]) -> bool:
+def _is_certain(target: Target, pieces: list[Piece], dtensors: dict[Source, Source]) -> bool:
     """Whole tensors of one name are copies if they start equal, or get the same gradient."""
     holders = [piece.source for piece in pieces]
-    if all(source in stated for source in holders):
+    if all(source in dtensors for source in holders):
         return True
     if any(source.about.shape != target.shape for source in holders):
         return False
     gradients = {source.steps[0].held.gradient for source in holders if source.steps}
     return len({source.about.value for source in holders}) == 1 or len(gradients) == 1
-
-
-def _module_of(name: str) -> str:
-    return name.rpartition(".")[0]
-
-
-def _renamed(name: str, names: dict[str, str]) -> str:
-    """A name on the twin, going by the nearest module that holds a tensor with a known one."""
-    parts = name.split(".")
-    for depth in range(len(parts) - 1, 0, -1):
-        prefix = ".".join(parts[:depth]) + "."
-        homes = {
-            theirs.removesuffix(mine.removeprefix(prefix))
-            for mine, theirs in names.items()
-            if mine.startswith(prefix) and theirs.endswith(mine.removeprefix(prefix))
-        }
-        if len(homes) == 1:
-            return homes.pop() + name.removeprefix(prefix)
-    return "\0"
-
-
-def _may_be(source: Source, target: Target) -> bool:
-    if source.about.whole not in (None, target.shape) or source.initial.size > target.size:
-        return False
-    return bool((target.values() == source.about.constant).all())
-
-
-def _lines(weight: Target, piece: Piece, bias: Source, target: Target) -> np.ndarray | None:
-    """A bias's places, if they are the lines of its weight that the rank holds."""
-    numbers = weight.numbers().reshape(-1)[piece.places]
-    for dim, size in enumerate(weight.shape):
-        if target.shape and size == target.shape[0]:
-            lines = np.unravel_index(numbers, weight.shape)[dim]
-            lines = lines[np.sort(np.unique(lines, return_index=True)[1])]
-            places = target.numbers()[lines]
-            if places.shape == bias.about.shape:
-                return places.reshape(-1)
-    return None

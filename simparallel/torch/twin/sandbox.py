@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 import builtins
-import ctypes
 import errno
 import hashlib
 import io
 import os
 import shutil
-import struct
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
@@ -20,6 +18,7 @@ from typing import Any
 import safetensors
 import torch
 
+from simparallel.host.landlock import forbid_writes_outside
 from simparallel.torch.patching import wrap
 
 _real = SimpleNamespace(**vars(os), builtin_open=open, rmtree=shutil.rmtree)
@@ -102,10 +101,10 @@ class Sandbox:
         for folder in (self._copies, self._markers, scratch):
             os.makedirs(folder, exist_ok=True)
         os.environ["TMPDIR"] = tempfile.tempdir = scratch
+        forbid_writes_outside(self._root)  # compiled code and subprocesses pass by what follows
         self._redirect_opening()
         self._redirect_changes()
         self._redirect_listing()
-        _forbid_writes_outside(self._root)
 
     def _redirect(self, owner: Any, name: str, where: Callable[[Any], Any], at: int = 0) -> None:
         @wrap(owner, name)
@@ -207,27 +206,3 @@ class _Listing:
         pass
 
     __exit__ = close
-
-
-_CREATE_RULESET, _ADD_RULE, _RESTRICT_SELF, _NO_NEW_PRIVILEGES = 444, 445, 446, 38
-# Landlock's rights to write to, remove and make each kind of file; to move one; to truncate one.
-_CHANGES, _MOVE, _TRUNCATE = 0x1FF2, 1 << 13, 1 << 14
-
-
-def _forbid_writes_outside(root: str) -> None:
-    """Compiled code and subprocesses pass by the functions above. Linux's Landlock stops them."""
-    if sys.platform != "linux":
-        return
-    libc = ctypes.CDLL(None)
-    version = libc.syscall(_CREATE_RULESET, None, 0, 1)
-    if version < 2:  # the kernel has none, or none that lets a file be renamed
-        return
-    rights = _CHANGES | _MOVE | (_TRUNCATE if version > 2 else 0)
-    rules = libc.syscall(_CREATE_RULESET, struct.pack("Q", rights), ctypes.c_size_t(8), 0)
-    for path in (root, "/dev"):
-        folder = _real.open(path, os.O_PATH)
-        libc.syscall(_ADD_RULE, rules, 1, struct.pack("=Qi", rights, folder), 0)
-        os.close(folder)
-    libc.prctl(_NO_NEW_PRIVILEGES, 1, 0, 0, 0)
-    libc.syscall(_RESTRICT_SELF, rules, 0)
-    os.close(rules)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -85,3 +86,13 @@ def compacted(places: Array) -> Places:
         return slice(0, 0)
     run = slice(int(flat[0]), int(flat[-1]) + 1)
     return run if run.stop - run.start == flat.size and (np.diff(flat) == 1).all() else flat
+
+
+def stated(source: Source) -> Places:
+    """The places of a DTensor's elements, or of a whole tensor's."""
+    return ALL if source.indices is None else compacted(source.indices)
+
+
+def by_unique_name(targets: Sequence[Target]) -> dict[str, Target]:
+    counts = Counter(target.name for target in targets)
+    return {target.name: target for target in targets if counts[target.name] == 1}
