@@ -142,7 +142,7 @@ def describe_commit() -> str:
 def main(arguments: list[str] | None = None) -> int:
     """The exit status is 1 if any test ends in a mismatch."""
     options = parse(arguments)
-    labels = tally.read_labels(tally.LABELS[options.mindspore])
+    labels = [x for path in tally.LABELS[options.mindspore] for x in tally.read_labels(path)]
     options.results.mkdir(parents=True, exist_ok=True)
     if options.rerun:
         forget(options, labels)

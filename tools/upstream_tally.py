@@ -10,10 +10,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 Record = dict[str, Any]
-LABELS = {
-    "2": Path(__file__).with_name("upstream_labels_2.txt"),
-    "1.7": Path(__file__).with_name("upstream_labels.txt"),
-}
+_OLDER = Path(__file__).with_name("upstream_labels.txt")
+# By release, the files of labels. An earlier line stands before a later one.
+LABELS = {"2": (_OLDER.with_name("upstream_labels_2.txt"), _OLDER), "1.7": (_OLDER,)}
 COUNTED = {
     "checked": "executed sharded and unsharded, and equal",
     "planned": "planned, but not executed",

@@ -16,6 +16,8 @@ from simparallel.errors import Unsupported, missing_name
 from simparallel.tracing import release
 
 _ROOT = "mindspore"
+# As in MindSpore, a function of the same name hides each of these modules.
+_HIDDEN = (("parallel", "shard"), ("common", "lazy_inline"))
 _FAMILIES = ("common", "nn", "ops", "train")
 
 
@@ -46,20 +48,22 @@ def _lookup(path: str, name: str) -> Any:
     return None
 
 
+def _is_hidden(path: str, name: str) -> bool:
+    return (path, name) in _HIDDEN and _lookup(path, name) is not None
+
+
 class _Alias(ModuleType):
     def __getattr__(self, name: str) -> Any:
         path = self.__name__[len(_ROOT) + 1 :]
-        found = None if name.startswith("__") else _lookup(path, name)
-        if _exists(f"{path}.{name}".lstrip(".")) and not callable(found):
+        if _exists(f"{path}.{name}".lstrip(".")) and not _is_hidden(path, name):
             return importlib.import_module(f"{self.__name__}.{name}")
+        found = None if name.startswith("__") else _lookup(path, name)
         if found is None:
             raise missing_name(self.__name__, name)
         return found
 
     def __setattr__(self, name: str, value: Any) -> None:
-        """A function, such as `parallel.shard`, hides the module of its name, as in MindSpore."""
-        path = self.__name__[len(_ROOT) + 1 :]
-        if not (isinstance(value, _Alias) and callable(_lookup(path, name))):
+        if not (isinstance(value, _Alias) and _is_hidden(self.__name__[len(_ROOT) + 1 :], name)):
             super().__setattr__(name, value)
 
 

@@ -26,7 +26,7 @@ _NEWER_NAMES = {
     "parallel parallel.shard parallel.auto_parallel": "parallel",
     "parallel.nn parallel.nn.parallel_cell_wrapper": "wrappers",
     "runtime": "devices",
-    "train* train.serialization": "serialization",
+    "train* train.serialization": "serialization absent",
 }
 
 RELEASES = {

@@ -23,7 +23,8 @@ def trials(job: Job, sharded: Callable[[Job], Job]) -> list[Job]:
         return []
     devices = job.settings.devices
     common = Symbol(divisor=math.lcm(*[x.divisor if x.divisor > 1 else devices for x in symbols]))
-    static = {size for item in job.inputs for size in getattr(item, "shape", ()) if size > 1}
+    tensors = [*job.inputs, *getattr(job.function, "get_parameters", tuple)()]
+    static = {size for item in tensors for size in getattr(item, "shape", ()) if size > 1}
     apart = [{x: x.size(trial, devices) for x in symbols} for trial in range(TRIALS)]
     alike = [dict.fromkeys(symbols, common.size(trial, devices)) for trial in range(TRIALS)]
     fixed = [dict.fromkeys(symbols, size) for size in sorted(static)]

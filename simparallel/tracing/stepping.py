@@ -128,7 +128,7 @@ class JobRunner:
         graph = self._trace.graph
         names = [result.key for result in graph.results if result.role == "state"]
         # The parameters that a step of the present graph writes.
-        self._writes = {name: graph.state[name].variable for name in names}
+        self._writes: dict[str, Any] = {name: graph.state[name].variable for name in names}
         if self._lasting:
             self._edits.note(self._variables())
 

@@ -31,6 +31,8 @@ def test_names_are_simparallels_own(mindspore):
     assert mindspore.ops.operations.TensorAdd is sp.ops.Add
     assert mindspore.nn.optim.momentum.Momentum is sp.nn.Momentum
     assert mindspore.train.callback.LossMonitor is sp.callback.LossMonitor
+    assert mindspore.common.initializer.One is sp.initializers.One
+    assert callable(mindspore.parallel.shard)
     assert mindspore.Layout((2,), ("dp",))("dp") == sp.Mesh(dp=2).layout("dp")
 
 

@@ -52,8 +52,10 @@ class Dataset:
         self._size = functools.cache(size)
 
     def _then(self, step: Callable[[Iterator[Row]], Iterable[Row]], **changes: Any) -> Dataset:
-        same = {"columns": self._columns, "size": self._size, "batch_size": self._batch_size}
-        return Dataset(rows=lambda: step(iter(self._rows())), **same | changes)
+        changes.setdefault("columns", self._columns)
+        changes.setdefault("size", self._size)
+        changes.setdefault("batch_size", self._batch_size)
+        return Dataset(rows=lambda: step(iter(self._rows())), **changes)
 
     def _places(self, columns: Any) -> list[int]:
         for name in names_in(columns):

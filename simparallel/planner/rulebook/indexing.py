@@ -80,7 +80,7 @@ def _lacks_rows(node: Node, strategy: Strategy) -> bool:
 
 
 def _scatters(node: Node, strategy: Strategy) -> bool:
-    return max(strategy[1]) == 1 and bool(_axis(node) or not _lacks_rows(node, strategy))
+    return max(strategy[1], default=0) == 1 and bool(_axis(node) or not _lacks_rows(node, strategy))
 
 
 def _indices_first(node: Node, strategy: Strategy) -> str:

@@ -110,7 +110,7 @@ def revised(older: dict[str, Entry]) -> dict[str, Entry]:
     for kind in ("KLDivLoss", "MaskedFill", "ReverseV2", "Sort", "SquaredDifference"):
         found[kind] = Entry()
     for kind in ("Gather", "SparseGatherV2", "EmbeddingLookup"):
-        found[kind] = older[kind]._replace(limits=_gather)
+        found[kind] = older[kind]._replace(limits=_gather, out_limits=no_limits)
     for kind in REGISTRY:
         if kind.startswith(("Scatter", "TensorScatter")) and kind != "ScatterNd":
             by_rows = kind in ("ScatterUpdate", "ScatterMax", "ScatterMin")
@@ -120,9 +120,12 @@ def revised(older: dict[str, Entry]) -> dict[str, Entry]:
         "Concat": Entry(batch=_batch_if_taken_whole),
         "Conv2D": older["Conv2D"]._replace(limits=_convolution, late=_halos),
         "GatherD": Entry(_gather_d),
+        "InplaceUpdate": older["InplaceAdd"],
         "MatMul": dense.ENTRIES["MatMul"]._replace(hazards=None),
         "RmsNorm": Entry(no_limits),
         "Slice": Entry(_fetched_in_part, batch=_batch_if_taken_whole),
         "Split": Entry(batch=_batch_if_taken_whole),
         "StridedSlice": Entry(_fetched_in_part, batch=_batch_if_taken_whole),
+        "Tile": older["Tile"]._replace(out_strategy=True, hazards=None),
+        "Transpose": Entry(out_strategy=True),
     }
