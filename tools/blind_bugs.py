@@ -1,195 +1,99 @@
-"""Bugs that a model wrote from the code under test alone, without reading the generator.
+"""Bugs that a model wrote, and sorted into two kinds, without reading the generator or the tests.
 
-Each was put in one of the two lists before any was run. Keep them as they are: a list that is
-fitted to the generator no longer measures it.
+The generator must not be tuned on them: that would end their use as a measure of its power.
 """
 
 from bug_list import Bug
 
-# These change a sharded result alone, so generated cases can show them.
-SHARDED = {
+# fmt: off
+# Each changes a sharded result alone, so a comparison with the reference can see it.
+SHARDED: dict[str, list[Bug]] = {
     "planner": [
-        Bug(
-            "uneven-blocks-taken-to-nest",
-            "layout/redistribute.py",
+        Bug("reduction-before-exchange-forgets-the-split", "layout/redistribute.py",
+            "Layout(source.ranks, source.dims, split=source.split, ranges=source.ranges)",
+            "Layout(source.ranks, source.dims, ranges=source.ranges)"),
+        Bug("uneven-blocks-taken-to-nest", "layout/redistribute.py",
             "if after not in ends or (before and after and before != after):",
-            "if after not in ends:",
-        ),
-        Bug(
-            "sum-stays-pending-beside-other-layouts",
-            "planner/partition.py",
-            "if layout.partial and not others:",
-            "if layout.partial:",
-        ),
-        Bug(
-            "follower-adopts-an-uneven-split-that-it-cannot-take",
-            "planner/placement.py",
-            '(split == "even" or rule.needs_even(factor))',
-            'split == "even"',
-        ),
-        Bug(
-            "optimizer-shards-on-a-used-axis",
-            "planner/optimizer_shards.py",
-            "[axis.size * axis.stride for axis in used]",
-            "[axis.stride for axis in used]",
-        ),
-        Bug(
-            "mean-counts-the-optimizer-s-copies",
-            "planner/partition.py",
-            "return self.as_used(leaf.like).copies",
-            "return self.home(leaf.like).copies",
-        ),
-        Bug(
-            "halo-from-the-input-s-spans",
-            "planner/placement.py",
-            "spans = layout.spans(dim, rule.sizes[tie.factor])",
-            "spans = layout.spans(dim, size)",
-        ),
-        Bug(
-            "fetch-ignores-explicit-ranges",
-            "planner/lower.py",
+            "if after not in ends:"),
+        Bug("short-gather-taken-for-a-broadcast", "layout/redistribute.py",
+            "shape[move.joined] == 1:", "shape[move.joined] < ways(move.axes):"),
+        Bug("widening-cast-taken-for-narrowing", "planner/pending.py",
+            "node.outputs[0].dtype.itemsize > node.inputs[0].dtype.itemsize",
+            "node.inputs[0].dtype.itemsize > node.outputs[0].dtype.itemsize"),
+        Bug("copies-counted-after-optimizer-sharding", "planner/partition.py",
+            "self.as_used(leaf.like).copies", "self.home(leaf.like).copies"),
+        Bug("fetch-overlooks-the-stage", "planner/lower.py",
             "(now.dims == layout.dims and now == layout)",
-            "(now.dims, now.partial, now.ranks) == (layout.dims, layout.partial, layout.ranks)",
-        ),
+            "(now.dims, now.partial, now.ranges) == (layout.dims, layout.partial, layout.ranges)"),
+        Bug("unused-axes-from-unsorted-ones", "planner/optimizer_shards.py",
+            "sorted(sum(layout.dims, ()), key=lambda axis: axis.stride)",
+            "sum(layout.dims, ())[::-1]"),
+        Bug("balanced-split-puts-long-blocks-last", "layout/layout.py",
+            "[least + 1] * longer + [least] * (count - longer)",
+            "[least] * (count - longer) + [least + 1] * longer"),
     ],
     "bus": [
-        Bug(
-            "long-reduction-drops-its-tail",
-            "bus/collectives.py",
-            "range(0, total.size, _CHUNK)",
-            "range(0, total.size - _CHUNK + 1, _CHUNK)",
-        ),
-        Bug("minimum-skips-nan", "bus/collectives.py", '"min": np.minimum', '"min": np.fmin'),
-        Bug(
-            "large-all-to-all-keeps-its-pieces",
-            "bus/simulated.py",
-            "for pieces in zip(*sent)]",
-            "for pieces in sent]",
-        ),
-        Bug(
-            "exchange-shares-by-shape",
-            "bus/simulated.py",
-            "key = (block, *[id(",
-            "key = (shape, *[id(",
-        ),
-        Bug(
-            "stacked-product-is-a-sum",
-            "bus/stacked.py",
-            'if reduction != "sum" or',
-            'if reduction in ("max", "min") or',
-        ),
-        Bug(
-            "stacked-cut-of-a-late-dimension",
-            "bus/stacked.py",
-            "math.prod(shape[1 : dim + 1]), count",
-            "shape[1], count",
-        ),
-        Bug(
-            "broadcast-from-the-last-rank",
-            "bus/simulated.py",
-            'parts[0] if kind == "broadcast"',
-            'parts[-1] if kind == "broadcast"',
-        ),
+        Bug("long-reduction-drops-its-last-chunk", "bus/collectives.py",
+            "range(0, total.size, _CHUNK)", "range(0, total.size - _CHUNK + 1, _CHUNK)"),
+        Bug("minimum-over-ranks-drops-nan", "bus/collectives.py",
+            '"min": np.minimum', '"min": np.fmin'),
+        Bug("large-all-to-all-keeps-its-own-pieces", "bus/simulated.py",
+            "for pieces in zip(*sent)]", "for pieces in sent]"),
+        Bug("exchange-shares-blocks-of-one-shape", "bus/simulated.py",
+            "key = (block, *[", "key = (*shape, *["),
+        Bug("stacked-product-is-summed", "bus/stacked.py",
+            'if reduction != "sum" or', 'if reduction in ("max", "min") or'),
+        Bug("stacked-cut-taken-to-be-even", "bus/stacked.py",
+            "(type(bounds) is not range or bounds[-1] != block.shape[divided + 1])",
+            "bounds[-1] != block.shape[divided + 1]"),
     ],
     "kernels": [
-        Bug("deep-convolution-keeps-its-last-slab", "kernels/conv.py", "min(index, 1)", "0"),
-        Bug(
-            "split-log-softmax-shifts-by-the-mean",
-            "operators/softmax.py",
-            "shifted = wide - ReduceMax(True, self.axis)(wide)",
-            "shifted = wide - self.total(wide) / x.shape[np.ravel(self.axis)[0]]",
-        ),
-        Bug(
-            "argmax-never-finds-nan",
-            "kernels/scan.py",
-            " or (value != value and wanted[line] != wanted[line]):",
-            ":",
-        ),
-        Bug(
-            "random-offset-without-its-stride",
-            "kernels/random.py",
-            "[held * stride, start * stride, 1]",
-            "[held * stride, start, 1]",
-        ),
-        Bug(
-            "nesterov-adam-looks-ahead-from-the-old-mean",
-            "kernels/adaptive.py",
-            "m = keep1 * m + take1 * g",
-            "m = keep1 * mean[i] + take1 * g",
-        ),
-        Bug(
-            "masked-class-makes-the-loss-nan",
-            "kernels/loss.py",
-            " if target[i] != 0 else 0.0",
-            "",
-        ),
-        Bug(
-            "ascending-sort-reverses-ties",
-            "kernels/indexed.py",
-            "return i < j",
-            "return (i < j) == descending",
-        ),
-        Bug(
-            "integer-maximum-starts-at-zero",
-            "operators/reduce.py",
-            "ends = np.iinfo(x.dtype).min, np.iinfo(x.dtype).max",
-            "ends = 0, np.iinfo(x.dtype).max",
-        ),
+        Bug("softmax-peak-skips-one-of-the-tail", "kernels/softmax.py",
+            "range(n - n % 4, n)", "range(n - n % 4 + 1, n)"),
+        Bug("max-pool-passes-over-nan", "kernels/pool.py",
+            "(held == held) & (not value <= held)", "value > held"),
+        Bug("average-pool-gradient-counts-local-rows", "kernels/pool.py",
+            "upstream[j] / (tall * wide)", "upstream[j] / (max(bottom - top, 1) * wide)"),
+        Bug("layer-norm-restarts-a-long-beta", "kernels/norm.py",
+            "at(beta, start % gamma.size)", "at(beta, 0)"),
+        Bug("convolution-keeps-only-its-last-slab", "kernels/conv.py",
+            "min(index, 1), *tile.y[:2])", "0, *tile.y[:2])"),
+        Bug("random-strides-from-the-shard", "kernels/random.py",
+            "stride *= size", "stride *= held"),
+        Bug("integer-maximum-starts-at-zero", "operators/reduce.py",
+            "ends = np.iinfo(x.dtype).min,", "ends = 0,"),
+    ],
+    "frontend": [
+        Bug("own-rows-are-dealt-in-turn", "frontend/calling.py",
+            "whole.reshape(devices, -1, *whole.shape[1:])[index]", "whole[index::devices]"),
+        Bug("published-parameters-bind-late", "tracing/stepping.py",
+            "partial(_whole, run.params[name])", "lambda: _whole(run.params[name])"),
     ],
 }
 
-# Both runs share these, or no comparison sees them, so the test suite has to.
-SHARED = {
-    "planner": [
-        Bug(
-            "nested-split-from-the-minor-axis",
-            "layout/layout.py",
-            "        for axis in axes:\n            sizes = [part",
-            "        for axis in reversed(axes):\n            sizes = [part",
-        ),
+# Each is in code that both runs share, or changes nothing that they compare. Only a test with a
+# reference of its own can see it.
+SHARED: dict[str, list[Bug]] = {
+    "bus": [
+        Bug("all-to-all-bytes-taken-to-be-even", "bus/simulated.py",
+            "part.nbytes - kept.nbytes", "part.nbytes - part.nbytes // len(parts)"),
+    ],
+    "kernels": [
+        Bug("segment-ties-each-get-the-whole-gradient", "operators/gather.py",
+            "dout / (ties + Indicator()(ties, 0))", "dout"),
     ],
     "frontend": [
-        Bug(
-            "loss-scale-falls-below-one",
-            "frontend/nn/loss_scale.py",
-            "Maximum()(scale / self.scale_factor, 1)",
-            "scale / self.scale_factor",
-        ),
-        Bug(
-            "subclass-decay-is-not-scaled",
-            "frontend/nn/optim.py",
-            "scalar(decay, p.dtype) * self.loss_scale",
-            "scalar(decay, p.dtype)",
-        ),
-        Bug(
-            "centralisation-over-one-dimension",
-            "frontend/nn/optim.py",
-            "ReduceMean(True, tuple(range(1, gradient.ndim)))",
-            "ReduceMean(True, 1)",
-        ),
-        Bug(
-            "frozen-statistics-follow-training",
-            "frontend/nn/normalization.py",
-            "self.training if self.use_batch_statistics is None else self.use_batch_statistics",
-            "self.use_batch_statistics or self.training",
-        ),
-        Bug(
-            "max-norm-is-not-squared",
-            "frontend/nn/embedding.py",
-            "self.max_norm**2)",
-            "self.max_norm)",
-        ),
-        Bug(
-            "uneven-gather-s-gradient-as-if-even",
-            "tracing/comm.py",
-            "start = sum(_sizes(match, dim)[: members.index[self.rank]])",
-            "start = data.shape[dim] * members.index[self.rank]",
-        ),
-        Bug(
-            "freezing-a-parameter-goes-unnoticed",
-            "tracing/snapshot.py",
-            "return found + [parameter.requires_grad for parameter in self._parameters]",
-            "return found",
-        ),
+        Bug("loss-scale-falls-below-one", "frontend/nn/loss_scale.py",
+            "Maximum()(scale / self.scale_factor, 1)", "scale / self.scale_factor"),
+        Bug("sgd-dampens-its-first-step", "frontend/nn/optim.py",
+            "Choose()(gradient * (1 - self.dampening), gradient, begun)",
+            "gradient * (1 - self.dampening)"),
+        Bug("centralisation-over-one-dimension", "frontend/nn/optim.py",
+            "tuple(range(1, gradient.ndim))", "1"),
+        Bug("polynomial-decay-restarts-a-step-early", "frontend/nn/schedules.py",
+            "ops.Maximum()(ops.Ceil()(periods), 1)", "(ops.Floor()(periods) + 1)"),
+        Bug("fan-out-leaves-out-the-window", "tracing/recipes.py",
+            "math.prod(shape) // shape[1]", "shape[0]"),
     ],
 }
+# fmt: on

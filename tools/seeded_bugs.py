@@ -1,11 +1,11 @@
 """Measures the power of the generated tests: plants each bug in a copy, and fuzzes until it shows.
 
-    python tools/seeded_bugs.py [--blind] [--cases 500] [--seed 0] [NAME ...]
+    python tools/seeded_bugs.py [--blind | --earlier] [--cases 500] [--seed 0] [NAME ...]
 
 The campaign is that of `simparallel fuzz`, with all operators, and knows nothing of the bug. The
-bugs are those of bug_list.py, or with `--blind` of blind_bugs.py. There, one that no comparison can
-see goes to the test suite instead, as does one that survives. The exit status is 1 if a bug is
-left uncaught.
+bugs are those of bug_list.py, or with an option of blind_bugs.py or earlier_bugs.py. In those two,
+one that no comparison can see goes to the test suite instead, as does one that survives. The exit
+status is 1 if a bug is left uncaught.
 """
 
 from __future__ import annotations
@@ -24,6 +24,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import blind_bugs
+import earlier_bugs
 from bug_list import BUGS, Bug
 from numba.core import errors as numba_errors
 
@@ -40,7 +41,7 @@ _NEVER_RAN = {"NameError", "UnboundLocalError", "ImportError", *numba_errors.__a
 # For each folder of the package, the folders of tests that bear on it.
 _TESTS = {
     "bus": ("bus",),
-    "frontend": ("frontend",),
+    "frontend": ("frontend", "compat"),
     "kernels": ("operators", "kernels"),
     "layout": ("layout",),
     "operators": ("operators",),
@@ -120,11 +121,15 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("names", nargs="*", metavar="NAME", help="only these bugs or areas")
     parser.add_argument("--cases", type=int, default=500)
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--blind", action="store_true", help="the bugs of blind_bugs.py")
+    sets = parser.add_mutually_exclusive_group()
+    for flag, module in (("--blind", blind_bugs), ("--earlier", earlier_bugs)):
+        about = f"the bugs of {module.__name__}.py"
+        sets.add_argument(flag, dest="classed", action="store_const", const=module, help=about)
     arguments = parser.parse_args(argv)
     wanted, run = set(arguments.names), (arguments.seed, arguments.cases)
-    fuzzed = _by_area(blind_bugs.SHARDED if arguments.blind else BUGS)
-    tested = _by_area(blind_bugs.SHARED) if arguments.blind else []
+    classed = arguments.classed
+    fuzzed = _by_area(classed.SHARDED if classed else BUGS)
+    tested = _by_area(classed.SHARED) if classed else []
     if unknown := wanted - {name for area, bug in fuzzed + tested for name in (area, bug.name)}:
         parser.error(f"there is no bug or area named {', '.join(sorted(unknown))}")
     results: dict[str, list[Catch]] = {}
@@ -143,7 +148,7 @@ def main(argv: Sequence[str] | None = None) -> int:
                 caught = catch.error
                 fate = f"{caught} in case" if caught else "SURVIVED cases:"
                 print(f"{area:15} {bug.name:52} {fate} {catch.cases}", flush=True)
-            if arguments.blind and not caught:
+            if classed and not caught:
                 caught = first_failing_test(bug, Path(folder))
                 print(f"{area:15} {bug.name:52} {caught or 'SURVIVED the tests'}", flush=True)
             left += not caught

@@ -19,9 +19,10 @@ def test_every_seeded_bug_fits_the_source_and_is_different(tool):
     assert len({x.name for x in bugs}) == len(bugs)
 
 
-def test_every_blind_bug_fits_the_source_and_is_different(tool):
-    seeded, blind = tool("seeded_bugs"), tool("blind_bugs")
-    bugs = [bug for area in (*blind.SHARDED.values(), *blind.SHARED.values()) for bug in area]
+@pytest.mark.parametrize("name", ["blind_bugs", "earlier_bugs"])
+def test_every_classed_bug_fits_the_source_and_is_different(tool, name):
+    seeded, classed = tool("seeded_bugs"), tool(name)
+    bugs = [bug for area in (*classed.SHARDED.values(), *classed.SHARED.values()) for bug in area]
     assert len({seeded.planted(bug) for bug in bugs}) == len({x.name for x in bugs}) == 30
 
 
