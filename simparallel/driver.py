@@ -78,6 +78,9 @@ class Watcher:
     def fed(self, job: Any) -> None:
         """A job that has been admitted is about to run on its program's data."""
 
+    def stepped(self) -> None:
+        """A cell or a compiled function has been run."""
+
     def unsharded(self, reason: str) -> None:
         """A job that was meant for several ranks has run on one."""
 

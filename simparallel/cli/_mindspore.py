@@ -4,28 +4,40 @@ from __future__ import annotations
 
 import argparse
 import dataclasses
+import math
 import os
 import secrets
+import signal
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from functools import partial
+from types import FrameType
 from typing import Any
 
 from rich.console import Console
 
-from simparallel import compat
+from simparallel import compat, driver
 from simparallel.bus import processes
 from simparallel.cli import _launching, _scouting
 from simparallel.cli._script import EXPLAINED, add_release, name_release, run_script
 from simparallel.compat.releases import DEFAULT
-from simparallel.errors import Inconclusive, Mismatch, RankError, TooLarge, Unsupported
+from simparallel.errors import (
+    CollectiveError,
+    Inconclusive,
+    Mismatch,
+    RankError,
+    TooLarge,
+    Unsupported,
+)
 from simparallel.frontend import context, launch, launched
 from simparallel.frontend.initializer import set_seed
 from simparallel.host.text import printable
 from simparallel.planner.settings import BUSES
 from simparallel.ranks.forked import child, link
+from simparallel.ranks.forked.frames import user_sites
 from simparallel.ranks.forked.host import TIME_LIMIT, Host
 from simparallel.ranks.forked.script import Script
+from simparallel.ranks.posts import show_sites
 from simparallel.testing.watch import Record, Watch
 from simparallel.tracing.tensor import Tensor
 
@@ -62,8 +74,8 @@ def run(script: Script, arguments: argparse.Namespace, console: Console) -> int:
     world, words = _launching.world(arguments), _scouting.words_in(script)
     ranks = world.size if world else None
     limit = TIME_LIMIT if arguments.timeout is None else arguments.timeout
-    if not limit > 0:
-        raise ValueError(f"--timeout must be more than 0, not {limit:g}.")
+    if not 0 < limit < math.inf:
+        raise ValueError(f"--timeout must be more than 0 and finite, not {limit:g}.")
     release = arguments.mindspore or DEFAULT
     apart = _scouting.tells_ranks_apart(words) and arguments.bus != "mpi"
     if apart and ranks is None and "device_num" in words:
@@ -73,12 +85,9 @@ def run(script: Script, arguments: argparse.Namespace, console: Console) -> int:
         with context._imposing(bus=arguments.bus, strategies=arguments.strategies):
             if ranks and ranks > 1 and apart:
                 status, watch = 0, _on_ranks(script, ranks, release, limit, console)
-            elif arguments.timeout is not None:
-                raise Unsupported(
-                    "--timeout is for ranks that are processes; this script runs once."
-                )
             else:
-                status, watch = _once(script, ranks, arguments, console)
+                with nullcontext() if arguments.timeout is None else _Limit(limit):
+                    status, watch = _once(script, ranks, arguments, console)
     except TooLarge as error:
         raise Inconclusive(f"The script could not run to its end. {error}") from None
     summary = watch.summary()
@@ -90,6 +99,32 @@ def run(script: Script, arguments: argparse.Namespace, console: Console) -> int:
     if status == 0 and (doubt := _doubt(watch)):
         raise Inconclusive(doubt)
     return status
+
+
+class _Limit(driver.Watcher):
+    """Stops a script that runs once, if it goes so many seconds without a step."""
+
+    def __init__(self, seconds: float) -> None:
+        self._seconds = seconds
+
+    def __enter__(self) -> None:
+        self._handler = signal.signal(signal.SIGALRM, self._stop)
+        driver.watchers.append(self)
+        self.stepped()
+
+    def __exit__(self, *_: object) -> None:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.signal(signal.SIGALRM, self._handler)
+        driver.watchers.remove(self)
+
+    def stepped(self) -> None:
+        signal.setitimer(signal.ITIMER_REAL, self._seconds, self._seconds)
+
+    def _stop(self, _: int, frame: FrameType | None) -> None:
+        raise CollectiveError(
+            f"The script reached the time limit{show_sites(user_sites(frame))}: "
+            f"{self._seconds:g} s without a step. If that is honest work, raise --timeout."
+        )
 
 
 @contextmanager

@@ -202,6 +202,8 @@ class Caller:
         else:
             runner.write_back()
         launch.keep_plan(job, run.plan)
+        for watcher in watchers:
+            watcher.stepped()
         return run
 
 

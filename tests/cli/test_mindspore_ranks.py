@@ -155,8 +155,15 @@ def test_a_script_that_never_asks_for_its_rank_runs_once_on_the_ranks_given(run)
     )
 
 
-def test_a_rank_that_spins_meets_the_time_limit(run):
-    source = SCRIPT.format(options=SEMI, change="while rank == 1: pass")
+@pytest.mark.parametrize(
+    "source",
+    [
+        SCRIPT.format(options=SEMI, change="while rank == 1: pass"),
+        "import mindspore\nwhile 1: pass",
+    ],
+    ids=["on processes", "once"],
+)
+def test_a_rank_that_spins_meets_the_time_limit(run, source):
     status, text = run(source, "--ranks", "4", "--timeout", "0.5")
     assert status == 1
     assert "reached the time limit" in text

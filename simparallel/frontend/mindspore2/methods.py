@@ -57,8 +57,9 @@ def _transpose(x: Tensor, *axes: Any, **dims: int) -> Any:
 def _extreme(name: str) -> Callable[..., Any]:
     def method(x: Tensor, *args: Any, return_indices: bool = False, **kwargs: Any) -> Any:
         """Along one dimension, PyTorch's form gives the indices too."""
-        numpy_form = kwargs.keys() - {"dim", "keepdim"} or len(args) > 2
-        numpy_form = numpy_form or (args and (_is_compiled() or not isinstance(args[0], int)))
+        by_words = bool(kwargs.keys() - {"dim", "keepdim"})
+        by_place = bool(args) and (len(args) > 2 or _is_compiled() or not isinstance(args[0], int))
+        numpy_form = by_words or by_place
         if return_indices:
             return _either_words(getattr(mint, name))(x, *args, **kwargs)
         return (_older(name) if numpy_form else getattr(mint, name))(x, *args, **kwargs)
