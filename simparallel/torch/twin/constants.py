@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
@@ -16,7 +17,7 @@ class Neighbours:
 
     def __init__(self, targets: Sequence[Target], placed: Proposal) -> None:
         self._named = by_unique_name(targets)
-        self._following = dict(zip(targets, targets[1:]))
+        self._following = dict(itertools.pairwise(targets))
         self._preceding = dict(zip(targets[1:], targets))
         self._homes = {x.source: (target, x) for target, pieces in placed.items() for x in pieces}
         self._weights = {_module_of(x): self._homes[x] for x in reversed(self._homes)}
