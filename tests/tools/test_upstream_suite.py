@@ -141,9 +141,11 @@ def test_a_pass_counts_only_for_the_expected_reason(tool, record, label, counts)
 
 
 def test_the_table_of_labels_is_well_formed(tool, tmp_path):
-    labels = [x for path in tool.tally.LABELS["2"] for x in tool.tally.read_labels(path)]
-    assert len({label[:2] for label in labels}) == len(labels)
-    assert all(label.detail or label.kind == "no job" for label in labels)
+    # Each file by itself, since a line of the newer may overrule one of the older.
+    for path in tool.tally.LABELS["2"]:
+        labels = tool.tally.read_labels(path)
+        assert len({label[:2] for label in labels}) == len(labels)
+        assert all(label.detail or label.kind == "no job" for label in labels)
     (tmp_path / "labels").write_text("# a comment\ntest_a.py::* | fine | really")
     with pytest.raises(ValueError, match="labels:2: 'fine'"):
         tool.tally.read_labels(tmp_path / "labels")
