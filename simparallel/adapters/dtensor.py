@@ -64,7 +64,7 @@ def _in_group_order(device_mesh: Any, placements: Sequence[Any], places: Sequenc
     grid = _grid(device_mesh)
     if len(placements) != grid.ndim:
         raise ValueError(f"{device_mesh} needs one placement per axis, not {len(placements)}.")
-    coordinates = list(np.indices(grid.shape))
+    coordinates: list[Any] = list(np.indices(grid.shape))
     for dim, placement in enumerate(placements):
         if type(placement) not in (Shard, _StridedShard):
             continue

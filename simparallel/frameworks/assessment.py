@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from simparallel.dtypes import DType, is_float, limits
-from simparallel.errors import Mismatch
+from simparallel.errors import Mismatch, TooLarge
 from simparallel.frameworks.case import Case, Operand, Placing, Step
 from simparallel.frameworks.framework import FRAMEWORKS, Crashed, Refused, Runner, Sharded
 from simparallel.host.types import Array
@@ -26,7 +26,7 @@ _LEAST_NUDGE = 1e-6
 
 
 class Outcome(NamedTuple):
-    """`verdict` is "checked", "failed", "inconclusive", "refused", "crashed" or "invalid"."""
+    """The manual has a table of the verdicts."""
 
     verdict: str
     message: str = ""
@@ -51,6 +51,8 @@ def assess(case: Case, run: Sharded | None = None) -> Outcome:
         return Outcome("refused", str(error))
     except Crashed as error:
         return Outcome("crashed", str(error))
+    except TooLarge as error:
+        return Outcome("too large", str(error))
     try:
         shown = _agree(case, run, expected)
         if shown is None:

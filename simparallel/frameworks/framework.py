@@ -51,7 +51,7 @@ class Runner(Protocol):
         """The results on one device."""
 
     def sharded(self, case: Case) -> Sharded:
-        """Raises Refused or Crashed."""
+        """Raises Refused, Crashed or TooLarge."""
 
     def cause(self, case: Case) -> str:
         """What failures of one cause have in common, for a case without needless parts."""

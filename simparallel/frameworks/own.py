@@ -23,7 +23,7 @@ class OwnFunction:
 
     def __init__(self, function: Callable[..., Any], examples: Sequence[Any]) -> None:
         self.origin = _origin(function)
-        arrays, words = [], []
+        arrays, words = list[Array](), []
         for position, item in enumerate(examples):
             if hasattr(item, "shape"):
                 words.append(f"$t{len(arrays)}")

@@ -18,6 +18,7 @@ from simparallel.testing.cases.draws import Source
 
 INTEGER = re.compile(r"(?<![\w.$-])-?\d+(?![\w.])")
 _ARGUMENT = re.compile(rf"{INTEGER.pattern}|\bTrue\b|\bFalse\b")
+_MOST_INDICES = 1 << 12
 
 
 class Sample(NamedTuple):
@@ -114,11 +115,9 @@ def _like(draw: Source, example: Array, shape: Shape, dtype: Any, lead: Shape) -
     if not is_float(example.dtype):
         if example.shape == shape and draw.one_in(3):
             return example
-        high = max(draw.choice([int(own[-1]) + 1, *lead]), 1)
-        low = -high if own[0] < 0 else 0
-        found = values.indices(
-            draw, shape, low, min(high, 1 << 12), unique=own.size == example.size
-        )
+        bound = min(max(draw.choice([int(own[-1]) + 1, *lead]), 1), _MOST_INDICES)
+        least = -bound if own[0] < 0 else 0
+        found = values.indices(draw, shape, least, bound, unique=own.size == example.size)
         return found.astype(example.dtype)
     if example.size > 2 and own.size <= 2:  # labels
         return np.asarray(values.generator(draw).choice(own, shape), dtype)

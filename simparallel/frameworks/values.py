@@ -41,7 +41,8 @@ def distinct(draw: Source, shape: Shape, dtype: Any, low: float = -4, high: floa
     cells = 4
     while (high - low) * cells < 2 * count + 2 and 2 * cells < FINEST:
         cells *= 2
-    pool = np.arange(math.floor(low * cells), max(math.ceil(high * cells), low * cells + 1))
+    first = math.floor(low * cells)
+    pool = np.arange(first, max(math.ceil(high * cells), first + 1))
     return np.asarray((rng.choice(pool, shape, replace=len(pool) < count) + 0.5) / cells, dtype)
 
 

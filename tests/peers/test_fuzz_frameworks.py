@@ -58,7 +58,7 @@ def require_failing_script(message, tmp_path):
 
 
 def run_script(path):
-    with pytest.raises(Exception, match="not close|Not equal to tolerance"):
+    with pytest.raises(Exception, match=r"not close|Not equal to tolerance"):
         runpy.run_path(str(path))
 
 

@@ -1,7 +1,7 @@
 """Lets ranks that are threads share DTensor's choice of a strategy for each operator.
 
-Every rank would make the same choice, and making it takes most of a case's time: side by side, cases
-take half as long this way. A hit is run again by processes that share nothing.
+Every rank would make the same choice, and making it takes most of a case's time: side by side,
+cases take half as long this way. A hit is run again by processes that share nothing.
 """
 
 from __future__ import annotations
@@ -20,6 +20,9 @@ from torch.distributed.tensor.placement_types import _MaskPartial
 from torch.utils import _pytree as pytree
 
 _MOST_INFERRED = 50_000
+# DTensor tries each combination of placements on a composite operator, and on those within it.
+# That can take minutes, so a case may have this many in all.
+_MOST_COMBINATIONS = 1000
 
 
 class SharedChoices:
@@ -35,11 +38,27 @@ class SharedChoices:
         propagator.propagate_op_sharding_non_cached = self._propagate
         propagator.propagate_op_sharding = LocalLRUCache(self._propagate)
         propagator._propagate_tensor_meta_non_cached = self._result_shapes
+        self._combine = propagator.decomp_strategy._get_candidate_placements
+        propagator.decomp_strategy._get_candidate_placements = self._combinations
+        self._combined = 0
+
+    @property
+    def gave_up(self) -> bool:
+        """Whether there have been too many combinations since `clear`."""
+        return self._combined > _MOST_COMBINATIONS
 
     def clear(self) -> None:
+        self._combined = 0
         self._chosen.clear()
         if len(self._inferred) > _MOST_INFERRED:
             self._inferred.clear()
+
+    def _combinations(self, schema: Any) -> Any:
+        found = self._combine(schema)
+        self._combined += len(found)
+        if self.gave_up:
+            raise NotImplementedError
+        return found
 
     def _result_shapes(self, schema: Any) -> Any:
         """They do not depend on the placements, of which a choice tries many. It saves 12%."""

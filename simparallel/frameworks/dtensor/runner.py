@@ -21,6 +21,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor.debug import _clear_sharding_prop_cache
 from torch.utils import _pytree as pytree
 
+from simparallel.errors import TooLarge
 from simparallel.frameworks.case import Case
 from simparallel.frameworks.dtensor import source, threads
 from simparallel.frameworks.dtensor.shadow import Shadow, first_wrong
@@ -47,7 +48,7 @@ def _quiet() -> None:
 
 
 def outputs(case: Case) -> dict[str, Array]:
-    found = {}
+    found: dict[str, Array] = {}
     for path, leaf in pytree.tree_leaves_with_path(_plain(case)[0]):
         if isinstance(leaf, torch.Tensor) and leaf.layout == torch.strided:
             suffix = pytree.keystr(path)
@@ -110,7 +111,7 @@ def cause(case: Case) -> str:
         with shadows[rank]:
             names["f"](*operands)
 
-    with contextlib.suppress(Refused, Crashed):
+    with contextlib.suppress(Refused, Crashed, TooLarge):
         threads.on_ranks(tuple(case.mesh.shape.values()), run)
     if found := first_wrong(shadows):
         return found

@@ -15,6 +15,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor.debug import _clear_sharding_prop_cache
 from torch.testing._internal.distributed import multi_threaded_pg as threaded
 
+from simparallel.errors import TooLarge
 from simparallel.frameworks.dtensor.propagation import SharedChoices
 from simparallel.frameworks.framework import Crashed, Refused
 
@@ -68,7 +69,7 @@ def collectives() -> frozenset[str]:
 
 
 def on_ranks(sizes: tuple[int, ...], function: Callable[[int, Any], Any]) -> list[Any]:
-    """`function(rank, mesh)` on each rank of a mesh. Raises Refused or Crashed."""
+    """`function(rank, mesh)` on each rank of a mesh. Raises Refused, Crashed or TooLarge."""
     errors: list[Exception] = []
     stuck = False
 
@@ -92,6 +93,8 @@ def on_ranks(sizes: tuple[int, ...], function: Callable[[int, Any], Any]) -> lis
             _release()
         used = time.process_time()
     threaded.ProcessLocalGroup.reset()
+    if _choices().gave_up:
+        raise TooLarge("DTensor would try too many placements of an operator's operands.")
     if errors:
         raise Refused(f"{type(errors[0]).__name__}: {errors[0]}")
     if stuck:

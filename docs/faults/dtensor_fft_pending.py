@@ -1,0 +1,14 @@
+import os, tempfile, torch
+from torch.distributed.tensor import DTensor, Partial, init_device_mesh
+def f(x0):
+    y = torch.fft.fft(x0, n=2).real
+    return [y]
+def main(rank, store):
+    torch.distributed.init_process_group("gloo", f"file://{store}", rank=rank, world_size=2)
+    mesh = init_device_mesh("cpu", (2,))
+    x0 = torch.tensor([[[1.0, -1.0]]], dtype=torch.float64)
+    dx0 = DTensor.from_local([torch.tensor([[[4.0, -1.0]]], dtype=torch.float64), torch.tensor([[[1.0, 0.0]]], dtype=torch.float64)][rank], mesh, [Partial("min")])
+    for sharded, unsharded in zip(f(dx0), f(x0)):
+        torch.testing.assert_close(sharded.full_tensor(), unsharded)
+os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+torch.multiprocessing.start_processes(main, [tempfile.mktemp()], 2, start_method="fork")

@@ -1,0 +1,15 @@
+import jax, jax.numpy as jnp, numpy as np; from jax import lax
+jax.config.update("jax_num_cpu_devices", 2)
+jax.config.update("jax_enable_x64", True)
+mesh = jax.sharding.Mesh(np.reshape(jax.devices("cpu"), (2,)), ('dp',))
+put = lambda x, *spec: lax.with_sharding_constraint(x, jax.NamedSharding(mesh, jax.P(*spec)))
+def f(put, x0, x1):
+    x0, x1 = put(x0, 'dp'), put(x1, None)
+    y = lax.dynamic_update_slice(x0, x1, (2,))
+    return [y]
+x0 = np.array([False, False])
+x1 = np.array([True])
+run = jax.jit(f, static_argnums=0)
+for sharded, unsharded in zip(run(put, x0, x1), run(lambda x, *_: x, x0, x1)):
+    for own in sharded.addressable_shards:
+        np.testing.assert_allclose(own.data, np.array(unsharded)[own.index], 1e-6, 1e-9)
