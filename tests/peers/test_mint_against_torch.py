@@ -1,4 +1,4 @@
-"""`mint` has PyTorch's signatures. Real MindSpore cannot run all of it on a CPU, but PyTorch can."""
+"""`mint` has PyTorch's signatures. MindSpore cannot run all of it on a CPU, but PyTorch can."""
 
 import re
 from pathlib import Path

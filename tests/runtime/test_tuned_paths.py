@@ -9,9 +9,8 @@ import simparallel as sp
 from simparallel.bus import collectives, stacked
 from simparallel.checking import bands, stacks, tolerance
 from simparallel.host import buffers, threads
-from simparallel.kernels import tiles
+from simparallel.kernels import shifted, tiles
 from simparallel.kernels.products import panels, registers
-from simparallel.kernels import shifted
 from simparallel.models import ConvNet
 from simparallel.operators import conv as convolutions
 from simparallel.planner import program, propagate, strategy

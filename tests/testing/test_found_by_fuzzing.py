@@ -5,8 +5,10 @@ import pytest
 
 import simparallel as sp
 from simparallel import ops
+from simparallel.operators import REGISTRY
 from simparallel.testing.campaign import Campaign
-from simparallel.testing.cases import check_derivatives
+from simparallel.testing.cases import build, check_derivatives
+from simparallel.testing.cases.draws import Seeded
 from simparallel.tracing.job import flatten
 from tests.networks import normal
 
@@ -62,6 +64,16 @@ def test_a_product_that_overflows_on_one_rank_is_a_mismatch_and_is_never_generat
     for case in finite:
         outputs = flatten(case.simulate().output)
         assert not any(np.isnan(output.full()).any() for output in outputs), case
+
+
+def test_a_product_is_generated_even_if_the_drawn_magnitude_would_overflow_it():
+    kind = REGISTRY["UnsortedSegmentProd"]
+    options = {"devices": 4, "rules": "mindspore2", "precision": "native"}
+    for seed in range(10):
+        case = build.single(
+            Seeded(seed), (kind,), options, np.float16, kinds_of_data=("magnitude",)
+        )
+        assert all(np.isfinite(x.full()).all() for x in flatten(case.simulate().output))
 
 
 def test_the_search_places_an_expansion_that_hands_an_input_back():

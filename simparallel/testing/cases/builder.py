@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 import re
 from collections.abc import Sequence
@@ -88,6 +89,11 @@ class Builder:
             draw.sizes = sizes
             if done:
                 return
+        if self.setting.magnitude:
+            # In a narrow dtype, even the shortest product of such values could overflow.
+            self.setting = dataclasses.replace(self.setting, data="plain", magnitude=None)
+            self.begin(kind)
+            return
         options = self.setting.options
         raise ValueError(f"No sample of {kind.__name__} has a legal strategy with {options}.")
 
