@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from string import Template
+from typing import Any
 
 from simparallel.host.types import Array
 from simparallel.layout import Layout
@@ -141,3 +142,7 @@ class Case:
 
     def __repr__(self) -> str:
         return f"<{self.against} case: {self.arguments()}>"
+
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        """Hypothesis would otherwise print every field."""
+        printer.text(repr(self))

@@ -97,6 +97,18 @@ def _plainer_layouts(case: Case, _: Result) -> Iterator[Case]:
     yield case.with_placings(lambda x: Placing(x.dims))
     yield case.with_placings(lambda x: x.unstrided(case.mesh))
     yield case.with_placings(lambda x: x if x.reduction in ("sum", "mean") else Placing(x.dims))
+    # A pending or strided operand may only have been moved to the plain cut that is at fault.
+    for dim in range(case.first.array.ndim):
+        yield case.with_placings(partial(_plainly_cut, mesh=case.mesh, dim=dim))
+
+
+def _plainly_cut(placing: Placing, mesh: Mesh, dim: int) -> Placing:
+    """If it is pending or strided, with all its axes on this dimension."""
+    if dim >= len(placing.dims) or placing == Placing(placing.unstrided(mesh).dims):
+        return placing
+    used = {*placing.partial, *[cut.axis for cuts in placing.dims for cut in cuts]}
+    cuts = tuple(Strided(axis, 1) for axis in mesh.shape if axis in used)
+    return Placing(tuple(cuts if d == dim else () for d in range(len(placing.dims))))
 
 
 def _fewer_ranks(case: Case, _: Result) -> Iterator[Case]:

@@ -67,7 +67,7 @@ def test_a_wrong_sharding_rule_is_named_and_is_no_failure_once_it_is_known(tmp_p
         fuzz("dtensor", fuzz_your_own.centre, X)
     assert raised.value.cause == "dtensor: example.centre"
     require_failing_script(str(raised.value), tmp_path)
-    fuzz("dtensor", fuzz_your_own.centre, X, known=fuzz_your_own.KNOWN, count=10)
+    fuzz("dtensor", fuzz_your_own.centre, X, known=fuzz_your_own.KNOWN, count=30)
 
 
 def scaled_softmax(x, w, scale):
