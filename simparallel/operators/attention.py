@@ -134,6 +134,7 @@ class FlashAttentionScore(Operator):
             scores, sizes = np.where(mask, _HIDDEN, scores), np.where(mask, 0, sizes)
         weights = np.exp(scores - scores.max(-1, keepdims=True))
         weights /= weights.sum(-1, keepdims=True)
+        sizes = np.where(np.isneginf(scores), 0, sizes)  # such a weight is exactly 0
         spread = weights * (1 + sizes.max(-1, keepdims=True))
         found = np.einsum(mix, weights, v), np.einsum(mix, spread, abs(v))
         return found[0].reshape(query.shape), found[1].reshape(query.shape)

@@ -76,6 +76,15 @@ def test_a_product_is_generated_even_if_the_drawn_magnitude_would_overflow_it():
         assert all(np.isfinite(x.full()).all() for x in flatten(case.simulate().output))
 
 
+def test_a_score_of_minus_infinity_leaves_attention_its_scale_of_rounding():
+    # The one key that the query sees scores -inf, so the three hidden ones share the weight.
+    query, key = np.full((1, 1, 1, 1), -np.inf), np.ones((1, 1, 4, 1))
+    value = np.array([5.0, 1.0, 2.0, -3.0]).reshape(key.shape)
+    op = REGISTRY["FlashAttentionScore"](input_layout="BNSD", sparse_mode=2)
+    inputs = [query, key, value]
+    np.testing.assert_allclose(op.magnitude(inputs, [op.reference(*inputs)]), (1 + 2 + 3) / 3)
+
+
 def test_the_search_places_an_expansion_that_hands_an_input_back():
     def net(x, gamma, beta, mean, variance):
         return ops.BatchNorm()(x, gamma, beta, mean, variance * variance)[0]
