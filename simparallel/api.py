@@ -4,17 +4,21 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 from simparallel import driver
 from simparallel.arguments import at_least, one_of, require_positive
 from simparallel.checking import Report
 from simparallel.driver import Run
+from simparallel.dtypes import FLOAT64, is_float
+from simparallel.errors import Inconclusive
 from simparallel.frontend import context
 from simparallel.frontend.cell import Cell
 from simparallel.frontend.grad import differentiate, traced_call
 from simparallel.frontend.nn.optim import Optimizer
 from simparallel.frontend.state import state_of
+from simparallel.graph import Node
 from simparallel.host import collector
 from simparallel.planner import Settings
 from simparallel.report import Plan
@@ -109,7 +113,8 @@ def check(
 
     Upstream gradients are random. Inputs and parameters that are constant would hide faults, and
     are replaced by random ones; `randomize=True` replaces all, and False none. With
-    `precision="native"` the network's own dtypes are kept. Raises Inconclusive if all outputs or
+    `precision="native"` the network's own dtypes are kept; a custom kernel is checked in both.
+    Raises Inconclusive if all outputs or
     all gradients are zero, infinite or NaN.
     """
     require_positive(steps=steps)
@@ -118,9 +123,18 @@ def check(
     if randomize not in (None, True, False):
         raise TypeError(f"randomize must be None, True or False, not {randomize!r}.")
     job = _job(net, inputs, optimizer, input_grads, options, checks=True)
-    return stepping.check(
-        job, steps=steps, float64=precision == "float64", randomize=randomize, seed=seed
-    )
+    shared = {"steps": steps, "randomize": randomize, "seed": seed}
+    report = stepping.check(job, float64=precision == "float64", **shared)
+    if precision == "float64" and any(map(_narrow_and_custom, report.plan.partition.graph.nodes)):
+        with suppress(Inconclusive):  # too coarse to add to what float64 has shown
+            stepping.check(job, float64=False, **shared)
+    return report
+
+
+def _narrow_and_custom(node: Node) -> bool:
+    """A user's kernel may take another path in the dtype that it was written for."""
+    has_kernel = node.op.custom and node.op.defined.kernel  # type: ignore[attr-defined]
+    return bool(has_kernel) and any(is_float(x.dtype) and x.dtype != FLOAT64 for x in node.inputs)
 
 
 def _require_pipeline(stages: int, settings: Settings) -> None:

@@ -114,9 +114,9 @@ def from_layout(layout: Layout, shape: Sequence[int]) -> tuple[Any, ...]:
     mesh = mesh_of(layout)
     order, placements = list(mesh.shape), dict.fromkeys(mesh.shape, Replicate())
     reduce_op = next(op for op, ours in _REDUCTIONS.items() if ours == layout.reduction)
-    placements.update(dict.fromkeys(mesh._names(layout.partial), Partial(reduce_op)))
+    placements.update(dict.fromkeys(mesh.names_of(layout.partial), Partial(reduce_op)))
     for dim, axes in enumerate(layout.dims):
-        names, parts = mesh._names(axes), (layout.parts and layout.parts[dim]) or [1] * len(axes)
+        names, parts = mesh.names_of(axes), (layout.parts and layout.parts[dim]) or [1] * len(axes)
         for place, name in enumerate(names):
             # DTensor cuts in the mesh's order, so an axis steps over the later ones that are major.
             later = [x for x in names[:place] if order.index(x) > order.index(name)]

@@ -60,8 +60,8 @@ def from_layout(layout: Layout, devices: Sequence[Any] | None = None) -> Any:
         )
     grid = np.array([devices[rank] for rank in mesh.ranks]).reshape(*mesh.shape.values())
     kinds = (AxisType.Explicit if layout.partial else AxisType.Auto,) * grid.ndim
-    entries = [mesh._names(axes) or None for axes in layout.dims]
-    spec = PartitionSpec(*entries, unreduced=set(mesh._names(layout.partial)))
+    entries = [mesh.names_of(axes) or None for axes in layout.dims]
+    spec = PartitionSpec(*entries, unreduced=set(mesh.names_of(layout.partial)))
     return NamedSharding(jax.sharding.Mesh(grid, tuple(mesh.shape), axis_types=kinds), spec)
 
 

@@ -6,9 +6,10 @@ import os
 import runpy
 import sys
 import traceback
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from simparallel import compat, errors
 from simparallel.compat.releases import DEFAULT, RELEASES
@@ -49,6 +50,7 @@ def run_script(script: str, arguments: Sequence[str], release: str | None) -> in
     sys.argv = [script, *arguments]
     sys.path.insert(0, str(path.resolve().parent))
     compat.install(release or DEFAULT)
+    leave, os._exit = os._exit, partial(_exit, os._exit, os.getpid())
     try:
         runpy.run_path(script, run_name="__main__")
     except SystemExit as stop:
@@ -69,6 +71,14 @@ def run_script(script: str, arguments: Sequence[str], release: str | None) -> in
         print(printable_lines("".join(shown.format())), end="", file=sys.stderr)
         return 2
     finally:
+        os._exit = leave
         compat.uninstall()
         sys.argv, sys.path[:] = before
     return 0
+
+
+def _exit(leave: Callable[[int], NoReturn], process: int, status: int) -> NoReturn:
+    """`os._exit` would end the command before its verdict. A script's own children may use it."""
+    if os.getpid() != process:
+        leave(status)
+    raise SystemExit(status)

@@ -50,7 +50,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--against", choices=FRAMEWORKS, help="fuzz this framework (default: our own engine)")
     add("--cases", type=int, default=1000, metavar="N", help="how many (default: 1000)")
     add("--seed", type=int, default=0, metavar="S", help="the same seed gives the same cases")
-    add("--rules", choices=RULEBOOKS, help="one rulebook (default: both)")
+    add("--rules", choices=RULEBOOKS, help="one rulebook (default: each in turn)")
     add("--devices", type=int, metavar="N", help="one device count (default: mostly 2 to 16)")
     add("--operators", metavar="A,B", help="only these operators")
     add("--kind", choices=KINDS, help="only single operators, networks or illegal strategies")

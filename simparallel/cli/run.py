@@ -50,7 +50,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace, console: Console) -> int:
     script = Script(arguments.script, arguments.rest, arguments.module)
     if not _launching.is_torch(script, launched=_launching.world(arguments) is not None):
-        _refuse(arguments, ("check", "json", "steps", *_FOR_THE_TWIN), "for a MindSpore script")
+        _refuse(arguments, ("json", "steps", *_FOR_THE_TWIN), "for a MindSpore script")
         return _mindspore.run(script, arguments, console)
     _refuse(arguments, ("bus", "strategies"), "for a PyTorch script")
     if arguments.passed_on:

@@ -116,6 +116,15 @@ _GENERAL = """
     save_dump_path save_graphs save_graphs_path support_binary topo_order tune_mode
     variable_memory_max_size
 """
+_CONFIGS = {
+    "ascend_config": """
+        atomic_clean_policy conv_allow_hf32 cur_step_num exception_dump ge_options hccl_watchdog
+        host_scheduling_max_threshold jit_compile last_triggered_step matmul_allow_hf32 need_ckpt
+        op_debug_option op_precision_mode parallel_speed_up_json_path precision_mode
+        save_checkpoint_steps topo_order
+    """,
+    "jit_config": "jit_level infer_boost",
+}
 _TARGETS = ("Ascend", "GPU", "CPU", "Davinci")
 _FUSED = ("allreduce", "allgather", "reducescatter", "openstate")
 
@@ -137,6 +146,10 @@ _known_settings = lru_cache(maxsize=256, typed=True)(Settings)
 def set_context(**options: Any) -> None:
     """Record general options. Networks are traced in either `mode`."""
     require_known("set_context", options, _GENERAL.split())
+    for name, keys in _CONFIGS.items():
+        require_known(name, options.get(name, ()), keys.split())
+    for scope in (options, options.get("jit_config", {})):
+        one_of("jit_level", scope.get("jit_level", "O0"), ("O0", "O1", "O2"))
     one_of("device_target", options.get("device_target", "Ascend"), _TARGETS)
     if options.get("device_target") == "Davinci":
         options["device_target"] = "Ascend"

@@ -136,7 +136,8 @@ class Mesh:
                 raise ValueError(f"The axis {name!r} is used twice.")
         return tuple(self.axes[name] for name in listed if self.shape[name] > 1)
 
-    def _names(self, axes: Axes) -> tuple[str, ...]:
+    def names_of(self, axes: Axes) -> tuple[str, ...]:
+        """The names of some of a layout's axes."""
         names = {axis: name for name, axis in self.axes.items()}
         return tuple(names[axis] for axis in axes)
 
@@ -145,7 +146,7 @@ class Mesh:
         entries = []
         for dim, axes in enumerate(layout.dims):
             parts = (layout.parts and layout.parts[dim]) or (1,) * len(axes)
-            pairs = zip(self._names(axes), parts)
+            pairs = zip(self.names_of(axes), parts)
             entries.append(tuple(Strided(name, n) if n > 1 else name for name, n in pairs))
         return entries
 
@@ -157,7 +158,7 @@ class Mesh:
 
         words = list(map(show, self._entries(layout)))
         if layout.partial:
-            words.append(f"partial={show(self._names(layout.partial))}")
+            words.append(f"partial={show(self.names_of(layout.partial))}")
         if layout.reduction != "sum":
             words.append(f"reduction={layout.reduction!r}")
         if layout.split != "even":

@@ -49,6 +49,7 @@ def test_the_demo_learns_communicates_and_is_checked(capsys):
         (SCRIPT + "sys.exit(0)", "4", 0, "checked on 8 ranks"),
         (SCRIPT + "nn.Softmax()(Tensor([[1.0, 2.0]])) * 2", "4", 0, "checked on 8 ranks"),
         (SCRIPT + ALL_ZERO + "sys.exit(0)", "4", 3, "zero, infinite or NaN"),
+        (SCRIPT + ALL_ZERO + "import os; os._exit(0)", "4", 3, "zero, infinite or NaN"),
         (SCRIPT + "net.compile(Tensor(shape=(1 << 40, 8)))", "4", 3, "A job was not checked"),
         (SCRIPT + "net(Tensor(shape=(1 << 40, 8)))", "4", 3, "could not run to its end"),
         (SCRIPT + swallowing("net.matmul.shard(((3, 1), (1, 1))); net(x)"), "4", 3, "rule G3"),

@@ -12,6 +12,8 @@ from simparallel import Tensor, context, nn, ops
     [
         (lambda: context.set_context(save_graph=True), "Did you mean 'save_graphs'"),
         (lambda: context.set_context(device_target="gpu"), "device_target"),
+        (lambda: context.set_context(ascend_config={"precison_mode": 1}), "'precision_mode'"),
+        (lambda: context.set_context(jit_config={"jit_level": "O9"}), "jit_level"),
         (lambda: context.get_context("devise_id"), "devise_id"),
         (lambda: context.set_auto_parallel_context(comm_fusion={"alreduce": {}}), "alreduce"),
         (lambda: nn.ReLU().add_flags(fp61=True), "fp61"),
@@ -59,3 +61,9 @@ def test_a_check_does_not_pass_over_the_stages():
 def test_too_few_dimensions_are_named(layer):
     with pytest.raises(ValueError, match=r"0-d|shape \(\)"):
         layer(Tensor(1.0))
+
+
+def test_a_learning_rate_that_no_group_uses_cannot_be_set():
+    optimizer = nn.SGD([{"params": nn.Dense(2, 2).trainable_params(), "lr": 0.1}])
+    with pytest.raises(sp.Unsupported, match="learning_rate_group_0"):
+        optimizer.learning_rate = 0.0

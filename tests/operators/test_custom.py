@@ -186,3 +186,10 @@ def test_a_tail_that_cancels_against_a_constant_is_no_mismatch(precision, scale)
         kernel=lambda x: x * (1 + np.tanh(x / 2)) / 2,
     )
     assert sp.check(swish().shard(((2,),)), x, devices=2, input_grads=False, precision=precision)
+
+
+def test_a_kernel_is_checked_in_its_own_dtype_too():
+    operator = product(kernel=lambda a, b: a @ b * (1 if a.dtype == np.float64 else 2))
+    sp.check(operator().shard(((2, 1), (1, 1))), A, B, devices=2)
+    with pytest.raises(sp.Mismatch, match="2 times"):
+        sp.check(operator().shard(((2, 1), (1, 1))), *(x.astype("f") for x in (A, B)), devices=2)

@@ -94,6 +94,17 @@ class Optimizer(Cell):
     def __setattr__(self, name: str, value: Any) -> None:
         """The groups hold the rates and decays, so to rebind their attributes would do nothing."""
         held = self.__dict__.get(name)
+        if held is not None:
+            value = self._replacement(name, held, value)
+        super().__setattr__(name, value)
+
+    def _replacement(self, name: str, held: Any, value: Any) -> Any:
+        groups = vars(self).get("_groups")
+        if name == "learning_rate" and groups and all(x.rate is not held for x in groups):
+            raise Unsupported(
+                "Every parameter group has its own lr, so a new learning_rate would do nothing. "
+                "Set learning_rate_group_0 and so on."
+            )
         if isinstance(held, Parameter) and isinstance(value, numbers.Real):
             value = Tensor(number(name, value), held.dtype)
         elif name in ("learning_rate", "weight_decay") and "_groups" in vars(self):
@@ -103,7 +114,7 @@ class Optimizer(Cell):
                     f"Replacing an optimizer's {name} is not supported. A fixed learning rate "
                     "takes a new number; for anything else, make a new optimizer."
                 )
-        super().__setattr__(name, value)
+        return value
 
     def _default(self, parameter: Any) -> Group:
         name = getattr(parameter, "name", "")
