@@ -35,11 +35,11 @@ def fixed_strategies(graph: Graph, settings: Settings) -> dict[Node, Strategy]:
     """The given strategies, and in semi_auto_parallel the default ones; all found legal."""
     devices = settings.devices
     if not settings.partitions:
-        if any(node.strategy is not None for node in graph.nodes):
+        if sharded := [node for node in graph.nodes if node.strategy is not None]:
             message = f"Strategies are ignored in {settings.mode} mode."
             if settings.mode == "stand_alone":
                 message += " A cell runs in it until set_auto_parallel() marks it."
-            warnings.warn(message, stacklevel=2)
+            warnings.warn_explicit(message, UserWarning, *(sharded[0].site or (__file__, 0)))
         return {}
     counts = settings.rulebook.device_counts
     if not counts.include(devices):
