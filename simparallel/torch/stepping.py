@@ -93,15 +93,17 @@ def _hook() -> None:
 @torch.compiler.disable
 def _before_forward(module: torch.nn.Module, args: Any, kwargs: Any) -> None:
     starts_a_step = torch.is_grad_enabled() and torch._C._current_graph_task_id() == -1
-    if (
-        _most is not None
-        and starts_a_step
-        and not _nested
-        and min(_taken.values(), default=0) >= _most
-    ):
+    if starts_a_step and not _nested and _all_have_finished():
         _halt()
     if links.current:  # not in a loader's worker
         follower.before_forward(module, args, kwargs)
+
+
+def _all_have_finished() -> bool:
+    """An optimizer may have yet to take its first step, as a GAN's second one has."""
+    if _most is None or not _taken:
+        return False
+    return all(_taken.get(optimizer, 0) >= _most for optimizer in {*optimizers, *_taken})
 
 
 @torch.compiler.disable
@@ -140,6 +142,8 @@ def after_step(optimizer: Any, args: Any, kwargs: Any) -> None:
     global _nested, _outermost
     _nested -= 1
     if _nested:
+        if optimizer is not _outermost:
+            _taken[optimizer] = _taken.get(optimizer, 0) + 1
         return
     _outermost = None
     if _announced:

@@ -14,7 +14,7 @@ import xxhash
 from torch import Tensor
 
 from simparallel.torch.twin import tensors
-from simparallel.torch.twin.records import Digest
+from simparallel.torch.twin.records import Digest, Input
 
 
 def _fields(item: Any) -> dict[Any, Any] | None:
@@ -46,6 +46,11 @@ def digest(batch: Any) -> Digest:
     if (fields := _fields(batch)) is not None:
         return xxhash.xxh3_128_digest(b"".join(map(digest, fields.values())))
     return xxhash.xxh3_128_digest(pickle.dumps(batch))
+
+
+def describe(x: Tensor, most_rows: int | None = None) -> Input:
+    rows = np.atleast_2d(tensors.view(x))[:most_rows]
+    return Input(tuple(x.shape), digest(x), frozenset(map(tensors.digest, rows)))
 
 
 def compact(batch: Any) -> Any:

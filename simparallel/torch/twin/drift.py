@@ -50,6 +50,8 @@ class Drift:
     def add(self, rank: int, record: Record) -> None:
         self._heard.add(rank)
         self._habits |= record.habits
+        if records.IDLES in self._habits:  # the ranks no longer count their steps alike
+            return
         seen = Counter[Any]()
         for new in record.introductions:
             if new.trained and not self._declared.find("local", new.name):

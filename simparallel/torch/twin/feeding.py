@@ -15,7 +15,7 @@ from simparallel.ranks.posts import show_sites
 from simparallel.torch.cuda import placement
 from simparallel.torch.twin import batches, normalising, records, taps, tensors
 from simparallel.torch.twin.inbox import Inbox, Item
-from simparallel.torch.twin.records import Digest, Findings
+from simparallel.torch.twin.records import Findings, Input
 
 _DECLARE_BATCH = 'Name the function that gives a batch with declare.batch("module:function").'
 
@@ -26,7 +26,7 @@ class Feeder:
     def __init__(self, inbox: Inbox, findings: Findings) -> None:
         self._inbox, self._findings = inbox, findings
         self.guesses: dict[str, None] = {}
-        self.inputs: list[tuple[Shape, Digest]] = []
+        self.inputs: list[Input] = []
         # The most batches that have been joined into one.
         self.joined = 1
         self._served: dict[Any, deque[list[Item]]] = defaultdict(deque)
@@ -34,21 +34,19 @@ class Feeder:
         self._shapes: dict[Any, Shape] = {}
 
     def batch(self, key: tuple[Any, ...], load: Callable[[], Any], dim: int) -> Any:
-        items, served = self._inbox.take(key), self._served[key]
-        if not items and not served:
+        items = self._inbox.take(key) or self._again(key)
+        if not items:
             return load()
-        if not items:  # on one rank a script accumulates more batches, which average the same
-            items = served.popleft()
-            self._guess("The twin takes more batches a step than the ranks, and got theirs again.")
         distinct = _distinct(items)
         if not distinct:
             raise StopIteration
-        served.append(items)
+        self._served[key].append(items)
         self.joined = max(self.joined, len(distinct))
-        if len(distinct) < (shares := distinct[0].detail):
+        different = len({item.digest for item in distinct})
+        if different < (shares := distinct[0].detail):
             self._findings.hazards["samples"] = (
                 f"A sampler divides the data among {shares} ranks, but they read only "
-                f"{len(distinct)} different batches, so some train on the same samples."
+                f"{different} different batches, so some train on the same samples."
             )
         if key not in self._shapes:
             self._shapes[key] = _own_shape(load) if len(distinct) > 1 else ()
@@ -60,6 +58,16 @@ class Feeder:
                     f"The ranks' batches cannot be joined into one for the twin: {error}. Pad "
                     "them to one shape, or give --twin."
                 ) from None
+
+    def _again(self, key: tuple[Any, ...]) -> list[Item]:
+        """On one rank a script may accumulate more batches. The ranks' again average the same."""
+        if not self._served[key]:
+            return []
+        self.guesses[
+            "The twin takes more batches a step than the ranks, and got theirs again. Make it "
+            "accumulate as many as one of them does, with --twin-args."
+        ] = None
+        return self._served[key].popleft()
 
     def _join(self, parts: list[Any], dim: int, own: Shape) -> Any:
         """A loader may also cut each sample, as context parallelism does. The twin's does not."""
@@ -80,7 +88,7 @@ class Feeder:
 
     def draw(self, key: tuple[Any, ...], own: Tensor) -> Tensor:
         """What the ranks drew at this line. Draws of their own are joined, as batches are."""
-        items = self._inbox.take(key)
+        items = self._inbox.take(key) or self._again(key)
         if not items:
             return own
         with taps.closed():
@@ -91,6 +99,8 @@ class Feeder:
                 return own
             if drawn is not parts[0]:
                 self._guess(f"The twin got the ranks' draws{show_sites(key[1])}, joined.")
+                if all(item.detail for item in items):
+                    self._served[key].append(items)
             if drawn.shape == own.shape:
                 own.detach().copy_(drawn)
                 return own
@@ -120,15 +130,21 @@ class Feeder:
                 "The model draws random numbers in a way that can be neither repeated for the twin "
                 "nor turned off. Turn that off with an option of the script."
             ] = None
-        theirs = [
-            x.inputs
-            for x in self._inbox.latest
-            if x.inputs and _shapes(x.inputs) == _shapes(self.inputs)
-        ]
-        if any(inputs != self.inputs for inputs in theirs):
+        if any(_differ_in_values(record.inputs, self.inputs) for record in self._inbox.latest):
             self._guess("A rank's input has the shape of the twin's, and other values.")
+        if records.CHANCE in self._inbox.habits and self._has_foreign_rows():
+            self._guess("A rank draws random numbers, and has input rows that the twin lacks.")
         if self._inbox.has_unread_batches():
             self._guess("The ranks took more batches than the twin.")
+
+    def _has_foreign_rows(self) -> bool:
+        if records.MESSAGES in self._inbox.habits:  # a later stage's input is no data
+            return False
+        own: dict[Shape, set[bytes]] = defaultdict(set)
+        for x in self.inputs:
+            own[x.shape[1:]] |= x.rows
+        theirs = [x for record in self._inbox.latest for x in record.inputs]
+        return any(x.shape[1:] in own and not x.rows <= own[x.shape[1:]] for x in theirs)
 
     def end_step(self) -> None:
         self._served.clear()
@@ -143,15 +159,17 @@ def _own_shape(load: Callable[[], Any]) -> Shape:
     return () if first is None else tuple(first.shape)
 
 
-def _shapes(inputs: list[tuple[Shape, Digest]]) -> list[Shape]:
-    return [shape for shape, _ in inputs]
+def _differ_in_values(theirs: list[Input], own: list[Input]) -> bool:
+    if [x.shape for x in theirs] != [x.shape for x in own]:
+        return False
+    return [x.digest for x in theirs] != [x.digest for x in own]
 
 
 def _distinct(items: list[Item]) -> list[Item]:
-    first: dict[Digest, Item] = {}
+    first: dict[Any, Item] = {}
     for item in items:
         if item.digest is not None:
-            first.setdefault(item.digest, item)
+            first.setdefault((item.digest, item.stream), item)
     return list(first.values())
 
 

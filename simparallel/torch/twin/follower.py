@@ -104,7 +104,9 @@ class Twin(taps.Side):
             phase,
         )
 
-    def batch(self, key: tuple[Any, ...], load: Callable[[], Any], dim: int, shares: int) -> Any:
+    def batch(
+        self, key: tuple[Any, ...], load: Callable[[], Any], dim: int, share: taps.Share
+    ) -> Any:
         try:
             return self._feeder.batch(key, load, dim)
         except Inconclusive as doubt:
@@ -113,7 +115,7 @@ class Twin(taps.Side):
     def length(self, key: tuple[Any, ...], own: int) -> int:
         return self._feeder.length(key, own)
 
-    def draw(self, key: tuple[Any, ...], own: Tensor) -> Tensor:
+    def draw(self, key: tuple[Any, ...], own: Tensor, generator: Any) -> Tensor:
         return self._feeder.draw(key, own)
 
     def batch_norm(self, x: Tensor, normalise: Callable[..., Tensor]) -> Tensor:
@@ -144,7 +146,7 @@ class Twin(taps.Side):
         x = tensors.first_tensor([args, kwargs])
         with taps.closed():
             if x is not None and x.grad_fn is None and tensors.has_memory(x):
-                self._feeder.inputs.append((tuple(x.shape), batches.digest(x)))
+                self._feeder.inputs.append(batches.describe(x))
 
     def after_module(self, module: torch.nn.Module, output: Any) -> None:
         if not self._steps and stepping.optimizers and torch.is_grad_enabled():
@@ -167,6 +169,7 @@ class Twin(taps.Side):
             wanted = {id(tensor) for tensor in tensors.parameters_of(optimizer)}
             targets = [x for key, x in self._layouts.targets.items() if key in wanted and x.size]
             self._inbox.catch_up()
+            self._require_no_idling()
             self._holders = self._layouts.holders(targets) or self._end_early(targets)
             if self._is_probing("gradient"):
                 self._snapshot.finish([self._expected(x.target) for x in self._holders])
@@ -177,6 +180,14 @@ class Twin(taps.Side):
             self._take_options(optimizer)
             if self._is_probing("update") and self._noise:
                 self._noise.on = True
+
+    def _require_no_idling(self) -> None:
+        if records.IDLES in self._inbox.habits:
+            raise Inconclusive(
+                f"Some ranks have no batch for step {self._findings.steps + 1}, and Join stands in "
+                "for them, which one rank cannot imitate. Stop before that with --steps "
+                f"{self._findings.steps}, or give every rank as many batches."
+            )
 
     def _end_early(self, targets: list[Target]) -> NoReturn:
         if not any(target.pieces for target in targets) and any(self._inbox.sources):
@@ -258,6 +269,7 @@ class Twin(taps.Side):
         for group in optimizer.param_groups:
             members = [by_tensor[id(x)] for x in group["params"] if id(x) in by_tensor]
             theirs = gathering.options(members, self._judge.step)
+            gathering.require_same_decay(members, group, self._judge.step)
             group.update({name: value for name, value in theirs.items() if name in group})
 
     def after_update(self, optimizer: Any) -> None:
@@ -295,7 +307,7 @@ class Twin(taps.Side):
         with self._judging():
             for rank in range(self._ranks):
                 while not self._inbox.is_ahead(rank) and self._inbox.pull(rank):
-                    pass
+                    self._require_no_idling()
                 if self._inbox.is_ahead(rank):
                     raise Inconclusive(
                         f"On one rank the script ends before step {self._findings.steps + 1}. Stop "

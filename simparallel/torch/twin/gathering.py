@@ -87,13 +87,40 @@ def options(group: Sequence[Holders], step: int) -> dict[str, Any]:
             (usual, _), (odd, places) = sorted(values.items(), key=lambda x: -len(x[1]))[:2]
             target = places[0][0]
             ranks = tuple(sorted({rank for other, rank in places if other is target}))
-            raise Mismatch(
-                f"the option {name} of {target.label} differs on {show_ranks(ranks)} at step "
-                f"{step}: it is {odd}, and {usual} for the rest of its parameter group.",
-                operator=target.name,
-                phase="update",
-                step=step,
-                ranks=ranks,
-                cause=f"the option {name} differs",
-            )
+            how = f"it is {odd}, and {usual} for the rest of its parameter group."
+            raise _option_differs(name, target, ranks, step, how)
     return {name: next(iter(values)) for name, values in seen.items()}
+
+
+def require_same_decay(group: Sequence[Holders], own: dict[str, Any], step: int) -> None:
+    """An option may grow with the number of ranks, but that turns no weight decay on or off."""
+    name = "weight_decay"
+    if name not in own:
+        return
+    for holders in group:
+        odd = {
+            piece.source.rank: value
+            for piece, record in holders.steps
+            if (value := (record.held.options or {}).get(name)) is not None
+            and record.gradient is not None
+            and bool(value) != bool(own[name])
+        }
+        if odd:
+            how = (
+                f"it is {odd[min(odd)]}, and {own[name]} on one rank. Sharding may have changed "
+                "the name or the shape by which it is put in a parameter group."
+            )
+            raise _option_differs(name, holders.target, tuple(sorted(odd)), step, how)
+
+
+def _option_differs(
+    name: str, target: Target, ranks: tuple[int, ...], step: int, how: str
+) -> Mismatch:
+    return Mismatch(
+        f"the option {name} of {target.label} differs on {show_ranks(ranks)} at step {step}: {how}",
+        operator=target.name,
+        phase="update",
+        step=step,
+        ranks=ranks,
+        cause=f"the option {name} differs",
+    )

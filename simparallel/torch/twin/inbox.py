@@ -48,6 +48,7 @@ class Item(NamedTuple):
     digest: Digest | None
     packed: Array | None
     detail: Any
+    stream: Any
 
     def unpack(self) -> Any:
         assert self.packed is not None
@@ -111,7 +112,7 @@ class Inbox:
             self.others[rank] = [(sources[held.key], step(held)) for held in record.others]
         for given in record.given:
             packed = None if given.digest is None else arrays[given.digest]
-            item = Item(rank, given.digest, packed, given.detail)
+            item = Item(rank, given.digest, packed, given.detail, given.stream)
             self._items[rank][self._key(given.key)].append(item)
 
     def _key(self, key: tuple[Any, ...]) -> tuple[Any, ...]:

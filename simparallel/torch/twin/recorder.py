@@ -18,14 +18,16 @@ from torch.distributed.tensor import DTensor
 from simparallel.host.types import Array
 from simparallel.ranks import posts
 from simparallel.torch import flights, stepping
-from simparallel.torch.cuda import generators
 from simparallel.torch.declarations import Declared
-from simparallel.torch.twin import batches, normalising, records, taps, tensors
+from simparallel.torch.twin import batches, chance, normalising, records, taps, tensors
+from simparallel.torch.twin.learners import Learners
 from simparallel.torch.twin.outputs import Outputs
 from simparallel.torch.twin.records import Digest, Given, Held, Introduction, Record
 
 # These choose an implementation, and no result.
 _NO_OPTIONS = {"params", "param_names", "foreach", "fused", "capturable", "differentiable"}
+# A few rows of an input show whether the twin had it too.
+_TELLING_ROWS = 4
 _DATA_PARALLEL = ("/fsdp/", "/nn/parallel/", "/_composable/", "/nn/modules/_functions.py")
 
 
@@ -50,7 +52,8 @@ class Recorder(taps.Side):
         self._leader: Any = None
         self._reduces = False
         self._early_draws: list[tuple[int, weakref.ref[Tensor]]] = []
-        self._generator: Digest | None = None
+        self._watch, self._in_forward = chance.Watch(), False
+        self._learners = Learners()
         flights.watchers.append(self._see_call)
 
     def _keep(self, array: Array, *, copy: bool = True) -> Digest:
@@ -59,20 +62,23 @@ class Recorder(taps.Side):
             self._arrays[digest] = tensors.as_bytes(array.copy() if copy else array)
         return digest
 
-    def _give(self, key: tuple[Any, ...], item: Any, detail: Any = None) -> None:
+    def _give(self, key: tuple[Any, ...], item: Any, detail: Any, stream: Any) -> None:
         with taps.closed():
             digest = batches.digest(item)
             if digest not in self._arrays:
                 self._arrays[digest] = np.frombuffer(pickle.dumps(batches.compact(item)), np.uint8)
-        self._record.given.append(Given(key, digest, detail))
+        self._record.given.append(Given(key, digest, detail, stream))
 
-    def batch(self, key: tuple[Any, ...], load: Callable[[], Any], dim: int, shares: int) -> Any:
+    def batch(
+        self, key: tuple[Any, ...], load: Callable[[], Any], dim: int, share: taps.Share
+    ) -> Any:
         try:
             batch = load()
         except StopIteration:
             self._record.given.append(Given(key, None))
             raise
-        self._give(key, batch, shares)
+        self._give(key, batch, share.total, share.number)
+        self._watch.mark()
         return batch
 
     def length(self, key: tuple[Any, ...], own: int) -> int:
@@ -80,15 +86,25 @@ class Recorder(taps.Side):
         return own
 
     def before_draw(self) -> None:
-        if self._generator not in (None, _generator_state()):
-            self._habits.add(records.DRAWS)
+        if self._watch.has_moved():
+            self._habits.add(records.DRAWS if self._in_forward else records.CHANCE)
 
-    def draw(self, key: tuple[Any, ...], own: Tensor) -> Tensor:
+    def made_generator(self) -> None:
+        self._habits.add(records.CHANCE)
+
+    def idles(self) -> None:
+        self._habits.add(records.IDLES)
+        with taps.closed():
+            self._send()
+
+    def draw(self, key: tuple[Any, ...], own: Tensor, generator: Any) -> Tensor:
         """The detail says whether it is data. Before training, only its later fate can tell."""
         if not stepping.optimizers:
             self._early_draws.append((len(self._record.given), weakref.ref(own)))
-        self._give(key, own, bool(stepping.optimizers) and not _is_constructing())
-        self._generator = self._generator and _generator_state()
+        is_data = bool(stepping.optimizers) and not _is_constructing()
+        self._give(key, own, is_data, chance.stream_of(own, generator))
+        if stepping.optimizers or self._in_forward:
+            self._watch.mark()
         return own
 
     def _settle_early_draws(self) -> None:
@@ -120,7 +136,7 @@ class Recorder(taps.Side):
         if self._dropout and not self._dropped:
             self._dropped = True
             with taps.closed():
-                self._ask(records.Drops(_generator_state(), tensors.digest(tensors.view(x))))
+                self._ask(records.Drops(chance.state(), tensors.digest(tensors.view(x))))
         return self._dropout
 
     def _see_call(self, post: posts.Post) -> None:
@@ -138,23 +154,27 @@ class Recorder(taps.Side):
         x = tensors.first_tensor([args, kwargs])
         if torch.is_grad_enabled():
             with taps.closed():
-                self._generator = _generator_state()
+                self.before_draw()
+                self._watch.mark()
+                self._in_forward = True
                 if x is not None and x.grad_fn is None and tensors.has_memory(x):
-                    self._record.inputs.append((tuple(x.shape), batches.digest(x)))
+                    self._record.inputs.append(batches.describe(x, _TELLING_ROWS))
 
     def after_module(self, module: torch.nn.Module, output: Any) -> None:
         if not torch.is_grad_enabled():
             return
+        self._learners.watch(module)
         if not stepping.depth:
             self.before_draw()
-            self._generator = None
+            self._watch.mark()
+            self._in_forward = False
         if self._outputs and stepping.optimizers:
             with taps.closed():
                 self._outputs.add(module, output)
 
     def before_update(self, optimizer: Any) -> None:
         with taps.closed():
-            if not all(id(x) in self._known for x in tensors.parameters_of(optimizer)):
+            if not all(map(self._is_trained, tensors.parameters_of(optimizer))):
                 self._introduce(optimizer)
             self._leader = self._leader or weakref.ref(optimizer)
             if self._leader() in (optimizer, None):
@@ -163,6 +183,12 @@ class Recorder(taps.Side):
                 options = {x: _plain(group[x]) for x in group.keys() - _NO_OPTIONS}
                 self._record.trained += [self._hold(x, options) for x in group["params"]]
         self._reduces = False
+        if chance.others_have_drawn():
+            self._habits.add(records.CHANCE)
+
+    def _is_trained(self, tensor: Tensor) -> bool:
+        """One that joins an optimizer later is introduced again."""
+        return id(tensor) in self._known and self._known[id(tensor)].trained
 
     def _hold(self, tensor: Tensor, options: dict[str, Any]) -> Held:
         known, grad = self._known[id(tensor)], tensors.gradient(tensor)
@@ -194,10 +220,15 @@ class Recorder(taps.Side):
             self._send()
 
     def _values(self, *, trained: bool) -> list[Held]:
-        """Of the tensors in use, those that are in no optimizer, or with `trained` all."""
+        """Of the tensors in use, those that are in no optimizer, or with `trained` all.
+
+        A copy that takes no gradient, such as a moving average, need not follow the optimizer.
+        """
         found = []
         for known in self._known.values():
             tensor = known.tensor
+            if not known.trained and not self._learners.has_learnt(tensor):
+                continue
             if (known.trained and not trained) or not tensors.has_memory(tensor):
                 continue
             if tensor.requires_grad and tensors.view(tensor).shape == known.shape:
@@ -269,11 +300,6 @@ class Recorder(taps.Side):
 
 
 _keys = itertools.count()
-
-
-def _generator_state() -> Digest:
-    with torch._C.DisableTorchFunction():
-        return tensors.digest(tensors.view(generators.get_state()))
 
 
 def _is_constructing() -> bool:

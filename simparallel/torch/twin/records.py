@@ -49,11 +49,24 @@ class Held(NamedTuple):
 
 
 class Given(NamedTuple):
-    """Something that the twin must be given too, such as a batch. `key` says where it arose."""
+    """Something that the twin must be given too, such as a batch. `key` says where it arose.
+
+    `stream` is the sampler's share or the generator's state that it came from. Equal data from
+    two streams are equal by chance, and count twice.
+    """
 
     key: tuple[Any, ...]
     digest: Digest | None
     detail: Any = None
+    stream: Any = None
+
+
+class Input(NamedTuple):
+    """The first tensor that an outermost module was called on."""
+
+    shape: Shape
+    digest: Digest
+    rows: frozenset[Digest]
 
 
 @dataclass
@@ -65,8 +78,7 @@ class Record:
     # Modules' tensors that are in no optimizer, and at the end all that are in use.
     others: list[Held] = field(default_factory=list)
     given: list[Given] = field(default_factory=list)
-    # The shape and digest of the first tensor that each outermost module was called on.
-    inputs: list[tuple[Shape, Digest]] = field(default_factory=list)
+    inputs: list[Input] = field(default_factory=list)
     # The sum and the sum of squares of each module's outputs, in the first step.
     outputs: dict[str, tuple[float, float]] = field(default_factory=dict)
     # What the rank has been seen to do, from those below.
@@ -86,8 +98,12 @@ class Record:
 MESSAGES = "messages"
 # Its modules communicate, other than through torch's data-parallel wrappers.
 MODEL_PARALLEL = "model parallel"
-# It draws random numbers that the twin is not given.
+# Its modules draw random numbers that the twin is not given.
 DRAWS = "draws"
+# It draws such numbers outside its modules, perhaps to make or mix its data.
+CHANCE = "chance"
+# It has run out of batches under torch's `Join`, while other ranks train on.
+IDLES = "idles"
 
 
 @dataclass

@@ -8,11 +8,12 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.distributed.algorithms.join import Join
 from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.nn import functional
 from torch.nn.utils import clip_grad
@@ -29,19 +30,25 @@ from simparallel.torch.twin import binding, dropout, tensors
 _DRAWS = "rand randn randint normal bernoulli rand_like randn_like randint_like"
 
 
+class Share(NamedTuple):
+    """A sampler gives this rank the part `number` of `total`. Without one, both are 0."""
+
+    number: int = 0
+    total: int = 0
+
+
 class Side(stepping.Follower):
     """A rank's end of the taps, or the twin's. A `key` names one place in the program."""
 
     declared: Declared
 
-    def batch(self, key: tuple[Any, ...], load: Callable[[], Any], dim: int, shares: int) -> Any:
-        """`shares` is the number of ranks among which a sampler divides the data, or 0."""
+    def batch(self, key: tuple[Any, ...], load: Callable[[], Any], dim: int, share: Share) -> Any:
         raise NotImplementedError
 
     def length(self, key: tuple[Any, ...], own: int) -> int:
         raise NotImplementedError
 
-    def draw(self, key: tuple[Any, ...], own: Tensor) -> Tensor:
+    def draw(self, key: tuple[Any, ...], own: Tensor, generator: Any) -> Tensor:
         raise NotImplementedError
 
     def batch_norm(self, x: Tensor, normalise: Callable[..., Tensor]) -> Tensor:
@@ -59,6 +66,12 @@ class Side(stepping.Follower):
 
     def before_draw(self) -> None:
         pass
+
+    def made_generator(self) -> None:
+        """The script has made a NumPy generator, whose draws cannot be followed."""
+
+    def idles(self) -> None:
+        """Other ranks take a step for which this one has no batch."""
 
 
 # Whether the taps are closed: in our own code, and while a batch is made.
@@ -90,6 +103,8 @@ def install(side: Side) -> None:
     torch.compiler.set_stance("force_eager")  # the taps see nothing inside a compiled graph
     _tap_loaders(side)
     _tap_scaling(side)
+    _tap_habits(side)
+    _tap_distributions(side)
     dropout.install(lambda x: not _is_open() or side.allow_dropout(x))
     for function in (*[getattr(torch, name) for name in _DRAWS.split()], Tensor.bernoulli_):
         mode.HANDLERS[function] = partial(_draw, side)
@@ -101,12 +116,12 @@ def install(side: Side) -> None:
     binding.bind(wrappers)  # type: ignore[arg-type]
 
 
-def _load(side: Side, key: tuple[Any, ...], load: Callable[[], Any], dim: int, shares: int) -> Any:
+def _load(side: Side, key: tuple[Any, ...], load: Callable[[], Any], dim: int, share: Share) -> Any:
     def untapped() -> Any:
         with _untapped():
             return load()
 
-    return side.batch(key, untapped, dim, shares) if _is_open() else load()
+    return side.batch(key, untapped, dim, share) if _is_open() else load()
 
 
 def _tap_loaders(side: Side) -> None:
@@ -128,13 +143,15 @@ def _tap_loaders(side: Side) -> None:
     @wrap(dataloader._BaseDataLoaderIter, "__init__")
     def _(init: Callable[..., None], iterator: Any, loader: Any) -> None:
         sampler = getattr(loader.batch_sampler, "sampler", loader.sampler)
-        iterator._simparallel_tap = ("batch", *key_of(loader)), getattr(sampler, "num_replicas", 0)
+        total = getattr(sampler, "num_replicas", 0)
+        share = Share(getattr(sampler, "rank", 0), total) if total else Share()
+        iterator._simparallel_tap = ("batch", *key_of(loader)), share
         init(iterator, loader)
 
     @wrap(dataloader._BaseDataLoaderIter, "__next__")
     def _(advance: Callable[[Any], Any], iterator: Any) -> Any:
-        key, shares = iterator._simparallel_tap
-        return _load(side, key, partial(advance, iterator), 0, shares)
+        key, share = iterator._simparallel_tap
+        return _load(side, key, partial(advance, iterator), 0, share)
 
 
 def _declared_batch(
@@ -142,7 +159,7 @@ def _declared_batch(
 ) -> Any:
     side.declared.matched.add(str(declaration))
     key = "declared batch", declaration.subject
-    return _load(side, key, partial(function, *args, **kwargs), declaration.value, 0)
+    return _load(side, key, partial(function, *args, **kwargs), declaration.value, Share())
 
 
 class _DeclaredStep:
@@ -180,7 +197,8 @@ def _draw(
         own = mode.compute(function, args, kwargs)
     if not tapped or type(own) is not Tensor or own.is_meta:
         return own
-    return side.draw(("draw", user_sites(caller), function.__name__), own)
+    key = "draw", user_sites(caller), function.__name__
+    return side.draw(key, own, kwargs.get("generator"))
 
 
 def _batch_norm(
@@ -202,6 +220,29 @@ def _calling_layer() -> Any:
     while frame and frame.f_code.co_name != "forward":
         frame = frame.f_back
     return frame and frame.f_locals.get("self")
+
+
+def _tap_distributions(side: Side) -> None:
+    @wrap(torch.distributions.normal, "_standard_normal")
+    def _(draw: Callable[..., Tensor], /, *args: Any, **kwargs: Any) -> Tensor:
+        if not _is_open():
+            return draw(*args, **kwargs)
+        side.before_draw()
+        return side.draw(("draw", user_sites(), "normal_"), draw(*args, **kwargs), None)
+
+
+def _tap_habits(side: Side) -> None:
+    @wrap(np.random, "default_rng")
+    def _(make: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if _is_open():
+            side.made_generator()
+        return make(*args, **kwargs)
+
+    @wrap(Join, "_get_num_nonjoined_procs")
+    def _(count: Callable[[Join], int], join: Join) -> int:
+        if training := count(join):
+            side.idles()
+        return training
 
 
 def _tap_scaling(side: Side) -> None:

@@ -121,6 +121,70 @@ def test_the_status_says_how_it_went(command, write, flags, script, status, mess
     assert message in ran.err
 
 
+AVERAGED = """
+import copy; average = copy.deepcopy(model)
+def update():
+    average(torch.ones(4)).detach()
+    optimizer.step()
+    for old, new in zip(average.parameters(), model.parameters()): old.data.lerp_(new.data, 0.1)
+"""
+REPEATED = """
+rows = torch.randn(3, 4)[[0, 0, 1, 2] * 3]
+sampler = torch.utils.data.DistributedSampler(rows, shuffle=False)
+batches = iter(torch.utils.data.DataLoader(rows, sampler=sampler))
+"""
+MIXED = """
+def mixed():
+    x = torch.randn(8, 4).chunk(world)[rank]
+    return x.lerp(x[torch.randperm(len(x))].flip(0), 0.3)
+"""
+JOINED = """
+model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 2))
+optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+with model.join():
+    for x in torch.utils.data.DataLoader(torch.randn(5, 4)[rank::world]):
+        model(x).square().mean().backward()
+        optimizer.step()
+"""
+UNFROZEN = """
+optimizer = torch.optim.SGD(model[2].parameters(), lr=0.1)
+def update():
+    optimizer.step()
+    if step == 0: optimizer.add_param_group({"params": model[0].parameters()})
+"""
+DECAYED = "optimizer.param_groups[0]['weight_decay'] = 0.1 if world == 1 else 0"
+
+
+@pytest.mark.parametrize(
+    ("script", "status", "message"),
+    [
+        pytest.param(training(setup=AVERAGED), 0, "", id="a moving average of the weights"),
+        pytest.param(training("next(batches)", setup=REPEATED), 0, "", id="equal by chance"),
+        pytest.param(training(setup=UNFROZEN), 0, "", id="a group added later"),
+        pytest.param(training("mixed()", setup=MIXED), 3, "rows that the twin lacks", id="mixup"),
+        pytest.param(HEAD + JOINED, 3, "--steps 1", id="uneven inputs"),
+        pytest.param(training(setup=DECAYED), 1, "weight_decay of 0.weight", id="lost decay"),
+    ],
+)
+def test_only_a_fault_of_sharding_is_a_mismatch(command, write, script, status, message):
+    ran = command("run", "--ranks", "4", write(script))
+    assert ran.status == status, ran.err
+    assert message in ran.err
+
+
+def test_steps_waits_for_every_optimizer(command, write):
+    second = """
+critic = torch.nn.Linear(4, 1)
+other = torch.optim.SGD(critic.parameters(), lr=0.1)
+def update():
+    optimizer.step()
+    critic(torch.randn(8, 4).chunk(world)[rank]).square().mean().backward()
+    other.step()
+"""
+    ran = command("run", "--ranks", "2", "--steps", "1", write(training(setup=second)))
+    assert ran.status == 1 and "a mean that was never taken" in ran.err
+
+
 def test_the_first_ranks_show_that_all_will_not_fit(command, write, monkeypatch):
     monkeypatch.setenv("SIMPARALLEL_MEMORY_GB", "1")
     script = "import torch; x = torch.ones(25_000_000); print('made')" + HEAD
