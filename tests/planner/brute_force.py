@@ -54,7 +54,7 @@ def generated(seed, most=7):
     # It is generated with strategies, which shows that it has a legal plan.
     case = build.network(Seeded(seed), kinds, options, most=most)
     options = {**case.options, "mode": "auto_parallel"}
-    if options["rules"] == "mindspore":  # whose auto_parallel refuses a batch that does not divide
+    if options["rules"] != "any":  # whose auto_parallel refuses a batch that does not divide
         options.setdefault("dataset_strategy", "full_batch")
     plain = {"strategy": None, "out_strategy": None, "matrix": None}
     steps = tuple(step._replace(**plain) for step in case.blueprint.steps)
@@ -77,7 +77,7 @@ def every_plan(case, seed, most):
     for name in rng.sample(list(options), len(options)):
         if math.prod(map(len, options.values())) > most:
             # The plan's own strategy, if another might clash with a shared parameter's layout.
-            own = case.options["rules"] == "mindspore" or rng.random() < 0.5
+            own = case.options["rules"] != "any" or rng.random() < 0.5
             given[name] = first.strategies[name] if own else rng.choice(options[name])
             options[name] = [given[name]]
     outcomes = []
