@@ -75,7 +75,8 @@ class Placing:
             if callable(declaration.value):
                 self._pieces[target] = _cut_by(declaration.value, target, holders)
             else:
-                self._pieces[target] = _cut_along(*declaration.value, target, holders)
+                dim, blocks = declaration.value
+                self._pieces[target] = _cut_along(dim, blocks, target, holders)
             if not self._pieces[target]:
                 shapes = " and ".join(sorted({str(x.about.shape) for x in holders})) or "nothing"
                 raise ValueError(
