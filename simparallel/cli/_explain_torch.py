@@ -15,7 +15,7 @@ from simparallel.host.files import write_atomically
 from simparallel.host.text import printable
 from simparallel.ranks.forked.script import Script
 from simparallel.report import calls
-from simparallel.torch.calling import require_torch
+from simparallel.torch.calling import import_torch
 
 _PLANNING = "mode rules search_mode memory_limit time_limit cluster strategies batch skip against"
 
@@ -37,7 +37,7 @@ def run(arguments: argparse.Namespace, console: Console) -> int:
     for name in (*_PLANNING.split(), "save_strategies"):
         if getattr(arguments, name):
             raise Unsupported(f"--{name.replace('_', '-')} is not supported for a PyTorch script.")
-    require_torch()
+    import_torch()
     from simparallel.torch.scripts import without_twin
 
     with redirect_stdout(sys.stderr):

@@ -22,7 +22,7 @@ from simparallel.host.files import write_atomically
 from simparallel.host.text import printable
 from simparallel.ranks.forked.script import Script
 from simparallel.torch import declarations, verdict
-from simparallel.torch.calling import require_torch
+from simparallel.torch.calling import import_torch
 
 if TYPE_CHECKING:
     from simparallel.torch.scripts import Runner
@@ -57,7 +57,7 @@ def run(arguments: argparse.Namespace, console: Console) -> int:
         raise ValueError(f"There is no option {arguments.passed_on[0]}. A script's go after it.")
     if arguments.json:
         _require_writable(arguments.json, [arguments.script, arguments.twin, arguments.declare])
-    require_torch()
+    import_torch()
     declared = declarations.read(arguments.declare) if arguments.declare else ()
     outcomes = _launching.run_torch(script, arguments, _runner(arguments, declared))
     found = verdict.of_outcomes(outcomes, declared)

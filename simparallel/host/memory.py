@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import ctypes
 import os
 import re
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from simparallel.errors import TooLarge
 
 _ALWAYS_FITS = 1 << 20
+_TRIM_THRESHOLD = -1
+_C_LIBRARY: Any = ctypes.CDLL(None) if os.name == "posix" else None
 
 
 def available() -> int | None:
@@ -37,6 +41,13 @@ def require(size: int, what: str) -> None:
             f"{what} needs about {show_bytes(size)}, and {show_bytes(limit)} are available. "
             "Use smaller sizes, or sp.plan, which allocates nothing."
         )
+
+
+def give_back() -> None:
+    """Return to the system what this process has freed, if its C library keeps that."""
+    if hasattr(_C_LIBRARY, "malloc_trim"):
+        _C_LIBRARY.mallopt(_TRIM_THRESHOLD, 0)  # or a thread's heap would keep its free end
+        _C_LIBRARY.malloc_trim(0)
 
 
 def show_bytes(size: float) -> str:

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import gc
 import importlib.util
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn, TypeVar
 
 from simparallel.arguments import at_least, one_of
 from simparallel.errors import RankError, Unsupported
+from simparallel.host import collector
 from simparallel.host.clock import off_the_clock
 from simparallel.layout import Layout
 from simparallel.ranks.forked.host import TIME_LIMIT
@@ -24,6 +27,19 @@ def require_torch() -> None:
             raise Unsupported(
                 f"PyTorch programs need {name}. Install it with: pip install 'simparallel[torch]'"
             )
+
+
+def import_torch() -> None:
+    """Import all that the ranks share, for a command that will fork them and end.
+
+    Torch's objects live for ever. Collecting among them takes a third of the import, and leaves
+    holes in pages, which every rank would copy when it filled them.
+    """
+    require_torch()
+    if "torch" not in sys.modules:
+        with collector.paused():
+            importlib.import_module("simparallel.torch.rank")
+            gc.freeze()
 
 
 @off_the_clock()

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from types import FrameType
 from typing import Any
 
@@ -72,10 +73,10 @@ class Communicator:
         flights.make_way(sources, targets, stream, request.kind)
         data = memory.flatten(sources, copy=asynchronous) if sources else None
         if factor is not None and data is not None:
-            data = _scaled(data, post.dtype, factor)
+            data = _scaled(data, tensors[0].dtype, factor)
         flight = Flight(post, sources, targets, stream)
         if request.op == "avg":
-            flight.adjust = lambda total: _divided(total, post.dtype, len(self.group.ranks))
+            flight.adjust = partial(_divided, dtype=tensors[0].dtype, count=len(self.group.ranks))
         if len(self.group.ranks) == 1 and post.group:
             flight.delivery = Delivery(data)
         else:
@@ -101,7 +102,7 @@ class Communicator:
             request=request._replace(wait=False),
             group=None if message else self.group,
             shape=None if model is None else memory.wire_shape(model),
-            dtype=memory.numpy_dtype(tensors[0].dtype) if tensors else None,
+            dtype=memory.element_type(tensors[0].dtype) if tensors else None,
             form="buffer",
             site=sites[0],
             phase="forward" if torch._C._current_graph_task_id() == -1 else "backward",
@@ -132,14 +133,18 @@ def _fail_strided(post: Post, tensor: Tensor) -> None:
     )
 
 
-def _scaled(data: Array, dtype: np.dtype[Any], factor: float) -> Array:
-    with np.errstate(all="ignore"):
-        return (data.view(dtype) * factor).astype(dtype).view(np.uint8)
+def _scaled(data: Array, dtype: torch.dtype, factor: float) -> Array:
+    return _computed(data, dtype, lambda x: x * factor)
 
 
-def _divided(data: Array, dtype: np.dtype[Any], count: int) -> Array:
-    total = data.view(dtype)
-    if dtype.kind in "iu":
-        return (np.sign(total) * (abs(total) // count)).view(np.uint8)
-    with np.errstate(all="ignore"):
-        return (total / count).astype(dtype).view(np.uint8)
+def _divided(data: Array, dtype: torch.dtype, count: int) -> Array:
+    rounding = None if dtype.is_floating_point else "trunc"
+    return _computed(data, dtype, lambda x: x.div(count, rounding_mode=rounding))
+
+
+def _computed(data: Array, dtype: torch.dtype, function: Callable[[Tensor], Tensor]) -> Array:
+    if not data.size:
+        return data
+    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+        result: Array = function(torch.from_numpy(data).view(dtype)).view(torch.uint8).numpy()
+    return result

@@ -6,22 +6,24 @@ from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 import torch
 from torch import Tensor
 
 from simparallel.host.types import Array, Shape
+from simparallel.ranks.forked import elements
 
 _WORDS = {1: "|u1", 2: "<u2", 4: "<u4", 8: "<u8", 16: "<c16"}
 
 
 @cache
+def element_type(dtype: torch.dtype) -> Any:
+    return elements.named(str(dtype).removeprefix("torch."), dtype.itemsize)
+
+
+@cache
 def numpy_dtype(dtype: torch.dtype) -> np.dtype[Any]:
-    name = str(dtype).removeprefix("torch.")
-    if hasattr(ml_dtypes, name):
-        return np.dtype(getattr(ml_dtypes, name))
-    return np.dtype(name if name in np.sctypeDict else f"V{dtype.itemsize}")
+    return elements.resolved(element_type(dtype))
 
 
 class _Memory:

@@ -20,6 +20,9 @@ from simparallel.torch.cuda import batch_norm, generators, parallel, placement, 
 from simparallel.torch.patching import wrap
 from simparallel.torch.world import World
 
+# `init_process_group` empties these caches, and each rank would copy the pages that it frees.
+torch._dynamo.trace_rules.clear_lru_cache()
+
 _CUDA_ONLY = {
     *["apex", "bitsandbytes", "cupy", "flash_attn", "liger_kernel"],
     *["transformer_engine", "triton", "xformers"],

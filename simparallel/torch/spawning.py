@@ -104,7 +104,7 @@ class _Joined:
 
 
 # The modules that were there before the script ran.
-_before: set[str] = set()
+_before = set(sys.modules)
 
 
 def install(start: Callable[[Spawned], None]) -> None:
@@ -121,6 +121,5 @@ def install(start: Callable[[Spawned], None]) -> None:
         start(Spawned(fn, args, nprocs, fresh=start_method != "fork"))
         return None if join else _Joined()
 
-    _before.update(_before or sys.modules)
     replace(sys.modules["torch.multiprocessing.spawn"], "start_processes", start_processes)
     replace(torch.multiprocessing, "start_processes", start_processes)

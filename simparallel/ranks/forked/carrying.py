@@ -11,6 +11,7 @@ from simparallel.host.buffers import frozen
 from simparallel.host.sites import show_site
 from simparallel.host.types import Array
 from simparallel.layout import Piece, Route
+from simparallel.ranks.forked import elements
 from simparallel.ranks.forked.messages import Delivery
 from simparallel.ranks.matching import Match
 
@@ -30,7 +31,7 @@ def carry(match: Match, data: Sequence[Array | None], bus: Bus) -> list[Delivery
     shards: list[Any] = [None] * bus.devices
     for post, buffer in zip(match, data):
         if buffer is not None:
-            shards[post.rank] = frozen(buffer.view(first.dtype))
+            shards[post.rank] = frozen(buffer.view(elements.resolved(first.dtype)))
     if kind == "broadcast":  # the bus expects an array from every member
         for post in match:
             shards[post.rank] = shards[root]

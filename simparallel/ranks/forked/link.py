@@ -11,6 +11,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any, NoReturn
 
+from simparallel.host import memory
 from simparallel.host.types import Array
 from simparallel.ranks.forked import messages
 from simparallel.ranks.forked.channel import Channel
@@ -21,6 +22,8 @@ from simparallel.ranks.posts import Post
 # `time.sleep` itself is replaced in a rank.
 _sleep = time.sleep
 _POLL = 0.001
+# Among more ranks than this, one that stands gives back its idle memory: a fifth of a small rank's.
+_CROWD = 16
 
 # The link of this process, if it is a rank.
 current: Link | None = None
@@ -107,6 +110,9 @@ class Link:
                 stream.flush()
         posts, self._posts = self._posts, []
         self.channel.send(Report(posts, state))
+        if self.ranks > _CROWD:
+            del posts
+            memory.give_back()
 
 
 def _on_main_thread() -> bool:
