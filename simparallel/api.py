@@ -18,7 +18,7 @@ from simparallel.frontend.cell import Cell
 from simparallel.frontend.grad import differentiate, traced_call
 from simparallel.frontend.nn.optim import Optimizer
 from simparallel.frontend.state import state_of
-from simparallel.graph import Node
+from simparallel.graph import Graph
 from simparallel.host import collector
 from simparallel.planner import Settings
 from simparallel.report import Plan
@@ -125,16 +125,20 @@ def check(
     job = _job(net, inputs, optimizer, input_grads, options, checks=True)
     shared = {"steps": steps, "randomize": randomize, "seed": seed}
     report = stepping.check(job, float64=precision == "float64", **shared)
-    if precision == "float64" and any(map(_narrow_and_custom, report.plan.partition.graph.nodes)):
+    if precision == "float64" and _has_narrow_kernel(report.plan.partition.graph):
         with suppress(Inconclusive):  # too coarse to add to what float64 has shown
             stepping.check(job, float64=False, **shared)
     return report
 
 
-def _narrow_and_custom(node: Node) -> bool:
+def _has_narrow_kernel(graph: Graph) -> bool:
     """A user's kernel may take another path in the dtype that it was written for."""
-    has_kernel = node.op.custom and node.op.defined.kernel  # type: ignore[attr-defined]
-    return bool(has_kernel) and any(is_float(x.dtype) and x.dtype != FLOAT64 for x in node.inputs)
+    for node in graph.nodes:
+        if node.op.custom and node.op.defined.kernel:  # type: ignore[attr-defined]
+            dtypes = {x.dtype for x in node.inputs} - {FLOAT64}
+            if any(map(is_float, dtypes)):
+                return True
+    return False
 
 
 def _require_pipeline(stages: int, settings: Settings) -> None:
