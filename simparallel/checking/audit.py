@@ -27,24 +27,36 @@ from simparallel.planner.rulebook import Strategy
 
 def require_as_asked(program: Program, graph: Graph, settings: Settings, step: int) -> None:
     """Raise Mismatch where a strategy, a stage, a dtype or the split convention is not obeyed."""
-    for leaf in graph.leaves:
-        slot = program.leaves[leaf.value]
-        if slot.dtype is FLOAT64 and slot.tiling is not None:
-            continue
-        if problem := _wrong_dtype(slot, leaf.value) or _wrong_cut(slot, settings.split):
-            raise diagnosis.of_form(
-                Subject(f"The value of {leaf.name}", "", "forward", step), problem
-            )
-    for instruction in program.instructions:
-        if type(instruction) is Finished:
-            if problem := _disobeyed(instruction, graph, settings):
-                raise _mismatch(instruction.node, step, problem)
-            continue
-        for slot in instruction.writes:
-            if slot.tiling is None and (problem := _wrong_cut(slot, settings.split)):
-                raise _miscut(instruction, step, problem)
+    # Most slots are float64 and cut evenly, which no option can have asked to be otherwise.
+    if any(slot.tiling is None or slot.dtype is not FLOAT64 for slot in program.slots):
+        _require_slots(program, graph, settings, step)
+    staged = settings.pipeline_stages > 1
+    for mark in program.instructions if settings.partitions else ():
+        if type(mark) is Finished and (staged or mark.node.strategy is not None):
+            _require_obeyed(mark, graph, settings, step)
     if graph.has("Cast"):
         _require_gradient_precision(program, graph, settings, step)
+
+
+def _require_slots(program: Program, graph: Graph, settings: Settings, step: int) -> None:
+    for leaf in graph.leaves:
+        slot = program.leaves[leaf.value]
+        if problem := _wrong_dtype(slot, leaf.value) or _wrong_cut(slot, settings.split):
+            subject = Subject(f"The value of {leaf.name}", "", "forward", step)
+            raise diagnosis.of_form(subject, problem)
+    for instruction in program.instructions:
+        if type(instruction) is Finished:
+            for slot, value in zip(instruction.outputs, instruction.node.outputs):
+                if problem := _wrong_dtype(slot, value):
+                    raise _mismatch(instruction.node, step, problem)
+        for slot in instruction.writes:
+            if problem := _wrong_cut(slot, settings.split):
+                raise _miscut(instruction, step, problem)
+
+
+def _require_obeyed(mark: Finished, graph: Graph, settings: Settings, step: int) -> None:
+    if problem := _disobeyed(mark, graph, settings):
+        raise _mismatch(mark.node, step, problem)
 
 
 def confirmed_copies(partition: Partition, leaf: Leaf) -> Array:
@@ -80,11 +92,6 @@ def _miscut(instruction: object, step: int, problem: str) -> Mismatch:
 
 def _disobeyed(mark: Finished, graph: Graph, settings: Settings) -> str:
     node = mark.node
-    for slot, value in zip(mark.outputs, node.outputs):
-        if slot.dtype is not FLOAT64 and (problem := _wrong_dtype(slot, value)):
-            return problem
-    if not settings.partitions:
-        return ""
     if settings.pipeline_stages > 1 and node.phase == "forward" and node in graph.stages:
         size, stage = settings.devices // settings.pipeline_stages, graph.stages[node]
         if mark.placement.ranks != range(stage * size, (stage + 1) * size):

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Container, Sequence
 from contextvars import ContextVar, Token
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import Any, ClassVar, NamedTuple, Protocol
 
 from simparallel.dtypes import DType
@@ -181,6 +182,9 @@ def current() -> Graph:
     return graph
 
 
+_KIND = attrgetter("kind")
+
+
 class Graph:
     """Nodes in trace order. While it is entered, applying an operator adds to it.
 
@@ -242,17 +246,17 @@ class Graph:
                 f"{type(op).__name__}{show_site(self.site)} cannot take ({given}): {error}."
             ) from None
         node = Node(op, rule, inputs, self)
-        outputs = []
-        for index, shape in enumerate(shapes):
-            dtype = dtypes[index] if type(dtypes) is tuple else dtypes
-            outputs.append(Value(shape, dtype, node))
-        node.outputs = tuple(outputs)
+        if len(shapes) == 1 and type(dtypes) is not tuple:
+            node.outputs = (Value(shapes[0], dtypes, node),)
+        else:
+            each = dtypes if type(dtypes) is tuple else [dtypes] * len(shapes)
+            node.outputs = tuple([Value(x, dtype, node) for x, dtype in zip(shapes, each)])
         self.nodes.append(node)
         return node
 
     def has(self, *kinds: str) -> bool:
         """Whether some node is of one of these kinds."""
-        return not {node.kind for node in self.nodes}.isdisjoint(kinds)
+        return not set(kinds).isdisjoint(map(_KIND, self.nodes))
 
     def in_network(self, node: Node) -> bool:
         """Whether a node is of the network's forward pass, and not of the code that trains it."""

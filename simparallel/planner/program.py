@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import ClassVar
 
@@ -107,14 +107,17 @@ class Program:
     instructions: list[Instruction]
     leaves: dict[Value, Slot]
     results: list[Slot]
+    # The leaves, and all that is written.
+    slots: list[Slot] = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.slots = slots = list(self.leaves.values())
+        for instruction in self.instructions:
+            slots += instruction.writes
 
     def sizes(self) -> list[int]:
         """The elements of each slot."""
-        sizes = [slot.size for slot in self.leaves.values()]
-        for instruction in self.instructions:
-            for slot in instruction.writes:
-                sizes.append(slot.size)
-        return sizes
+        return [slot.size for slot in self.slots]
 
     @cached_property
     def releases(self) -> list[list[Slot]]:

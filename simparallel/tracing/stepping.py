@@ -16,7 +16,7 @@ from simparallel.host.buffers import frozen
 from simparallel.host.types import Array
 from simparallel.report import Plan
 from simparallel.sharded.array import ShardedArray
-from simparallel.tracing.job import Assignment, Job, input_name, is_data, load, same_form
+from simparallel.tracing.job import Assignment, Job, Traced, input_name, is_data, load, same_form
 from simparallel.tracing.parameter import Edits, advance, advance_lazily, require_unreplaced, settle
 from simparallel.tracing.snapshot import Snapshot
 from simparallel.tracing.tensor import Tensor
@@ -194,18 +194,18 @@ def _named(variables: Mapping[str, Any]) -> Iterator[None]:
 
 def check(job: Job, **options: Any) -> Report:
     """`driver.check` of a job, with random upstream gradients. Its cells end as they began."""
-    earlier: Mapping[str, Any] = {}
-    assigned: Sequence[Assignment] = ()
+    latest: Traced | None = None
     undo: list[Assignment] = []
 
     def trace(known: Known) -> Graph:
-        nonlocal earlier, assigned
-        traced = job.trace(upstream=True, known=known, earlier=earlier, private=True)
-        earlier = {name: leaf.variable for name, leaf in traced.graph.state.items()}
-        assigned = traced.assigned
-        return traced.graph
+        nonlocal latest
+        state = latest.graph.state if latest else {}
+        earlier: dict[str, Any] = {name: leaf.variable for name, leaf in state.items()}
+        latest = job.trace(upstream=True, known=known, earlier=earlier, private=True)
+        return latest.graph
 
     def between_steps() -> bool:
+        assigned = latest.assigned if latest else ()
         undo.extend(Assignment(cell, name, vars(cell)[name]) for cell, name, _ in assigned)
         _assign(assigned)
         return bool(assigned)
@@ -213,7 +213,8 @@ def check(job: Job, **options: Any) -> Report:
     try:
         return driver.check(trace, job.settings, between_steps=between_steps, **options)
     finally:
-        _assign(reversed(undo))
+        if undo:
+            _assign(reversed(undo))
 
 
 def _assign(assignments: Iterable[Assignment]) -> None:

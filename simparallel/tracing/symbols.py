@@ -49,6 +49,6 @@ _ANY = Symbol()
 
 def symbols_in(shape: Any) -> tuple[int | Symbol, ...] | None:
     """A shape with a Symbol for each None, if it has a dynamic dimension."""
-    if isinstance(shape, tuple | list) and any(x is None or isinstance(x, Symbol) for x in shape):
+    if isinstance(shape, (tuple, list)) and not {type(None), Symbol}.isdisjoint(map(type, shape)):
         return tuple([_ANY if size is None else size for size in shape])
     return None

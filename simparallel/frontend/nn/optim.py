@@ -93,9 +93,11 @@ class Optimizer(Cell):
 
     def __setattr__(self, name: str, value: Any) -> None:
         """The groups hold the rates and decays, so to rebind their attributes would do nothing."""
-        held = self.__dict__.get(name)
-        if held is not None:
-            value = self._replacement(name, held, value)
+        if name in self.__dict__:
+            value = self._replacement(name, self.__dict__[name], value)
+        elif type(value) in (bool, float) or name in self._unlisted:  # nothing for a cell to find
+            self.__dict__[name] = value
+            return
         super().__setattr__(name, value)
 
     def _replacement(self, name: str, held: Any, value: Any) -> Any:
