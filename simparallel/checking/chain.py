@@ -34,8 +34,7 @@ def require_faithful(program: Program, graph: Graph, step: int) -> None:
             for index, value in enumerate(node.inputs):
                 if slots[value] is not mark.inputs[index]:
                     raise _miswired(node, step, f"it takes another tensor as input {index}")
-            for index, value in enumerate(node.outputs):
-                slots[value] = mark.outputs[index]
+            slots.update(zip(node.outputs, mark.outputs))
         elif type(mark) is Moved:
             sources[mark.reads[1]] = mark.reads[0]
     if waiting:
