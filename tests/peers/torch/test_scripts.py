@@ -115,3 +115,14 @@ def test_the_twin_leaves_no_trace_in_checkpoints(command, tmp_path, words):
     assert sorted(x.name for x in (tmp_path / "run").iterdir()) == ["log", "model.pt"]
     assert (tmp_path / "run" / "log").read_text().split() == ["4"] * 8
     assert (tmp_path / "run" / "model.pt").read_bytes() == saved
+
+
+SLICES = """one-axis-unreduced guessed-size mean-of-means flattened-columns permuted-backward
+    no-halo clamped-window"""
+
+
+@pytest.mark.parametrize("kind", SLICES.split())
+def test_a_fault_of_cutting_or_joining_is_told_from_its_right_form(command, kind):
+    assert command("run", "--ranks", "4", "slices.py", kind).status == 0
+    ran = command("run", "--ranks", "4", "slices.py", kind, "faulty")
+    assert ran.status == 1 and "Mismatch: the gradient of" in ran.err
