@@ -13,7 +13,7 @@ from torch.utils import _device
 
 from simparallel.errors import Unsupported
 from simparallel.torch import flights, touching
-from simparallel.torch.cuda import generators, moving, placement
+from simparallel.torch.cuda import attention, generators, moving, placement
 from simparallel.torch.patching import never_compile, wrap
 
 HANDLERS = dict(moving.HANDLERS)
@@ -51,6 +51,8 @@ def compute(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any
     """Call a function. Its result lies where its operands do."""
     if not placement.used:
         return function(*args, **kwargs)
+    if function is attention.scaled_dot_product_attention and attention.is_local(args, kwargs):
+        function = attention.attention_on_shards
     index = placement.find(args or tuple(kwargs.values()))
     if index is None:
         return function(*args, **kwargs)

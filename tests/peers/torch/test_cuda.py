@@ -3,6 +3,8 @@
 import pytest
 import torch
 from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import Shard, distribute_tensor
 from torch.utils.checkpoint import checkpoint
 
 import simparallel as sp
@@ -102,3 +104,17 @@ def test_sync_batch_norm_is_batch_norm_of_all_rows():
 def test_what_needs_a_real_gpu_is_refused_by_name(function, name):
     with pytest.raises(sp.Unsupported, match=name):
         run(function, ranks=1)
+
+
+@pytest.mark.ranks(2)
+def test_attention_takes_dtensors_that_are_split_by_heads():
+    torch.manual_seed(0)
+    whole = torch.randn(2, 4, 3, 8, device="cuda", requires_grad=True)
+    mesh = init_device_mesh("cuda", (2,))
+    split = distribute_tensor(whole.detach(), mesh, [Shard(1)]).requires_grad_()
+    expected, found = (
+        nn.functional.scaled_dot_product_attention(x, x, x, is_causal=True) for x in (whole, split)
+    )
+    (expected.square().sum() + found.full_tensor().square().sum()).backward()
+    torch.testing.assert_close(found.full_tensor(), expected)
+    torch.testing.assert_close(split.grad.full_tensor(), whole.grad)
