@@ -9,6 +9,7 @@ from __future__ import annotations
 import pickle
 import textwrap
 import time
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
@@ -33,20 +34,20 @@ _PATIENCE = 2.0
 _HALTED = messages.Returned(pickle.dumps(None), halted=True)
 
 
-class Service:
+class Service(ABC):
     """Answers ranks' questions in the host."""
 
-    def hear(self, rank: int, question: Any) -> None:
-        raise NotImplementedError
+    @abstractmethod
+    def hear(self, rank: int, question: Any) -> None: ...
 
+    @abstractmethod
     def answers(self) -> dict[int, Any]:
         """The answers that are ready, by rank. Each is given once."""
-        raise NotImplementedError
 
-    def see(self, match: Match, data: Sequence[Array | None]) -> None:
+    def see(self, match: Match, data: Sequence[Array | None]) -> None:  # noqa: B027
         """A match is about to be carried."""
 
-    def lose(self, rank: int, why: str) -> None:
+    def lose(self, rank: int, why: str) -> None:  # noqa: B027
         """A process has ended. `why` is empty if it ended well."""
 
     def relieve(self) -> dict[int, Any]:

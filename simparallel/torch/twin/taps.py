@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import sys
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -37,29 +38,31 @@ class Share(NamedTuple):
     total: int = 0
 
 
-class Side(stepping.Follower):
+class Side(stepping.Follower, ABC):
     """A rank's end of the taps, or the twin's. A `key` names one place in the program."""
 
     declared: Declared
 
-    def batch(self, key: tuple[Any, ...], load: Callable[[], Any], dim: int, share: Share) -> Any:
-        raise NotImplementedError
+    @abstractmethod
+    def batch(
+        self, key: tuple[Any, ...], load: Callable[[], Any], dim: int, share: Share
+    ) -> Any: ...
 
-    def length(self, key: tuple[Any, ...], own: int) -> int:
-        raise NotImplementedError
+    @abstractmethod
+    def length(self, key: tuple[Any, ...], own: int) -> int: ...
 
-    def draw(self, key: tuple[Any, ...], own: Tensor, generator: Any) -> Tensor:
-        raise NotImplementedError
+    @abstractmethod
+    def draw(self, key: tuple[Any, ...], own: Tensor, generator: Any) -> Tensor: ...
 
+    @abstractmethod
     def batch_norm(self, x: Tensor, normalise: Callable[..., Tensor]) -> Tensor:
         """`normalise(rows, tracked)` applies the layer, and if `tracked` moves its statistics."""
-        raise NotImplementedError
 
-    def overflowed(self, own: bool) -> bool:
-        raise NotImplementedError
+    @abstractmethod
+    def overflowed(self, own: bool) -> bool: ...
 
-    def clipped(self, norm: float, limit: float) -> None:
-        raise NotImplementedError
+    @abstractmethod
+    def clipped(self, norm: float, limit: float) -> None: ...
 
     def allow_dropout(self, x: Tensor) -> bool:
         return False
