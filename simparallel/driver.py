@@ -7,6 +7,7 @@ the trace assumed, the step is dropped, and traced again with the value that the
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeVar
@@ -19,7 +20,7 @@ from simparallel.checking import Checker, Report
 from simparallel.dtypes import wide
 from simparallel.errors import Unsupported
 from simparallel.graph import Graph
-from simparallel.host import collector
+from simparallel.host import collector, memory
 from simparallel.host.threads import single_threaded_blas
 from simparallel.host.types import Array
 from simparallel.planner import PlannedPartition, Settings
@@ -307,12 +308,16 @@ def check(
             checker.resume(before, known)
         return checker
 
-    for number in range(1, steps + 1):
-        with collector.paused(), single_threaded_blas:
-            if checker is None or between_steps():
-                checker = retrace({})
-            checker = _step(checker, retrace)[0]
-            if number == steps:
-                report = checker.report()
-                checker = None  # so that the collector has little to scan when it resumes
+    with ExitStack() as large:
+        for number in range(1, steps + 1):
+            with collector.paused(), single_threaded_blas:
+                if checker is None or between_steps():
+                    checker = retrace({})
+                if bus.buffers.pooling and checker.is_large:
+                    large.enter_context(memory.recycled())
+                    bus.buffers.pooling = False
+                checker = _step(checker, retrace)[0]
+                if number == steps:
+                    report = checker.report()
+                    checker = None  # so that the collector has little to scan when it resumes
     return report

@@ -1,9 +1,10 @@
-"""Judges a large result some rows at a time, since large temporaries cost fresh pages."""
+"""Judges a large result a band at a time, so that its temporaries stay in cache."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,51 +15,76 @@ from simparallel.graph import Node
 from simparallel.host.types import Array
 from simparallel.judging.compare import identical, within
 from simparallel.judging.tolerance import EXACT, Tolerance
+from simparallel.operators.batch_norm import BatchNorm, BatchNormGrad
+from simparallel.operators.pool import MaxPool
 
-# A band has about this many elements, so that its temporaries stay in cache. A result is large
-# from this many bands on.
+# A band has about this many elements. A result is large from this many bands on.
 BAND, LARGE = 1 << 14, 8
+# For operators that expand or are told their offsets, a factor whose indices they treat alike.
+_ALIKE: dict[type, str] = {BatchNorm: "b", BatchNormGrad: "b", MaxPool: "n"}
 
 # For each output, the largest error and the largest sum of terms.
 Errors = list[tuple[float, float]]
 
 
-def rows_per_band(node: Node) -> int:
-    """0 unless each row depends on its own alone, by the rule, and there are several bands."""
-    shape, rule = node.outputs[0].shape, node.rule
+class Banding(NamedTuple):
+    """Bands take `width` indices of a `factor` each."""
+
+    factor: str
+    width: int
+
+
+def banding(node: Node) -> Banding | None:
+    """None unless there are several bands, each of which depends on its own inputs alone."""
+    factor, rule = _ALIKE.get(type(node.op)) or _free_rows(node), node.rule
+    if not factor:
+        return None
+    length = rule.sizes[factor]
+    # Every band reads the other inputs anew, such as the weights of a product.
+    shared = [x.shape for x, dims in zip(node.inputs, rule.inputs) if factor not in dims]
+    elements = max(BAND, 2 * sum(map(math.prod, shared)))
+    width = max(1, elements * length // math.prod(node.outputs[0].shape))
+    return Banding(factor, width) if 2 * width <= length else None
+
+
+def _free_rows(node: Node) -> str:
+    """The factor of dimension 0, if by the rule each row depends on its own alone."""
+    rule = node.rule
     lead = rule.outputs[0][:1]
     # Only a kernel that is told no offset is sure to treat all rows alike. A scatter does not.
     if not node.op.kernel or node.op.positional or rule.tied or lead in "1" + rule.reduced:
-        return 0
+        return ""
     if lead in rule.coupled + rule.whole or any(dims[:1] != lead for dims in rule.outputs):
-        return 0
+        return ""
     if any(lead in dims[1:] for dims in rule.inputs) or lead not in "".join(rule.inputs):
-        return 0
-    # Every band reads the other inputs anew, such as the weights of a product.
-    shared = [x.shape for x, dims in zip(node.inputs, rule.inputs) if lead not in dims]
-    rows = max(1, max(BAND, 2 * sum(map(math.prod, shared))) // math.prod(shape[1:]))
-    return rows if 2 * rows <= shape[0] else 0
+        return ""
+    return lead
 
 
 def errors(
-    node: Node, inputs: list[Array], actuals: Sequence[Array], allowed: list[Tolerance], rows: int
+    node: Node,
+    inputs: list[Array],
+    actuals: Sequence[Array],
+    allowed: list[Tolerance],
+    bands: Banding,
 ) -> Errors | None:
     """None if anything is amiss, which is left to a comparison of the whole to confirm."""
-    lead, worst = node.rule.outputs[0][0], [(0.0, 0.0)] * len(actuals)
-    for start in range(0, len(actuals[0]), rows):
-        band = slice(start, start + rows)
-        given = [x[band] if lead in dims else x for x, dims in zip(inputs, node.rule.inputs)]
+    rule, worst = node.rule, [(0.0, 0.0)] * len(actuals)
+    for start in range(0, rule.sizes[bands.factor], bands.width):
+        band = slice(start, start + bands.width)
+        given = _cut(inputs, rule.inputs, bands.factor, band)
+        results = _cut(actuals, rule.outputs, bands.factor, band)
         try:
             found = node.op.reference(*given)
         except ValueError:  # an attribute holds the whole shape
             return None
         found = found if isinstance(found, (tuple, list)) else [found]
         outputs = [np.asarray(x, widened(actual.dtype)) for x, actual in zip(found, actuals)]
-        if [x.shape for x in outputs] != [x[band].shape for x in actuals]:
+        if [x.shape for x in outputs] != [x.shape for x in results]:
             return None
         sizes: Sequence[Array] = ()
-        for index, (stored, expected, bound) in enumerate(zip(actuals, outputs, allowed)):
-            actual = reference.wide(stored[band])
+        for index, (stored, expected, bound) in enumerate(zip(results, outputs, allowed)):
+            actual = reference.wide(stored)
             if bound is EXACT:
                 if not identical(actual, expected):
                     return None
@@ -69,3 +95,13 @@ def errors(
                 return None
             worst[index] = max(worst[index][0], error), max(worst[index][1], scale)
     return worst
+
+
+def _cut(arrays: Sequence[Array], letters: Sequence[str], factor: str, band: slice) -> list[Array]:
+    """Each array's part of a band, in one piece of memory. One without the factor stays whole."""
+    parts = []
+    for array, dims in zip(arrays, letters):
+        if factor in dims:
+            array = np.ascontiguousarray(array[(slice(None),) * dims.index(factor) + (band,)])
+        parts.append(array)
+    return parts

@@ -29,6 +29,8 @@ from simparallel.runtime import Outcome, Stepper
 
 # The reference and the comparisons need about this much memory again as the simulation.
 _SPARE_MEMORY = 1.0
+# The bytes of a simulation from which a check is large.
+_LARGE = 1 << 26
 # A result that is further off than rounding explains is probed up to this many times. Where
 # rounding tips a ReLU or a maximum, a probe tips it the same way about one time in three.
 _PROBES, _MARGIN = 48, 8
@@ -50,8 +52,9 @@ class Checker:
         self.graph, self.settings, self.float64 = partition.graph, partition.settings, float64
         self.partition = partition
         self.rng = generator(seed)
-        self.local = BatchedCheck(bus.buffers, float64=float64)
+        self.local = BatchedCheck(float64=float64)
         self.randomized: list[str] = []
+        # The leaves of the first step, which are not widened until they are needed again.
         self.initial: dict[Value, Array] = {}
         # The reference's own leaves for the next step. It never sees a sharded value.
         self.leaves: dict[Value, Array] = {}
@@ -64,6 +67,11 @@ class Checker:
         self._evidence = _evidence(self.graph)
         # The steps committed with this graph, and with earlier traces.
         self._steps = self._steps_before = 0
+
+    @property
+    def is_large(self) -> bool:
+        """Whether fresh memory would cost a large share of its time."""
+        return not self.stepper.small and self.stepper.program.peak_bytes() > _LARGE
 
     def load(self, *, randomize: bool | None, positive: bool = False) -> None:
         """Fetch the leaves. Replace all that can be (True), none (False) or the constant ones.
@@ -92,25 +100,24 @@ class Checker:
         return array, randomize is None and replaceable(leaf) and is_constant(array)
 
     def _start(self, value: Value, array: Array) -> None:
-        dtype = self.stepper.program.leaves[value].dtype
-        self.initial[value] = self.leaves[value] = np.asarray(array, dtype)
+        self.leaves[value] = held = np.asarray(array, self.stepper.program.leaves[value].dtype)
+        self.initial[value] = array if array.dtype == value.dtype else held
 
     def attempt(self) -> Outcome:
         """Run the next step, checking every leaf, every operator and every move."""
         slots = self.stepper.program.leaves
         due = {
-            slots[x.value]: (x.name, self._written.get(x.value, self.initial[x.value]))
+            slots[x.value]: (x.name, self._written.get(x.value, self.leaves[x.value]))
             for x in self.graph.leaves
         }
         self.local.begin_step(due)
         if not self._steps:
             chain.require_faithful(self.stepper.program, self.graph, self.local.step)
             audit.require_as_asked(self.stepper.program, self.graph, self.settings, self.local.step)
-        return self.stepper.attempt(self.initial if self._steps == 0 else {}, self.local)
+        return self.stepper.attempt(self.leaves if self._steps == 0 else {}, self.local)
 
     def commit(self, outcome: Outcome) -> None:
         """Compare the step's results end to end, and make them the state of the next."""
-        self.stepper.bus.buffers.release()
         self._steps += 1
         with np.errstate(all="ignore"):
             expected = self._advance(self.leaves, None if self.float64 else reference.rounded)
@@ -264,7 +271,7 @@ class Checker:
 
     def verified(self) -> dict[tuple[str, str], Array]:
         """The inputs and the state as the last committed step left them, by (kind, name)."""
-        found = {x.key: self.initial[x.value] for x in self.graph.leaves if x.kind in _CARRIED}
+        found = {x.key: self.leaves[x.value] for x in self.graph.leaves if x.kind in _CARRIED}
         for kind in _CARRIED:
             found |= {(kind, name): x.full() for name, x in self.stepper.held(kind).items()}
         return found

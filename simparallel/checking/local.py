@@ -19,7 +19,6 @@ from simparallel.checking.tolerance import (
 from simparallel.checking.undecided import undecided
 from simparallel.dtypes import FLOAT64, DType, is_float
 from simparallel.graph import Node, Value
-from simparallel.host.buffers import Buffers
 from simparallel.host.types import Array
 from simparallel.judging import diagnosis
 from simparallel.judging.compare import compare, identical, within
@@ -32,10 +31,10 @@ from simparallel.runtime.executor import Held
 class LocalCheck(ShardCheck):
     """Judges nodes, and gathers what the end-to-end comparison needs."""
 
-    def __init__(self, buffers: Buffers, *, float64: bool) -> None:
+    def __init__(self, *, float64: bool) -> None:
         """`float64` says that the program has no narrower float."""
-        super().__init__(buffers)
-        self._buffers, self._float64 = buffers, float64
+        super().__init__()
+        self._float64 = float64
         self.worst = 0.0
         self.compared = 0
         # The sums of every relative tolerance and of every floor so far.
@@ -80,9 +79,9 @@ class LocalCheck(ShardCheck):
         allowed: list[Tolerance],
         where: Where,
     ) -> Errors | None:
-        """None if the node cannot be judged some rows at a time, or if anything is amiss."""
-        rows = bands.rows_per_band(mark.node)
-        if not rows:
+        """None if the node cannot be judged a band at a time, or if anything is amiss."""
+        banding = bands.banding(mark.node)
+        if not banding:
             return None
         actuals = []
         for slot in mark.outputs:
@@ -90,7 +89,7 @@ class LocalCheck(ShardCheck):
             if dissent:
                 return None
             actuals.append(actual)
-        return bands.errors(mark.node, inputs, actuals, allowed, rows)
+        return bands.errors(mark.node, inputs, actuals, allowed, banding)
 
     def _note(self, node: Node, allowed: Sequence[Tolerance], errors: Errors) -> None:
         """Add a node's bounds to the step's. One that passes errors on inherits their scale."""
@@ -140,8 +139,8 @@ class LocalCheck(ShardCheck):
                     self.too_coarse = self.too_coarse or (node, slot.dtype)
         elif is_float(last):  # it is exact, but the sum may be carried out after it
             allowed = [reduction_tolerance(pending, last)] * len(allowed)
-        terms = [self.terms(slot, held[slot], where) for slot in slots]
-        return allowed, reference.evaluate(node, [np.abs(stack).sum(0) for stack in terms])
+        sizes = [self.summed(slot, held[slot], where, np.abs) for slot in slots]
+        return allowed, reference.evaluate(node, sizes)
 
     def _note_coarseness(
         self,
@@ -180,7 +179,7 @@ class LocalCheck(ShardCheck):
             actual = stored if self._float64 else reference.wide(stored)
             error, scale, difference = 0.0, 0.0, None
             if bound is not EXACT:
-                sizes = sizes or magnitudes(node, inputs, outputs, self._buffers)
+                sizes = sizes or magnitudes(node, inputs, outputs)
                 error, scale, difference = within(actual, expected, sizes[index], bound, slot.dtype)
                 if difference:
                     elements = undecided(node, inputs, index, difference, bound.relative)

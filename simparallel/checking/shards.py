@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,6 @@ from simparallel.checking import stacks
 from simparallel.checking.tolerance import reduction_tolerance
 from simparallel.dtypes import is_float
 from simparallel.graph import Node, Result
-from simparallel.host.buffers import Buffers
 from simparallel.host.types import Array
 from simparallel.judging import diagnosis, patterns
 from simparallel.judging.compare import (
@@ -52,9 +52,8 @@ def describe(what: str | Node | Result) -> str:
 class ShardCheck:
     """Assembles slots into global arrays. `step` counts from 1."""
 
-    def __init__(self, buffers: Buffers) -> None:
+    def __init__(self) -> None:
         self.step = 0
-        self._empty = buffers.empty
         # The global arrays of the small slots that this step has assembled and found in order.
         self.kept: dict[Slot, Array] = {}
         self._recent: dict[Slot, Array] = {}
@@ -92,17 +91,23 @@ class ShardCheck:
         if (array := self._quickly(slot, shards)) is not None:
             return array, None
         if slot.layout.partial:
-            return np.asarray(sum(self.terms(slot, shards, where))), None
+            return self.summed(slot, shards, where, np.asarray), None
         if slot in self._leaves and (array := self._leaf(slot, shards, where)) is not None:
             self.kept[slot] = array
             return array, None
         try:
-            array, dissent = assemble(slot.shape, slot.dtype, slot.layout, shards, self._empty)
+            array, dissent = assemble(slot.shape, slot.dtype, slot.layout, shards)
         except ValueError as error:
             raise diagnosis.of_form(self.subject(where), str(error)) from None
         if not dissent:
             self._keep(slot, array)
         return array, dissent
+
+    def summed(self, slot: Slot, shards: Shards, where: Where, of: Callable[..., Array]) -> Array:
+        """The sum of a function `of` each of a slot's `terms`."""
+        if slot.size > _KEPT and (total := stacks.summed(slot, shards, of)) is not None:
+            return total
+        return np.asarray(sum(of(self.terms(slot, shards, where))))
 
     def terms(self, slot: Slot, shards: Shards, where: Where) -> Array:
         """The terms of a slot's pending sum, stacked. There is one if no sum is pending."""
@@ -177,7 +182,7 @@ class ShardCheck:
         source, target = mark.reads
         where = f"A tensor reduced for '{mark.cause[0]}'", *mark.cause
         layout, boxes = source.layout, source.layout.boxes(source.shape)
-        total, combine = self._empty(source.shape, source.dtype), _COMBINE[layout.reduction]
+        total, combine = np.empty(source.shape, source.dtype), _COMBINE[layout.reduction]
         groups: dict[int, tuple[int, ...]] = {}
         for block, group in pending(layout, terms):
             if (first := groups.setdefault(block, group)) is group:

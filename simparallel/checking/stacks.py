@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import lru_cache, reduce
 
 import numpy as np
@@ -9,9 +10,9 @@ import numpy as np
 from simparallel import kernels
 from simparallel.bus import Shards
 from simparallel.bus.stack import Rows, Stack
-from simparallel.dtypes import FLOAT64
+from simparallel.dtypes import FLOAT64, is_float, wide
 from simparallel.host.types import Array
-from simparallel.layout import Layout, ways
+from simparallel.layout import Layout, part, ways
 from simparallel.layout.layout import coordinates
 from simparallel.layout.tiling import Tiling
 from simparallel.planner.program import Slot
@@ -48,13 +49,29 @@ def total(slot: Slot, shards: Shards, combine: np.ufunc) -> Array | None:
     tiling = slot.tiling
     if tiling is None or type(shards) is not Stack or not _fits(slot, tiling, shards):
         return None
-    if (order := _order(slot.layout, shards.rows)) is None:
+    if shards.block.size > MOST_ELEMENTS or (order := _order(slot.layout, shards.rows)) is None:
         return None
     if combine is np.add and tiling.run and slot.dtype is FLOAT64:
         out = np.empty(slot.shape)
         kernels.blocks.total(shards.block.ravel(), order, tiling.across, tiling.run, out.ravel())
         return out
     return tiling.join(reduce(combine, shards.block.take(order, 0)))
+
+
+def summed(slot: Slot, shards: Shards, of: Callable[..., Array]) -> Array | None:
+    """The sum, in float64, of a function `of` each term. It goes by blocks, to spare memory."""
+    tiling = slot.tiling
+    if tiling is None or type(shards) is not Stack or not _fits(slot, tiling, shards):
+        return None
+    if not is_float(slot.dtype) or (order := _order(slot.layout, shards.rows)) is None:
+        return None
+    out = np.empty(slot.shape)
+    for box, (first, *others) in zip(slot.layout.boxes(slot.shape), order.T):
+        place = part(out, box)
+        place[...] = of(wide(shards.block[first]))
+        for row in others:
+            place += of(wide(shards.block[row]))
+    return out
 
 
 def _blocks(slot: Slot, tiling: Tiling, shards: Shards) -> Array | None:
@@ -64,13 +81,15 @@ def _blocks(slot: Slot, tiling: Tiling, shards: Shards) -> Array | None:
     block = shards.block
     if shards.rows == slot.layout.blocks and block.shape == tiling.stacked:
         return block if block.dtype == slot.dtype else None
-    order = _order(slot.layout, shards.rows) if _fits(slot, tiling, shards) else None
+    if block.size > MOST_ELEMENTS or not _fits(slot, tiling, shards):
+        return None
+    order = _order(slot.layout, shards.rows)
     return None if order is None else block.take(order[0], 0)
 
 
 def _fits(slot: Slot, tiling: Tiling, stack: Stack) -> bool:
     block = stack.block
-    if block.size > MOST_ELEMENTS or len(stack.rows) != len(slot.layout.ranks):
+    if len(stack.rows) != len(slot.layout.ranks):
         return False
     return bool(block.dtype == slot.dtype and block.shape[1:] == tiling.local)
 

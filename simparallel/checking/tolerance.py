@@ -5,11 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from functools import lru_cache
 
-import numpy as np
-
 from simparallel.dtypes import DType, computable, is_float, limits
 from simparallel.graph import Node
-from simparallel.host.buffers import POOLED, Buffers
 from simparallel.host.types import Array
 from simparallel.judging.tolerance import EXACT, Tolerance
 
@@ -43,9 +40,7 @@ def reduction_tolerance(terms: int, dtype: DType) -> Tolerance:
     return Tolerance(2 * terms * stored, 2 * terms * smallest)
 
 
-def magnitudes(
-    node: Node, inputs: Sequence[Array], outputs: Sequence[Array], buffers: Buffers | None = None
-) -> Sequence[Array]:
+def magnitudes(node: Node, inputs: Sequence[Array], outputs: Sequence[Array]) -> Sequence[Array]:
     """For each output, the sum of the absolute terms of each element, up to its sign."""
     op = node.op
     if op.magnitude:
@@ -53,15 +48,7 @@ def magnitudes(
     elif not op.linear:
         return outputs
     else:
-        sizes = []
-        for x in inputs:
-            if x.dtype.kind != "f":
-                sizes.append(x)
-            elif buffers and x.nbytes >= POOLED:
-                sizes.append(np.abs(x, buffers.empty(x.shape, x.dtype)))
-            else:
-                sizes.append(abs(x))
-        found = op.reference(*sizes)
+        found = op.reference(*[abs(x) if x.dtype.kind == "f" else x for x in inputs])
     return found if isinstance(found, (tuple, list)) else (found,)
 
 

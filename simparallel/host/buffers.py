@@ -36,12 +36,16 @@ class Buffers:
     """A pool of uninitialised arrays. A buffer is reused only once nothing refers to it."""
 
     def __init__(self) -> None:
+        # Without it, the system's allocator is left to reuse memory.
+        self.pooling = True
         self._free: dict[int, list[Array]] = defaultdict(list)
 
     def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
         size = math.prod(shape) * dtype.itemsize
         if size < POOLED:
             return np.empty(shape, dtype)
+        if not self.pooling:
+            return aligned(shape, dtype)
         free = self._free[size]
         try:
             raw = free.pop()

@@ -5,14 +5,16 @@ from __future__ import annotations
 import ctypes
 import os
 import re
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from simparallel.errors import TooLarge
 
 _ALWAYS_FITS = 1 << 20
-_TRIM_THRESHOLD = -1
+# The settings of glibc's allocator, by their numbers.
+_TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4
 _C_LIBRARY: Any = ctypes.CDLL(None) if os.name == "posix" else None
 
 
@@ -47,6 +49,28 @@ def give_back() -> None:
     """Return to the system what this process has freed, if its C library keeps that."""
     if hasattr(_C_LIBRARY, "malloc_trim"):
         _C_LIBRARY.mallopt(_TRIM_THRESHOLD, 0)  # or a thread's heap would keep its free end
+        _C_LIBRARY.malloc_trim(0)
+
+
+@contextmanager
+def recycled() -> Iterator[None]:
+    """Have glibc use the memory of large arrays again, and return it to the system only at the end.
+
+    It would map each of them afresh, and in a large check that takes a third of the time. Unlike a
+    pool of buffers it joins free neighbours, so arrays of all sizes share the same memory.
+    """
+    if not hasattr(_C_LIBRARY, "malloc_trim"):
+        yield
+        return
+    _C_LIBRARY.mallopt(_MMAP_MAX, 0)
+    _C_LIBRARY.mallopt(_TRIM_THRESHOLD, -1)
+    try:
+        yield
+    finally:
+        # The default, and the thresholds on which glibc settles by itself among large arrays.
+        _C_LIBRARY.mallopt(_MMAP_MAX, 1 << 16)
+        _C_LIBRARY.mallopt(_MMAP_THRESHOLD, 1 << 25)
+        _C_LIBRARY.mallopt(_TRIM_THRESHOLD, 1 << 26)
         _C_LIBRARY.malloc_trim(0)
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -45,14 +45,14 @@ def identical(a: Array, b: Array) -> bool:
 
 
 def assemble(
-    shape: Shape, dtype: DType, layout: Layout, shards: Shards, empty: Callable[..., Any] = np.empty
+    shape: Shape, dtype: DType, layout: Layout, shards: Shards
 ) -> tuple[Array, Dissent | None]:
     """The global array, from each box's first holder, and the first replica that differs.
 
     Raises ValueError for a shard of the wrong shape or dtype, which NumPy would make fit.
     """
     boxes, shards = layout.boxes(shape), list(shards)
-    whole = empty(shape, dtype) if len(boxes) > 1 else None
+    whole = np.empty(shape, dtype) if len(boxes) > 1 else None
     holders: dict[int, int] = {}
     dissent = None
     for rank, block in zip(layout.ranks, layout.blocks):

@@ -4,6 +4,9 @@ from __future__ import annotations
 
 import dataclasses
 import math
+from collections.abc import Callable, Iterable
+from functools import reduce
+from operator import iadd
 from typing import Any
 
 import numpy as np
@@ -12,13 +15,17 @@ from simparallel import kernels
 from simparallel.dtypes import DType
 from simparallel.errors import Unsupported
 from simparallel.graph import Blocks, Rule, Value, Window
+from simparallel.host import threads
 from simparallel.host.types import Array, Shape
 from simparallel.operators import sliding
 from simparallel.operators.base import Draw, Operator, Sample, Site, floats, int_tuple, require_nchw
 from simparallel.operators.sliding import Slide
 
-# The references take as many images at once as have about this many elements in their patches.
-_PATCHES = 1 << 20
+# The references take as many images at once as have about this many elements in their patches,
+# which then stay in cache, but no fewer than have this many positions, or BLAS would be slow.
+_PATCHES, _POSITIONS = 1 << 17, 1 << 10
+# The reference of a filter's gradient is the sum of this many parts, whatever the threads.
+_PARTS = 4
 
 
 class _Convolution(Operator):
@@ -107,24 +114,40 @@ class _Convolution(Operator):
     # The rest serves the references.
 
     def by_group(self, images: Array) -> Array:
-        """(batch, channel, ..., height, width) as (batch, group, row, position)."""
-        return images.reshape(len(images), self.group, -1, math.prod(images.shape[-2:]))
+        """(image, channel, height, width) as (group, row, position in any image)."""
+        return images.swapaxes(0, 1).reshape(self.group, images.shape[1] // self.group, -1)
 
     def filters(self, w: Array) -> Array:
         """The filter as (group, output, row)."""
         return w.reshape(self.group, len(w) // self.group, -1)
 
-    def batches(self, x: Shape) -> list[slice]:
-        """A few images at a time, so that their patches need little memory."""
-        count = max(1, _PATCHES // math.prod((*x[1:], *self.kernel_size)))
+    def batches(self, x: Shape, y: Shape) -> list[slice]:
+        """A few images at a time."""
+        positions = y[2] * y[3]
+        patch = x[1] * math.prod(self.kernel_size)
+        count = max(1, max(_PATCHES // patch, _POSITIONS) // positions)
         return [slice(start, start + count) for start in range(0, x[0], count)]
 
     def patches(self, x: Array) -> Array:
         """What each output position reads, `by_group`."""
         rows, columns = self.slides(x.shape)
         padded = sliding.padded(x, rows, columns)
-        views = [view for _, _, view in sliding.taps(padded, rows, columns)]
-        return self.by_group(np.stack(views, 2) if len(views) > 1 else views[0])
+        if self.kernel_size == (1, 1):
+            return self.by_group(padded[..., :: rows.stride, :: columns.stride])
+        found = np.empty((x.shape[1], *self.kernel_size, len(x), rows.count, columns.count))
+        for i, j, view in sliding.taps(padded.swapaxes(0, 1), rows, columns):
+            found[:, i, j] = view
+        return found.reshape(self.group, -1, len(x) * rows.count * columns.count)
+
+
+def _for_each(function: Callable[[Any], None], items: Iterable[Any], work: int) -> None:
+    """On all threads, which do not inherit NumPy's silence about overflow."""
+
+    def quietly(item: Any) -> None:
+        with np.errstate(all="ignore"):
+            function(item)
+
+    threads.run_all(quietly, [(item,) for item in items], work)
 
 
 class Conv2D(_Convolution):
@@ -136,8 +159,15 @@ class Conv2D(_Convolution):
     def reference(self, x: Array, w: Array) -> Array:
         rows, columns = self.slides(x.shape)
         y = np.empty((len(x), len(w), rows.count, columns.count))
-        for some in self.batches(x.shape):
-            np.matmul(self.filters(w), self.patches(x[some]), out=self.by_group(y[some]))
+
+        def fill(some: slice) -> None:
+            place, patches = y[some].swapaxes(0, 1), self.patches(x[some])
+            if place.flags.c_contiguous:
+                np.matmul(self.filters(w), patches, out=self.by_group(y[some]))
+            else:
+                place[...] = (self.filters(w) @ patches).reshape(place.shape)
+
+        _for_each(fill, self.batches(x.shape, y.shape), x.size + y.size)
         return y
 
     def kernel(self, x: Array, w: Array, y: Array, at: Site) -> None:
@@ -174,13 +204,23 @@ class Conv2DBackpropInput(_Convolution):
 
     def reference(self, dy: Array, w: Array) -> Array:
         rows, columns = self.slides(self.input_sizes)
-        dx = sliding.padded(np.zeros(self.input_sizes), rows, columns)
-        for some in self.batches(self.input_sizes):
+        dx = np.empty(self.input_sizes)
+        one_to_one = self.kernel_size == self.stride[2:] == (1, 1) and not any(self.pad)
+
+        def fill(some: slice) -> None:
+            place = dx[some].swapaxes(0, 1)
             shares = self.filters(w).swapaxes(1, 2) @ self.by_group(dy[some])
-            shares = shares.reshape(-1, dx.shape[1], *self.kernel_size, *dy.shape[2:])
-            for i, j, view in sliding.taps(dx[some], rows, columns):
-                view += shares[:, :, i, j]
-        return sliding.cropped(dx, rows, columns)
+            shares = shares.reshape(len(place), *self.kernel_size, -1, *dy.shape[2:])
+            if one_to_one:
+                place[...] = shares[:, 0, 0]
+                return
+            total = sliding.padded(np.zeros(place.shape), rows, columns)
+            for i, j, view in sliding.taps(total, rows, columns):
+                view += shares[:, i, j]
+            place[...] = sliding.cropped(total, rows, columns)
+
+        _for_each(fill, self.batches(dx.shape, dy.shape), dx.size + dy.size)
+        return dx
 
     def kernel(self, dy: Array, w: Array, dx: Array, at: Site) -> None:
         kernels.conv.input_gradient(dy, w, dx, self.geometry(at, 2, 0))
@@ -205,14 +245,19 @@ class Conv2DBackpropFilter(_Convolution):
         return rule
 
     def reference(self, dy: Array, x: Array) -> Array:
-        dw = np.zeros(self.filter_sizes)
-        for some in self.batches(x.shape):
-            upstream, patches = (
-                part.transpose(1, 2, 0, 3).reshape(*part.shape[1:3], -1)
-                for part in (self.by_group(dy[some]), self.patches(x[some]))
+        batches = self.batches(x.shape, dy.shape)
+        parts: list[Any] = [None] * min(_PARTS, len(batches))
+
+        def add_up(part: int) -> None:
+            products = (
+                self.by_group(dy[some]) @ self.patches(x[some]).swapaxes(1, 2)
+                for some in batches[part :: len(parts)]
             )
-            dw += (upstream @ patches.swapaxes(1, 2)).reshape(dw.shape)
-        return dw
+            parts[part] = reduce(iadd, products)
+
+        _for_each(add_up, range(len(parts)), x.size + dy.size)
+        dw: Array = reduce(iadd, parts)
+        return dw.reshape(self.filter_sizes)
 
     def kernel(self, dy: Array, x: Array, dw: Array, at: Site) -> None:
         kernels.conv.filter_gradient(dy, x, dw, self.geometry(at, 1, 0))

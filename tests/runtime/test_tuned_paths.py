@@ -7,7 +7,7 @@ import pytest
 
 import simparallel as sp
 from simparallel.bus import collectives, stacked
-from simparallel.checking import bands, stacks, tolerance
+from simparallel.checking import bands, shards, stacks
 from simparallel.host import buffers, threads
 from simparallel.kernels import shifted, tiles
 from simparallel.kernels.products import panels, registers
@@ -32,7 +32,7 @@ def lower_thresholds(monkeypatch):
     monkeypatch.setattr(program, "SMALL", 0)
     monkeypatch.setattr(stacked, "MOST_ELEMENTS", 0)
     monkeypatch.setattr(stacks, "MOST_ELEMENTS", 0)
-    monkeypatch.setattr(tolerance, "POOLED", 1)
+    monkeypatch.setattr(shards, "_KEPT", 0)
     monkeypatch.setattr(bands, "BAND", 1)
     monkeypatch.setattr(bands, "LARGE", 0)
     empty = buffers.Buffers.empty
@@ -51,6 +51,7 @@ def test_operators_match_the_reference_on_threads_tiles_and_reused_buffers(name,
     monkeypatch.setattr(tiles, "TILE", 6)
     monkeypatch.setattr(tiles, "SLAB", 400)
     monkeypatch.setattr(convolutions, "_PATCHES", 500)
+    monkeypatch.setattr(convolutions, "_POSITIONS", 1)
     options = {"devices": 6, "rules": "any"}
     reports = [x for seed in range(4, 10) for x in checks(name, seed, np.float64, 2, **options)]
     assert reports
