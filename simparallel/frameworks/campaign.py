@@ -7,7 +7,7 @@ import dataclasses
 import functools
 import queue
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from simparallel.frameworks import isolation
@@ -99,11 +99,22 @@ def _features(case: Case) -> Iterator[str]:
         yield "several mesh axes"
     if any(step.in_place for step in case.steps):
         yield "in place"
+    if any(step.earlier for step in case.steps):
+        yield "after a call with other arguments"
 
 
 def numbered(scope: Scope, seed: int, index: int) -> Case:
     """Raises Invalid."""
     return draw_case(Seeded(f"{seed}/{index}"), scope, FRAMEWORKS[scope.against].catalogue())
+
+
+def all_numbered(scope: Scope, seed: int, indices: Sequence[int]) -> dict[int, Case]:
+    """Those that are valid."""
+    cases = {}
+    for index in indices:
+        with contextlib.suppress(Invalid):
+            cases[index] = numbered(scope, seed, index)
+    return cases
 
 
 def require_operators(scope: Scope) -> None:
@@ -134,12 +145,15 @@ class Campaign(contextlib.ExitStack):
             except Crashed as error:
                 raise OSError(f"{self.framework.version()} does not start: {error}") from None
 
-    def run(self, indices: Iterable[int], *, stop_early: bool = False) -> Tally:
+    def run(self, indices: Sequence[int], *, stop_early: bool = False) -> Tally:
         """Examine these cases. With `stop_early` the first failure is the last case."""
         tally = Tally()
         with self._examiner() as examiner:
+            cases = self._drawn(examiner, indices)
             for index in indices:
-                tally.verdicts[self._attempt(examiner, index, tally)] += 1
+                case = cases.get(index)
+                verdict = self._attempt(examiner, index, case, tally) if case else "invalid"
+                tally.verdicts[verdict] += 1
                 if stop_early and tally.failures:
                     break
         return tally
@@ -151,11 +165,19 @@ class Campaign(contextlib.ExitStack):
             examined = examiner.shrink(failure.examined)
             return Failure(failure.index, examined, examiner.script(examined.case))
 
-    def _attempt(self, examiner: Examiner, index: int, tally: Tally) -> str:
+    def _drawn(self, examiner: Examiner, indices: Sequence[int]) -> dict[int, Case]:
+        """Drawing runs operators unsharded. If one of them ends the process, only its case goes."""
+        cases: dict[int, Case] = {}
         try:
-            case = examiner.process.call(f"{__name__}:numbered", self.scope, self.seed, index)
-        except (Invalid, Crashed):
-            return "invalid"
+            cases = examiner.process.call(
+                f"{__name__}:all_numbered", self.scope, self.seed, indices
+            )
+        except Crashed:
+            for index in indices if len(indices) > 1 else ():
+                cases |= self._drawn(examiner, [index])
+        return cases
+
+    def _attempt(self, examiner: Examiner, index: int, case: Case, tally: Tally) -> str:
         examined = examiner.examine(case, self.known)
         verdict = examined.outcome.verdict
         if verdict in ("checked", "failed", "known"):

@@ -55,6 +55,8 @@ class Operand:
 class Step:
     """A statement that assigns `y`. In its `source`, `$t0` is the value so far, and `$t1`, `$t2`
     and so on are its `operands`. The result is `then` moved to another layout, if one is given.
+
+    An `earlier` call comes first and is thrown away, so that a stale entry in a cache shows.
     """
 
     operator: str
@@ -62,6 +64,7 @@ class Step:
     operands: tuple[Operand, ...] = ()
     then: Placing | None = None
     in_place: bool = False
+    earlier: str = ""
 
 
 @dataclass(frozen=True)
@@ -105,7 +108,8 @@ class Case:
         for step in self.steps:
             names = [running, *[f"x{used + index}" for index in range(len(step.operands))]]
             fields = {f"t{index}": name for index, name in enumerate(names)}
-            yield Template(step.source).substitute(fields), step
+            source = f"{step.earlier}; {step.source}" if step.earlier else step.source
+            yield Template(source).substitute(fields), step
             running, used = "y", used + len(step.operands)
 
     def prefix(self, count: int) -> Case:

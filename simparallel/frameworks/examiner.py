@@ -75,6 +75,10 @@ class Examiner:
 
     def examine(self, case: Case, known: Container[str]) -> Examined:
         outcome = self._assess(case)
+        if outcome.verdict == "refused" and case.upstream:  # it may be only the backward pass
+            forward = case.prefix(len(case.steps))
+            if (alone := self._assess(forward)).verdict == "failed":
+                case, outcome = forward, alone
         if outcome.verdict == "crashed":
             return Examined(case, outcome, f"{self.framework.name}: a crash in {case.operators}")
         if outcome.verdict != "failed":

@@ -57,11 +57,18 @@ def varied(draw: Source, sample: Sample, lead: Shape | None, dtype: Any) -> Samp
     call = sample.call
     if not draw.one_in(3):
         call = with_sizes(call, {before: after for before, after in sizes.items() if before > 2})
-    if (arguments := list(_ARGUMENT.finditer(call))) and draw.one_in(2):
-        chosen = draw.choice(arguments)
-        other = {"True": "False", "False": "True"}.get(chosen[0]) or draw.integer(-2, 3)
-        call = f"{call[: chosen.start()]}{other}{call[chosen.end() :]}"
+    if draw.one_in(2):
+        call = with_other_argument(draw, call)
     return Sample(call, _filled(draw, sample, shapes, dtype))
+
+
+def with_other_argument(draw: Source, call: str) -> str:
+    """With one integer or flag drawn anew, if it has any."""
+    if not (arguments := list(_ARGUMENT.finditer(call))):
+        return call
+    chosen = draw.choice(arguments)
+    other = {"True": "False", "False": "True"}.get(chosen[0]) or draw.integer(-2, 3)
+    return f"{call[: chosen.start()]}{other}{call[chosen.end() :]}"
 
 
 def with_sizes(source: str, sizes: dict[int, int]) -> str:

@@ -68,6 +68,8 @@ def _cuts_fit(case: Case) -> bool:
 
 
 def _fewer_steps(case: Case, result: Result) -> Iterator[Case]:
+    if any(step.earlier for step in case.steps):
+        yield replace(case, steps=tuple(replace(step, earlier="") for step in case.steps))
     if case.upstream:
         yield replace(case, upstream=None)
     for count in range(1, len(case.steps)):

@@ -8,12 +8,13 @@ import itertools
 import math
 import operator
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
+from torch.overrides import TorchFunctionMode
 from torch.testing._internal.common_methods_invocations import op_db
 from torch.testing._internal.common_utils import set_rng_seed
 from torch.testing._internal.opinfo.core import BinaryUfuncInfo, SpectralFuncInfo, UnaryUfuncInfo
@@ -66,10 +67,13 @@ def step(draw: Source, name: str, value: Array | None, dtype: Any) -> tuple[Arra
     head = f"{_function(name)}($t0"
     if _is_view(name) and draw.one_in(4):
         source = f"y = $t0.clone(); {sample.call.replace('$t0', 'y')}.mul_(2)"
+    elif name == "__getitem__" and draw.one_in(2):
+        source = f"y = $t0.clone(); {sample.call.replace('$t0', 'y')} *= 2"
     elif hasattr(torch.Tensor, f"{name}_") and sample.call.startswith(head) and draw.one_in(4):
         source = f"y = $t0.clone().{name}_({sample.call.removeprefix(head).removeprefix(', ')}"
     else:
-        return array, made
+        earlier = samples.with_other_argument(draw, sample.call) if draw.one_in(4) else sample.call
+        return array, made if earlier == sample.call else replace(made, earlier=earlier)
     return array, replace(made, source=source, in_place=True)
 
 
@@ -106,7 +110,7 @@ def _samples(name: str) -> list[Sample]:
     for info in _infos()[name]:
         for given in _sample_inputs(info):
             with contextlib.suppress(TypeError):
-                found.append(_written(name, given))
+                found.append(_written(info, given))
     return [x for x in found if x.arrays and x.arrays[0].size]
 
 
@@ -124,10 +128,35 @@ def _sample_inputs(info: Any) -> list[Any]:
     return found[:: len(found) // _MOST_SAMPLES + 1]
 
 
-def _written(name: str, given: Any) -> Sample:
+class _Intercepted(TorchFunctionMode):
+    """Notes the arguments with which a function is called, and does not run it."""
+
+    def __init__(self, function: Any, args: Any, kwargs: Any) -> None:
+        super().__init__()
+        self.function, self.args, self.kwargs = function, args, kwargs
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is not self.function:
+            return func(*args, **(kwargs or {}))
+        self.args, self.kwargs = args, kwargs or {}
+        return None
+
+
+def _written(info: Any, given: Any) -> Sample:
+    """`$t0` is the example's input. Raises TypeError."""
+    name, function = info.name, _function(info.name)
+    args, kwargs = (given.input, *given.args), given.kwargs
+    # Some examples are for a wrapper that reorders the arguments, as those of `where` are.
+    if function and (real := operator.attrgetter(function.partition(".")[2])(torch)) is not info.op:
+        with _Intercepted(real, args, kwargs) as seen, contextlib.suppress(Exception):
+            info.op(*args, **kwargs)
+        args, kwargs = seen.args, seen.kwargs
     arrays: list[Array] = []
-    first, *rest = _arguments(given, arrays)
-    if function := _function(name):
+    lead = next((index for index, item in enumerate(args) if item is given.input), 0)
+    leading = _literal(args[lead], arrays)
+    words = [leading if index == lead else _literal(x, arrays) for index, x in enumerate(args)]
+    first, *rest = [*words, *[f"{key}={_literal(x, arrays)}" for key, x in kwargs.items()]]
+    if function:
         call = f"{function}({', '.join([first, *rest])})"
     elif name == "__getitem__":
         call = f"{first}[{rest[0]}]"
@@ -136,13 +165,6 @@ def _written(name: str, given: Any) -> Sample:
     else:
         call = f"{first}.{name}"
     return Sample(call, tuple(arrays))
-
-
-def _arguments(given: Any, arrays: list[Array]) -> Iterator[str]:
-    for item in (given.input, *given.args):
-        yield _literal(item, arrays)
-    for key, item in given.kwargs.items():
-        yield f"{key}={_literal(item, arrays)}"
 
 
 def _literal(item: Any, arrays: list[Array]) -> str:

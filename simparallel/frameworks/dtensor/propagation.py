@@ -1,109 +1,134 @@
-"""Lets ranks that are threads share DTensor's choice of a strategy for each operator.
+"""Lets ranks that are threads, and later cases, share DTensor's choice of an operator's strategy.
 
-Every rank would make the same choice, and making it takes most of a case's time: side by side,
-cases take half as long this way. A hit is run again by processes that share nothing.
+Each would make the same choice, and making it takes most of a case's time: side by side, cases take
+half as long this way. A hit is run again by processes that share nothing.
 """
 
 from __future__ import annotations
 
 import copy
 import dataclasses
-import threading
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Hashable
 from typing import Any
 
-from torch.distributed.tensor import DTensor
+from torch._subclasses import FakeTensorMode
+from torch.distributed.tensor import DTensor, _redistribute, _sharding_prop
 from torch.distributed.tensor._dtensor_spec import DTensorSpec
 from torch.distributed.tensor._op_schema import OpSchema
-from torch.distributed.tensor._sharding_prop import LocalLRUCache
 from torch.distributed.tensor.placement_types import _MaskPartial
-from torch.utils import _pytree as pytree
 
-_MOST_INFERRED = 50_000
+_MOST_KEPT = 20_000
 # DTensor tries each combination of placements on a composite operator, and on those within it.
-# That can take minutes, so a case may have this many in all.
+# That can take minutes, so one choice may try this many.
 _MOST_COMBINATIONS = 1000
 
 
+class SearchTooLong(BaseException):
+    """It is no Exception, because DTensor's search would catch that and go on."""
+
+
 class SharedChoices:
-    """Takes the place of DTensor's propagation in this process."""
+    """Takes the place of DTensor's propagation in this process. Ranks must call it in turn."""
 
     def __init__(self) -> None:
         propagator = DTensor._op_dispatcher.sharding_propagator
-        self._choose = propagator.propagate_op_sharding_non_cached
+        self.choose_anew = propagator.propagate_op_sharding_non_cached
         self._infer = propagator._propagate_tensor_meta_non_cached
-        self._chosen: dict[str, Any] = {}
-        self._inferred: dict[str, Any] = {}
-        self._lock, self._busy = threading.RLock(), False
-        propagator.propagate_op_sharding_non_cached = self._propagate
-        propagator.propagate_op_sharding = LocalLRUCache(self._propagate)
-        propagator._propagate_tensor_meta_non_cached = self._result_shapes
         self._combine = propagator.decomp_strategy._get_candidate_placements
+        self._chosen: dict[Hashable, Any] = {}
+        self._inferred: dict[Hashable, Any] = {}
+        self._searching, self._combined = False, 0
+        propagator.propagate_op_sharding_non_cached = self.choose
+        propagator.propagate_op_sharding = _sharding_prop.LocalLRUCache(self.choose)
+        propagator._propagate_tensor_meta_non_cached = self._result_shapes
         propagator.decomp_strategy._get_candidate_placements = self._combinations
-        self._combined = 0
+        # DTensor makes a mode for each inference of shapes. Side by side, one for all saves 8%.
+        _sharding_prop.FakeTensorMode = functools.cache(FakeTensorMode)
+        # A search makes thousands of specs, and this saves 6% more.
+        DTensorSpec.__setattr__ = _set_unchecked
+        default_order = functools.cache(DTensorSpec.compute_default_shard_order)
+        DTensorSpec.compute_default_shard_order = staticmethod(default_order)
 
-    @property
-    def gave_up(self) -> bool:
-        """Whether there have been too many combinations since `clear`."""
-        return self._combined > _MOST_COMBINATIONS
-
-    def clear(self) -> None:
-        self._combined = 0
-        self._chosen.clear()
-        if len(self._inferred) > _MOST_INFERRED:
+    def trim(self) -> None:
+        """Bound the memory of a long campaign. Two of torch's own caches have no limit either."""
+        if len(self._chosen) + len(self._inferred) > _MOST_KEPT:
+            self._chosen.clear()
             self._inferred.clear()
+            FakeTensorMode.cache_clear()
+            _redistribute._gen_transform_infos.cache_clear()
+            _redistribute.clear_redistribute_planner_cache()
+
+    def choose(self, schema: Any) -> Any:
+        # A choice for a composite operator asks for those of its parts, on a mesh of its own.
+        if self._searching:
+            return self.choose_anew(schema)
+        given = _specs([schema.args_schema, list(schema.kwargs_schema.values())])
+        if not given or _masked(given):
+            return self._search(schema)
+        key = _key(schema, _laid_out)
+        if key not in self._chosen:
+            chosen = self._search(schema)
+            # A rank's own shape or mask is of no use to others.
+            if chosen.use_val_from_redistribute_schema or _masked(_specs(chosen.output_spec)):
+                return chosen
+            self._chosen[key] = chosen
+        return _on_mesh(self._chosen[key], given[0].mesh)
+
+    def _search(self, schema: Any) -> Any:
+        self._searching, self._combined = True, 0
+        try:
+            return self.choose_anew(schema)
+        finally:
+            self._searching = False
 
     def _combinations(self, schema: Any) -> Any:
         found = self._combine(schema)
         self._combined += len(found)
-        if self.gave_up:
-            raise NotImplementedError
+        if self._combined > _MOST_COMBINATIONS:
+            raise SearchTooLong
         return found
 
     def _result_shapes(self, schema: Any) -> Any:
         """They do not depend on the placements, of which a choice tries many. It saves 12%."""
-        arguments = schema.args_schema, list(schema.kwargs_schema.items())
-        key = f"{schema.op} {_replaced(arguments, lambda spec: spec.tensor_meta)}"
+        key = _key(schema, lambda spec: spec.tensor_meta)
         if key not in self._inferred:
             self._inferred[key] = self._infer(schema)
         return self._inferred[key]
 
-    def _propagate(self, schema: Any) -> Any:
-        with self._lock:
-            given = _specs((schema.args_schema, schema.kwargs_schema))
-            # A choice for a composite operator asks for those of its parts, on a mesh of its own.
-            if self._busy or not given:
-                return self._choose(schema)
-            key = f"{schema} {[(x.tensor_meta, x.use_strided_shard_as_shard_order) for x in given]}"
-            if key not in self._chosen:
-                self._chosen[key] = self._first(schema)
-            elif _is_per_rank(self._chosen[key], given):
-                return self._choose(schema)
-            if isinstance(chosen := self._chosen[key], Exception):
-                raise chosen
-            return _on_mesh(chosen, given[0].mesh)
 
-    def _first(self, schema: Any) -> Any:
-        self._busy = True
-        try:
-            return self._choose(schema)
-        except Exception as error:
-            return error
-        finally:
-            self._busy = False
+def _set_unchecked(spec: Any, name: str, value: Any) -> None:
+    """As a spec sets a field, without its assertions."""
+    spec.__dict__["_hash"] = None
+    spec.__dict__[name] = value
 
 
-def _specs(tree: Any) -> list[Any]:
-    return [x for x in pytree.tree_leaves(tree) if isinstance(x, DTensorSpec)]
+def _key(schema: Any, of_spec: Callable[[Any], Hashable]) -> Hashable:
+    """Unlike DTensor's own key it holds every argument, with its type."""
+
+    def frozen(item: Any) -> Hashable:
+        if isinstance(item, DTensorSpec):
+            return of_spec(item)
+        if isinstance(item, list | tuple):
+            return type(item), *map(frozen, item)
+        return type(item), item
+
+    return schema.op, frozen(schema.args_schema), frozen(list(schema.kwargs_schema.items()))
 
 
-def _is_per_rank(chosen: Any, given: list[Any]) -> bool:
-    """Whether a choice holds a rank's own shape or mask."""
-    if isinstance(chosen, Exception):
-        return False
-    specs = [*given, *_specs(chosen.output_spec)]
-    masked = any(isinstance(p, _MaskPartial) for spec in specs for p in spec.placements)
-    return masked or chosen.use_val_from_redistribute_schema
+def _laid_out(spec: Any) -> Hashable:
+    order = spec.shard_order, spec.use_strided_shard_as_shard_order
+    return spec.mesh.shape, repr(spec.placements), order, spec.tensor_meta
+
+
+def _specs(item: Any) -> list[Any]:
+    if isinstance(item, list | tuple):
+        return [spec for part in item for spec in _specs(part)]
+    return [item] if isinstance(item, DTensorSpec) else []
+
+
+def _masked(specs: list[Any]) -> bool:
+    return any(isinstance(p, _MaskPartial) for spec in specs for p in spec.placements)
 
 
 def _replaced(item: Any, change: Callable[[Any], Any]) -> Any:

@@ -9,7 +9,6 @@ import gc
 import logging
 import os
 import socket
-import sys
 from pathlib import Path
 from typing import Any
 
@@ -38,7 +37,7 @@ _GLOO_PATIENCE = datetime.timedelta(seconds=20)
 def prepare(devices: int) -> None:
     _quiet()
     threads.install()
-    sys.setswitchinterval(1)  # a rank runs until it waits
+    gc.set_threshold(700, 10, 1000)  # full collections walk the caches, which took 6% of the time
 
 
 def _quiet() -> None:

@@ -16,7 +16,7 @@ from torch.distributed.tensor.debug import _clear_sharding_prop_cache
 from torch.testing._internal.distributed import multi_threaded_pg as threaded
 
 from simparallel.errors import TooLarge
-from simparallel.frameworks.dtensor.propagation import SharedChoices
+from simparallel.frameworks.dtensor.propagation import SearchTooLong, SharedChoices
 from simparallel.frameworks.framework import Crashed, Refused
 
 _KINDS = {
@@ -29,20 +29,30 @@ _KINDS = {
 # Ranks that use no processor for this many seconds are waiting for each other.
 _STILL = 0.5
 _own = threading.local()
+# A rank holds it until it waits in a collective, so that ranks run one at a time.
+_turn = threading.Lock()
 
 
 def install() -> None:
     """Give this process over to the threaded process group, and have it list its collectives."""
     threaded._install_threaded_pg()
     torch._C._distributed_c10d._set_thread_isolation_mode(True)
-    start = threaded.ProcessLocalGroup._start_coll
+    start, join = threaded.ProcessLocalGroup._start_coll, threaded.Collective.join
 
     def listing(collective: Any, group: Any) -> Any:
         name = type(collective).__name__
         _own.collectives.add(_KINDS.get(name, name.lower()))
         return start(collective, group)
 
+    def out_of_turn(*arguments: Any) -> Any:
+        _turn.release()
+        try:
+            return join(*arguments)
+        finally:
+            _turn.acquire()
+
     threaded.ProcessLocalGroup._start_coll = listing
+    threaded.Collective.join = out_of_turn
     threaded.ReduceScatter = ReduceScatter
 
 
@@ -70,21 +80,22 @@ def collectives() -> frozenset[str]:
 
 def on_ranks(sizes: tuple[int, ...], function: Callable[[int, Any], Any]) -> list[Any]:
     """`function(rank, mesh)` on each rank of a mesh. Raises Refused, Crashed or TooLarge."""
-    errors: list[Exception] = []
+    errors: list[BaseException] = []
     stuck = False
 
     def run(rank: int) -> Any:
-        _own.collectives = set()
-        _clear_sharding_prop_cache()  # so that no case depends on an earlier one
-        try:
-            return function(rank, _own.mesh)
-        except SystemExit:  # how the group ends a rank that waits
-            return None
-        except Exception as error:
-            errors.append(error)
-            _release()
+        with _turn:
+            _own.collectives = set()
+            _clear_sharding_prop_cache()  # so that no case depends on an earlier one
+            try:
+                return None if errors else function(rank, _own.mesh)
+            except SystemExit:  # how the group ends a rank that waits
+                return None
+            except (Exception, SearchTooLong) as error:
+                errors.append(error)
+                _release()
 
-    _choices().clear()
+    _choices().trim()
     pending = [thread.submit(run, rank) for rank, thread in enumerate(_threads(sizes))]
     used = time.process_time()
     while wait(pending, _STILL).not_done:
@@ -93,7 +104,7 @@ def on_ranks(sizes: tuple[int, ...], function: Callable[[int, Any], Any]) -> lis
             _release()
         used = time.process_time()
     threaded.ProcessLocalGroup.reset()
-    if _choices().gave_up:
+    if errors and isinstance(errors[0], SearchTooLong):
         raise TooLarge("DTensor would try too many placements of an operator's operands.")
     if errors:
         raise Refused(f"{type(errors[0]).__name__}: {errors[0]}")

@@ -44,6 +44,9 @@ class Arguments:
         """A number for each dimension."""
         return tuple(self.between(low, high) for _ in self.shape)
 
+    def picks(self, count: int, *options: int) -> Shape:
+        return tuple(self.pick(*options) for _ in range(count))
+
     def pairs(self, low: int, high: int) -> tuple[tuple[int, int], ...]:
         return tuple(zip(self.each(low, high), self.each(low, high)))
 
@@ -88,6 +91,10 @@ class Arguments:
     def index(self, shape: Shape, low: int, high: int, *, unique: bool = False) -> str:
         """Integers from `low` to `high - 1`."""
         return self._operand(values.indices(self.draw, shape, low, high, unique=unique))
+
+    def some_indices(self, low: int, high: int) -> str:
+        """A row or, less often, a table of them."""
+        return self.index(self.pick((self.size(),), (self.size(),), (2, self.size())), low, high)
 
     def starts(self) -> str:
         """Of a window. They may be out of range, since lax clamps them."""

@@ -16,7 +16,7 @@ from simparallel.frameworks.case import Step
 from simparallel.frameworks.drawing import Invalid
 from simparallel.frameworks.jax.arguments import Arguments
 from simparallel.frameworks.samples import Sample
-from simparallel.host.types import Array
+from simparallel.host.types import Array, Shape
 from simparallel.testing.cases.draws import Source
 
 Entry = Callable[[Arguments], str]
@@ -36,14 +36,57 @@ def _cumulative(name: str, a: Arguments) -> str:
 
 def _update(method: str, a: Arguments) -> str:
     """By an array of indices along one axis."""
-    unique = method in ("set", "multiply")
-    count = a.between(1, a.n) if unique else a.size()
+    unique = method in ("set", "multiply", "divide")
+    counts = (a.between(1, a.n),) if unique else (*a.pick((), (), (), (2,)), a.size())
     beyond = a.pick(0, 0, 2)
-    index = a.index((count,), 0, a.n + beyond, unique=unique)
-    options = ', mode="drop"' if beyond else ""
-    if unique:
-        options += ", unique_indices=True" if method == "multiply" or a.flag() else ""
-    return f"$t0.at[{a.lead}{index}].{method}({a.like(a.along(count))}{options})"
+    index = a.index(counts, 0 if unique else a.pick(0, 0, -a.n), a.n + beyond, unique=unique)
+    options = f", mode={'drop' if unique else a.pick('drop', 'clip')!r}" if beyond else ""
+    if unique and (method != "set" or a.flag()):
+        options += ", unique_indices=True"
+    update = a.like(() if a.draw.one_in(6) else a.along(*counts))
+    return f"$t0.at[{a.lead}{index}].{method}({update}{options})"
+
+
+def _gather(a: Arguments) -> str:
+    """Of windows that start at drawn places along some axes."""
+    axes = a.axes()
+    numbers = f"lax.GatherDimensionNumbers({tuple(range(1, a.ndim + 1))}, (), {axes})"
+    starts = a.index((a.size(), len(axes)), 0, a.n + 1)
+    return f"lax.gather($t0, {starts}, {numbers}, {a.part()}, mode='clip')"
+
+
+def _scatter(a: Arguments) -> str:
+    axes, count = a.axes(), a.size()
+    numbers = f"lax.ScatterDimensionNumbers({tuple(range(1, a.ndim + 1))}, (), {axes})"
+    operands = f"{a.index((count, len(axes)), 0, a.n)}, {a.like((count, *a.part()))}"
+    mode = a.pick("clip", "drop")
+    return f"lax.scatter_{a.pick(*_COMBINING)}($t0, {operands}, {numbers}, mode={mode!r})"
+
+
+def _by_rows(a: Arguments, body: str, shape: Shape, *others: str) -> str:
+    """Each row `r` has indices `i` of its own, which makes batch dimensions."""
+    if a.ndim < 2:
+        raise Invalid(body)
+    index = a.index((a.shape[0], *shape), 0, a.shape[1])
+    return f"jax.vmap(lambda r, i, *u: {body})({', '.join(['$t0', index, *others])})"
+
+
+def _row_update(a: Arguments) -> str:
+    count, body = a.size(), f"r.at[i].{a.pick(*_COMBINING)}(*u)"
+    return _by_rows(a, body, (count,), a.like((a.shape[0], count, *a.shape[2:])))
+
+
+def _row_update_slice(a: Arguments) -> str:
+    update = a.like((a.shape[0], *a.part()[1:]))
+    return _by_rows(a, "lax.dynamic_update_slice_in_dim(r, *u, i, 0)", (), update)
+
+
+def _update_slice(a: Arguments, starts: object) -> str:
+    return f"lax.dynamic_update_slice($t0, {a.like(a.part())}, {starts})"
+
+
+def _of_definite(name: str, a: Arguments) -> str:
+    return f"jnp.linalg.{name}($t0 @ $t0.mT + jnp.eye({a.shape[-2:][0]}))"
 
 
 def _points(a: Arguments, count: int) -> str:
@@ -52,7 +95,7 @@ def _points(a: Arguments, count: int) -> str:
 
 def _point_update(a: Arguments) -> str:
     count = a.size()
-    return f"$t0.at[{_points(a, count)}].{a.pick('add', 'max', 'min')}({a.like((count,))})"
+    return f"$t0.at[{_points(a, count)}].{a.pick(*_COMBINING)}({a.like((count,))})"
 
 
 def _segments(kind: str, a: Arguments) -> str:
@@ -76,15 +119,20 @@ def _convolution(a: Arguments) -> str:
     kernel = a.like(
         (groups * a.between(1, 3), channels // groups, *[a.between(1, 4) for _ in space])
     )
-
-    def each(*options: int) -> tuple[int, ...]:
-        return tuple(a.pick(*options) for _ in space)
-
+    each = partial(a.picks, len(space))
     padding = list(zip(each(0, 1, 2, 3, -1), each(0, 1, 2, 3, -1)))
     return (
         f"lax.conv_general_dilated($t0[{'None, ' * added}...], {kernel}, {each(1, 1, 2, 3)}, "
         f"{padding}, {each(1, 1, 2)}, {each(1, 1, 2)}, feature_group_count={groups})"
     )
+
+
+def _transposed_convolution(a: Arguments) -> str:
+    """The array's last dimension is the channel."""
+    space = a.ndim - 1
+    kernel = a.like((*a.picks(space, 1, 2, 3, 4), a.shape[-1], a.size()))
+    window = f"{a.picks(space, 1, 2, 3)}, {a.pick('SAME', 'VALID')!r}"
+    return f"lax.conv_transpose($t0[None], {kernel}, {window})"
 
 
 def _lax_pad(a: Arguments) -> str:
@@ -102,23 +150,32 @@ def _einsum(a: Arguments) -> str:
 
 _ELEMENTWISE = ("jnp.tanh", "jnp.abs", "jnp.square", "jnp.negative", "jax.nn.relu", "jnp.exp")
 _BINARY = ("add", "multiply", "maximum", "subtract", "divide")
-_REDUCTIONS = ("sum", "mean", "max", "min", "prod", "var", "median", "any", "all")
+_COMBINING = ("add", "max", "min")
+_REDUCTIONS = "sum mean max min prod var median any all ptp count_nonzero nanmax nanmean"
 _ALONG_AXIS = (
     "jnp.argmax jnp.argmin jnp.sort jnp.argsort jnp.flip jnp.cumsum jnp.diff jnp.gradient "
-    "jnp.linalg.norm jax.nn.softmax jax.nn.logsumexp jax.nn.standardize"
+    "jnp.linalg.norm jax.nn.softmax jax.nn.logsumexp jax.nn.standardize jnp.trapezoid jnp.unwrap"
 )
 _PAD_MODES = ("constant", "edge", "reflect", "symmetric", "wrap")
 
 # Operators that move data between shards in ways of their own. They are drawn more often.
 _MOVING: dict[str, Entry] = {
-    **{f"at.{name}": partial(_update, name) for name in ("set", "add", "multiply", "min", "max")},
+    **{f"at.{name}": partial(_update, name) for name in ("set", "multiply", *_COMBINING)},
+    "at.one": lambda a: (
+        f"$t0.at[{a.lead}{a.pick(a.between(-a.n, a.n - 1), a.index((), -a.n, a.n))}]"
+        f".{a.pick('set', *_COMBINING)}({a.like(a.along())})"
+    ),
+    "at.rows": _row_update,
+    "gather": _gather,
+    "scatter": _scatter,
+    "index.rows": lambda a: _by_rows(a, "r[i]", a.pick((), (a.size(),))),
     "at.points": _point_update,
     "at.slice": lambda a: f"$t0.at[{a.slices()}].{a.pick('set', 'add', 'max')}({a.like(())})",
-    "index": lambda a: f"$t0[{a.lead}{a.index(a.pick((a.size(),), (2, a.size())), -a.n, a.n)}]",
+    "index": lambda a: f"$t0[{a.lead}{a.some_indices(-a.n, a.n)}]",
     "index.points": lambda a: f"$t0[{_points(a, a.size())}]",
     "index.slice": lambda a: f"$t0[{a.slices()}]",
     "take": lambda a: (
-        f"jnp.take($t0, {a.index((a.size(),), -2, a.n + 2)}, {a.axis}, "
+        f"jnp.take($t0, {a.some_indices(-2, a.n + 2)}, {a.axis}, "
         f"mode={a.pick('clip', 'wrap', 'fill')!r}, fill_value=7)"
     ),
     "take_along_axis": lambda a: (
@@ -129,12 +186,8 @@ _MOVING: dict[str, Entry] = {
         f"{a.axis}, inplace=False)"
     ),
     "dynamic_slice": lambda a: f"lax.dynamic_slice($t0, {a.starts()}, {a.part()})",
-    "dynamic_update_slice": lambda a: (
-        f"lax.dynamic_update_slice($t0, {a.like(a.part())}, {a.starts()})"
-    ),
-    "static_update_slice": lambda a: (
-        f"lax.dynamic_update_slice($t0, {a.like(a.part())}, {a.each(0, 4)})"
-    ),
+    "dynamic_update_slice": lambda a: _update_slice(a, a.starts()),
+    "static_update_slice": lambda a: _update_slice(a, a.each(0, 4)),
     "pad": lambda a: f"jnp.pad($t0, {a.pairs(0, 4)}, {a.pick(*_PAD_MODES)!r})",
     "lax.pad": _lax_pad,
     "reshape": lambda a: f"$t0.reshape({a.factors()})",
@@ -151,7 +204,7 @@ _MOVING: dict[str, Entry] = {
     "top_k": lambda a: f"lax.top_k($t0, {a.between(1, a.shape[-1])})",
 }
 _OTHERS: dict[str, Entry] = {
-    **{name: partial(_reduction, name) for name in _REDUCTIONS},
+    **{name: partial(_reduction, name) for name in _REDUCTIONS.split()},
     **{name.rpartition(".")[2]: partial(_along_axis, name) for name in _ALONG_AXIS.split()},
     **{
         name: partial(_cumulative, name) for name in ("cummax", "cummin", "cumprod", "cumlogsumexp")
@@ -189,7 +242,25 @@ _OTHERS: dict[str, Entry] = {
     "solve_triangular": lambda a: (
         f"jax.scipy.linalg.solve_triangular({a.like(a.shape[:1] * 2)} / 8, $t0, unit_diagonal=True)"
     ),
-    "cholesky": lambda a: f"jnp.linalg.cholesky($t0 @ $t0.mT + jnp.eye({a.shape[-2:][0]}))",
+    **{name: partial(_of_definite, name) for name in ("cholesky", "inv", "det", "eigvalsh")},
+    "qr": lambda a: f"jnp.linalg.{a.pick('qr', 'svdvals')}($t0)",
+    "fftn": lambda a: f"jnp.fft.{a.pick('fftn', 'ifftn', 'irfftn')}($t0, axes={a.axes()}).real",
+    **{f"at.{name}": partial(_update, name) for name in ("subtract", "divide")},
+    "vmap_update_slice": _row_update_slice,
+    "conv_transpose": _transposed_convolution,
+    "window_min": lambda a: f"jnp.minimum({_window('np.inf', 'min', a)}, 99)",
+    "iota": lambda a: f"$t0 + lax.broadcasted_iota($t0.dtype, $t0.shape, {a.axis})",
+    # With a fixed key, JAX promises the same numbers in every layout.
+    "random": lambda a: f"$t0 * jax.random.uniform(jax.random.key({a.size()}), $t0.shape)",
+    "permutation": lambda a: f"jax.random.permutation(jax.random.key(0), $t0, {a.axis})",
+    "outer": lambda a: f"jnp.outer($t0, {a.like((a.size(),))})",
+    "vdot": lambda a: f"jnp.vdot($t0, {a.like()})",
+    "quantile": lambda a: f"jnp.quantile($t0, 0.3, {a.axes()})",
+    "histogram": lambda a: f"jnp.histogram($t0, {a.ascending()}, weights={a.like()})[0]",
+    "compress": lambda a: f"jnp.compress({a.like((a.n,), bool)}, $t0, {a.axis}, size={a.n})",
+    "lexsort": lambda a: f"jnp.lexsort([$t0, {a.mask()}], {a.axis})",
+    "fill_diagonal": lambda a: f"jnp.fill_diagonal($t0, {a.like(())}, inplace=False)",
+    "map": lambda a: f"lax.map(jnp.cumsum, $t0, batch_size={a.pick(None, 2, 3)})",
     "sort_key_val": lambda a: f"lax.sort_key_val($t0, {a.like()}, {a.axis})",
     "partition": lambda a: f"jnp.partition($t0, {a.between(0, a.n - 1)}, {a.axis})",
     "searchsorted": lambda a: (
@@ -217,7 +288,7 @@ _TABLE = _MOVING | _OTHERS
 
 @functools.cache
 def names() -> Sequence[str]:
-    return [*_TABLE, *_MOVING, *_MOVING]
+    return [*_TABLE, *[*_MOVING] * 3]
 
 
 def step(draw: Source, name: str, value: Array | None, dtype: Any) -> tuple[Array, Step]:
