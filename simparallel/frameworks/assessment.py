@@ -146,6 +146,8 @@ def _disturbed(case: Case, between: Sequence[Array], nudge: float) -> Iterator[C
 
 
 def _shaken(case: Case, between: Sequence[Array], nudge: float, rng: np.random.Generator) -> Case:
+    first = case.first
+
     def noise(array: Array) -> Array:
         """In proportion to each element, but zeros must move too: they tie."""
         size, peak = np.abs(array.astype(float)), _peak(array) or 1.0
@@ -153,7 +155,9 @@ def _shaken(case: Case, between: Sequence[Array], nudge: float, rng: np.random.G
         return np.asarray(nudge * size * rng.uniform(-1, 1, array.shape), array.dtype)
 
     def shake(x: Operand) -> Operand:
-        if not is_float(x.array.dtype):
+        # A loss compares its labels exactly, so it would always seem to stand on a jump.
+        labels = x is not first and np.isin(x.array, (-1, 0, 1)).all()
+        if labels or not is_float(x.array.dtype):
             return x
         return replace(x, array=np.asarray(x.array + noise(x.array)))
 

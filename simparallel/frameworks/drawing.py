@@ -145,6 +145,9 @@ class _Chain:
     def placed(self) -> Case:
         draw, case = self.draw, self.case
         lead = self._placing(case.first.array, split=len(case.operands) == 1 or not draw.one_in(4))
+        if (disputed := _disputed_dims(case)) and not draw.one_in(3):
+            lead = _cut_along(lead, draw.choice(disputed), draw.choice(list(self.mesh.shape)))
+            lead = lead.unstrided(self.mesh)
 
         def place(operand: Operand) -> Operand:
             array = operand.array
@@ -185,6 +188,19 @@ class _Chain:
             dims.append(tuple(cuts))
         partial = tuple(names[axis] for axis in layout.partial)
         return Placing(tuple(dims), partial, draw.choice(_reductions(array)) if partial else "sum")
+
+
+def _disputed_dims(case: Case) -> list[int]:
+    """Where the first step's operands have different sizes, their shards do not line up."""
+    own = case.first.array.shape
+    shapes = [x.array.shape for x in case.steps[0].operands if x.array.ndim == len(own)]
+    return [dim for dim, size in enumerate(own) if any(shape[dim] != size for shape in shapes)]
+
+
+def _cut_along(placing: Placing, dim: int, axis: str) -> Placing:
+    rest = placing.without(axis)
+    dims = [(*cuts, Strided(axis, 1)) if d == dim else cuts for d, cuts in enumerate(rest.dims)]
+    return replace(rest, dims=tuple(dims))
 
 
 def _reductions(array: Array) -> tuple[str, ...]:

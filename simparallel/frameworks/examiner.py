@@ -75,7 +75,8 @@ class Examiner:
 
     def examine(self, case: Case, known: Container[str]) -> Examined:
         outcome = self._assess(case)
-        if outcome.verdict == "refused" and case.upstream:  # it may be only the backward pass
+        if outcome.verdict in ("refused", "too large") and case.upstream:
+            # That may hold only of the backward pass, which must not hide a wrong forward one.
             forward = case.prefix(len(case.steps))
             if (alone := self._assess(forward)).verdict == "failed":
                 case, outcome = forward, alone

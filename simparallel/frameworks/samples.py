@@ -48,12 +48,9 @@ def varied(draw: Source, sample: Sample, lead: Shape | None, dtype: Any) -> Samp
     sizes = {before: after for before, after in zip(old, lead) if before > 1}
     shapes = [lead, *[_following(draw, x.shape, old, lead, sizes) for x in sample.arrays[1:]]]
     if len(shapes) > 1 and not draw.one_in(3):
-        # One size on its own: operators may broadcast it, or take a part of the larger operand.
         index = 0 if free and draw.one_in(4) else draw.integer(1, len(shapes) - 1)
-        if (shape := list(shapes[index])) and all(shape):
-            dim = draw.below(len(shape))
-            shape[dim] = draw.choice([n for n in range(1, shape[dim] + 2) if n != shape[dim]])
-            shapes[index] = tuple(shape)
+        if shapes[index] and all(shapes[index]):
+            shapes[index] = _on_its_own(draw, shapes[index])
     call = sample.call
     if not draw.one_in(3):
         call = with_sizes(call, {before: after for before, after in sizes.items() if before > 2})
@@ -89,6 +86,15 @@ def _size(draw: Source, sizes: dict[int, int], size: int) -> int:
     if size > 1 and size not in sizes:
         sizes[size] = size if size < 10 and draw.one_in(4) else draw.choice(values.SIZES)
     return sizes.get(size, size)
+
+
+def _on_its_own(draw: Source, shape: Shape) -> Shape:
+    """An operator may broadcast such an operand, or take a part of the larger one."""
+    if draw.one_in(3):
+        return tuple(draw.integer(min(2, size), max(size - 2, min(2, size))) for size in shape)
+    dim = draw.below(len(shape))
+    others = [size for size in range(1, shape[dim] + 2) if size != shape[dim]]
+    return (*shape[:dim], others[0] if draw.one_in(4) else draw.choice(others), *shape[dim + 1 :])
 
 
 def _following(draw: Source, shape: Shape, old: Shape, new: Shape, sizes: dict[int, int]) -> Shape:

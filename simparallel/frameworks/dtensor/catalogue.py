@@ -58,7 +58,9 @@ def step(draw: Source, name: str, value: Array | None, dtype: Any) -> tuple[Arra
         raise Invalid(name)
     # Scalars and empty arrays leave nothing to split.
     splittable = [x for x in fitting if x.arrays[0].size > 1 and all(a.size for a in x.arrays)]
-    sample = draw.choice(splittable if splittable and not draw.one_in(6) else fitting)
+    pool = splittable if splittable and not draw.one_in(6) else fitting
+    # More dimensions give more ways to split.
+    sample = draw.choice([x for x in pool for _ in range(3 if x.arrays[0].ndim > 1 else 1)])
     if value is None and is_float(np.dtype(dtype)) and draw.one_in(5):
         sample = samples.as_given(sample, dtype)
     else:

@@ -17,6 +17,7 @@ import torch
 import torch._dynamo  # DTensor's first operator imports it, which would take each process seconds
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.debug import _clear_sharding_prop_cache
 from torch.utils import _pytree as pytree
 
@@ -84,6 +85,11 @@ def _array(tensor: Any) -> Array:
     return np.array(as_array(tensor.resolve_neg(), "A result"))
 
 
+def _whole(result: Any) -> Array:
+    """A plain tensor that comes of DTensors claims to be whole on each rank."""
+    return _array(result.full_tensor() if isinstance(result, DTensor) else result)
+
+
 def _defined(case: Case) -> dict[str, Any]:
     """`f` and `operands`."""
     return defined(f"{source.function(case)}\n{source.operands(case)}", case.origin)
@@ -95,7 +101,7 @@ def sharded(case: Case) -> Sharded:
     def run(rank: int, mesh: Any) -> tuple[list[Array], frozenset[str]]:
         results = names["f"](*names["operands"](rank, mesh))
         collectives = threads.collectives()
-        return [_array(result.full_tensor()) for result in results], collectives
+        return [_whole(result) for result in results], collectives
 
     by_rank = threads.on_ranks(tuple(case.mesh.shape.values()), run)
     return Sharded(list(zip(*[arrays for arrays, _ in by_rank])), by_rank[0][1])
@@ -133,7 +139,7 @@ def on_own_rank(case: Case) -> list[Array]:
         names, mesh = _defined(case), _mesh(tuple(case.mesh.shape.values()))
         _clear_sharding_prop_cache()
         results = names["f"](*names["operands"](dist.get_rank(), mesh))
-        return [_array(result.full_tensor()) for result in results]
+        return [_whole(result) for result in results]
     except Exception as error:
         print(f"{type(error).__name__}: {error}", flush=True)
         os._exit(1)  # which frees the ranks that wait for this one

@@ -36,10 +36,11 @@ def script(case: Case) -> str:
     group = f'"gloo", f"file://{{store}}", rank=rank, world_size={ranks}'
     mesh = f'    mesh = init_device_mesh("cpu", {tuple(case.mesh.shape.values())})'
     both = f"f({_sharded_names(case)}), f({', '.join(case.operands)})"
+    whole = "        whole = sharded.full_tensor() if isinstance(sharded, DTensor) else sharded"
     start = f'main, [tempfile.mktemp()], {ranks}, start_method="fork"'
     return squeezed(
         "import os, tempfile, torch",
-        *_imports(case, [*steps, mesh, *tensors])[1:],
+        *_imports(case, [*steps, mesh, *tensors, whole])[1:],
         head,
         steps,
         "def main(rank, store):",
@@ -47,7 +48,8 @@ def script(case: Case) -> str:
         mesh,
         tensors,
         f"    for sharded, unsharded in zip({both}):",
-        "        torch.testing.assert_close(sharded.full_tensor(), unsharded)",
+        whole,
+        "        torch.testing.assert_close(whole, unsharded)",
         'os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")',
         f"torch.multiprocessing.start_processes({start})",
     )

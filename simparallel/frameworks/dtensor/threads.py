@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import queue
 import threading
 import time
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
 from typing import Any
 
@@ -31,6 +34,8 @@ _STILL = 0.5
 _own = threading.local()
 # A rank holds it until it waits in a collective, so that ranks run one at a time.
 _turn = threading.Lock()
+# By sender and receiver.
+_mail: dict[tuple[int, int], queue.SimpleQueue[Any]] = defaultdict(queue.SimpleQueue)
 
 
 def install() -> None:
@@ -44,16 +49,38 @@ def install() -> None:
         _own.collectives.add(_KINDS.get(name, name.lower()))
         return start(collective, group)
 
-    def out_of_turn(*arguments: Any) -> Any:
-        _turn.release()
-        try:
-            return join(*arguments)
-        finally:
-            _turn.acquire()
-
     threaded.ProcessLocalGroup._start_coll = listing
-    threaded.Collective.join = out_of_turn
+    threaded.Collective.join = _out_of_turn()(join)
+    dist.batch_isend_irecv = _exchange
     threaded.ReduceScatter = ReduceScatter
+
+
+@contextlib.contextmanager
+def _out_of_turn() -> Iterator[None]:
+    _turn.release()
+    try:
+        yield
+    finally:
+        _turn.acquire()
+
+
+def _exchange(operations: list[Any]) -> list[Any]:
+    """The threaded group cannot send and receive, as a convolution does for its halos."""
+    _own.collectives.add("send_recv")
+    rank = dist.get_rank()
+    for sent in (x for x in operations if x.op is dist.isend):
+        _mail[rank, sent.peer].put(sent.tensor.detach().clone())
+    for wanted in (x for x in operations if x.op is dist.irecv):
+        wanted.tensor.detach().copy_(_received(_mail[wanted.peer, rank]))
+    return [threaded.ret_work(None)]
+
+
+@_out_of_turn()
+def _received(box: queue.SimpleQueue[Any]) -> Any:
+    while not threaded.ProcessLocalGroup._terminate.is_set():
+        with contextlib.suppress(queue.Empty):
+            return box.get(timeout=_STILL / 5)
+    raise SystemExit
 
 
 @functools.cache
@@ -96,6 +123,7 @@ def on_ranks(sizes: tuple[int, ...], function: Callable[[int, Any], Any]) -> lis
                 _release()
 
     _choices().trim()
+    _mail.clear()
     pending = [thread.submit(run, rank) for rank, thread in enumerate(_threads(sizes))]
     used = time.process_time()
     while wait(pending, _STILL).not_done:
