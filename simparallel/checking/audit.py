@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from functools import lru_cache
 
 from simparallel.checking.shards import describe
 from simparallel.dtypes import FLOAT64
@@ -20,7 +19,6 @@ from simparallel.judging.diagnosis import Subject
 from simparallel.layout import Layout
 from simparallel.planner import Settings
 from simparallel.planner.partition import Partition
-from simparallel.planner.placement import Placement
 from simparallel.planner.program import Compute, Finished, Program, Slot, Transfer
 from simparallel.planner.rulebook import Strategy
 
@@ -98,16 +96,10 @@ def _disobeyed(mark: Finished, graph: Graph, settings: Settings) -> str:
             return f"it runs on ranks {mark.placement.ranks}, which are not those of stage {stage}"
     if node.strategy is None or node.kind == "Cast" or not node.inputs:  # MindSpore skips a Cast's
         return ""
-    used = _strategy_of(mark.placement)
+    used = mark.placement.strategy
     if used != node.strategy and _of_tensors(used) != _of_tensors(node.strategy):
         return f"it runs with the strategy {_of_tensors(used)}, and was given {node.strategy}"
     return ""
-
-
-@lru_cache(maxsize=1024)
-def _strategy_of(placement: Placement) -> Strategy:
-    """Placements are shared and never change. Remembering this saves 2% of a small check."""
-    return placement.strategy
 
 
 def _of_tensors(strategy: Strategy) -> Strategy:

@@ -3,11 +3,8 @@
 from __future__ import annotations
 
 import math
-from functools import lru_cache
-from typing import Any
 
 import numpy as np
-from numpy.random.bit_generator import ISeedSequence
 
 from simparallel.dtypes import is_float
 from simparallel.graph import Graph, Leaf, Node, Value
@@ -24,18 +21,7 @@ _STREAM = 1
 
 def generator(seed: int) -> np.random.Generator:
     """The source of a check's random numbers."""
-    return np.random.Generator(np.random.PCG64(_HashedSeed(seed)))  # type: ignore[arg-type]
-
-
-@lru_cache(maxsize=16)
-class _HashedSeed(ISeedSequence):
-    """The words that PCG64 asks of a seed. Hashing them anew would add 2.5% to a small check."""
-
-    def __init__(self, seed: int) -> None:
-        self._words = np.random.SeedSequence([seed, _STREAM]).generate_state(4, np.uint64)
-
-    def generate_state(self, n_words: int, dtype: Any = np.uint32) -> Array:
-        return self._words
+    return np.random.default_rng([seed, _STREAM])
 
 
 def spaced(rng: np.random.Generator, shape: tuple[int, ...], low: float, high: float) -> Array:

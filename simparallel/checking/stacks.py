@@ -7,10 +7,9 @@ from functools import lru_cache, reduce
 
 import numpy as np
 
-from simparallel import kernels
 from simparallel.bus import Shards
 from simparallel.bus.stack import Rows, Stack
-from simparallel.dtypes import FLOAT64, is_float, wide
+from simparallel.dtypes import is_float, wide
 from simparallel.host.types import Array
 from simparallel.layout import Layout, part, ways
 from simparallel.layout.layout import coordinates
@@ -38,9 +37,6 @@ def holds(slot: Slot, shards: Shards, array: Array) -> bool:
     blocks = _blocks(slot, tiling, shards)
     if blocks is None or array.shape != slot.shape or array.dtype != slot.dtype:
         return False
-    if tiling.run and slot.dtype is FLOAT64 and not tiling.in_place:
-        form = len(blocks), tiling.across, tiling.run
-        return bool(kernels.blocks.same(blocks.ravel(), *form, array.ravel()))
     return blocks.tobytes() == tiling.split(array).tobytes()
 
 
@@ -51,10 +47,6 @@ def total(slot: Slot, shards: Shards, combine: np.ufunc) -> Array | None:
         return None
     if shards.block.size > MOST_ELEMENTS or (order := _order(slot.layout, shards.rows)) is None:
         return None
-    if combine is np.add and tiling.run and slot.dtype is FLOAT64:
-        out = np.empty(slot.shape)
-        kernels.blocks.total(shards.block.ravel(), order, tiling.across, tiling.run, out.ravel())
-        return out
     return tiling.join(reduce(combine, shards.block.take(order, 0)))
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import os
 import threading
 from collections.abc import Callable, Sequence
@@ -84,18 +83,18 @@ class _SingleThreadedBlas:
         with self._lock:
             if not self._users:
                 self._before = []
-                for get_threads, set_threads in _blas_libraries():
-                    if (threads := get_threads()) != 1:
-                        self._before.append((set_threads, threads))
-                        set_threads(1)
+                for blas in _blas_libraries():
+                    if (threads := blas.get_num_threads()) != 1:
+                        self._before.append((blas, threads))
+                        blas.set_num_threads(1)
             self._users += 1
 
     def __exit__(self, *_: object) -> None:
         with self._lock:
             self._users -= 1
             if not self._users:
-                for set_threads, threads in self._before:
-                    set_threads(threads)
+                for blas, threads in self._before:
+                    blas.set_num_threads(threads)
 
 
 @cache
@@ -103,16 +102,7 @@ def _blas_libraries() -> list[Any]:
     from threadpoolctl import ThreadpoolController
 
     scipy_blas.load()  # or it would not be found
-    return [_switches(x) for x in ThreadpoolController().select(user_api="blas").lib_controllers]
-
-
-def _switches(blas: Any) -> tuple[Callable[[], int], Callable[[int], None]]:
-    """OpenBLAS's own functions, since looking them up anew adds 1% to a small check."""
-    for prefix, suffix in itertools.product(("scipy_", ""), ("64_", "")):
-        names = [f"{prefix}openblas_{verb}_num_threads{suffix}" for verb in ("get", "set")]
-        if all(hasattr(blas.dynlib, name) for name in names):
-            return getattr(blas.dynlib, names[0]), getattr(blas.dynlib, names[1])
-    return blas.get_num_threads, blas.set_num_threads
+    return list(ThreadpoolController().select(user_api="blas").lib_controllers)
 
 
 single_threaded_blas = _SingleThreadedBlas()

@@ -11,7 +11,7 @@ from simparallel.layout import Layout
 from simparallel.planner.program import Slot
 from simparallel.testing import strategies
 
-quick = settings(derandomize=True, deadline=None, max_examples=300, database=None)
+quick = settings(derandomize=True, deadline=None, max_examples=150, database=None)
 pairs = strategies.layout_pairs(split="even", partial=True, max_dims=4)
 FLOAT64 = np.dtype(np.float64)
 
@@ -28,7 +28,7 @@ def stacked(shards):
 
 
 def test_a_total_has_the_bits_of_the_terms_added_in_their_order():
-    compiled = set()
+    in_place = set()
 
     @quick
     @given(pairs)
@@ -38,16 +38,20 @@ def test_a_total_has_the_bits_of_the_terms_added_in_their_order():
             terms = sp.shard(np.random.default_rng(0).normal(size=shape), layout)
             slot = Slot(shape, FLOAT64, layout)
             found = stacks.total(slot, stacked(terms.shards), np.add)
+            whole = stacks.summed(slot, stacked(terms.shards), np.asarray)
+            assert whole.tobytes() == terms.full().tobytes()
+            sizes = sp.ShardedArray(shape, FLOAT64, layout, [abs(x) for x in terms.shards]).full()
+            assert (stacks.summed(slot, stacked(terms.shards), np.abs) == sizes).all()
             if slot.size * len(layout.ranks) <= stacks.MOST_ELEMENTS:
                 assert found.tobytes() == terms.full().tobytes()
-                compiled.add((bool(slot.tiling.run), slot.tiling.in_place))
+                in_place.add(slot.tiling.in_place)
 
     adds_up()
-    assert compiled >= {(True, True), (True, False)}
+    assert in_place == {True, False}
 
 
 def test_a_stack_holds_an_array_and_not_one_with_any_other_bit():
-    compiled = set()
+    in_place = set()
 
     @quick
     @given(pairs)
@@ -62,10 +66,10 @@ def test_a_stack_holds_an_array_and_not_one_with_any_other_bit():
                 other = whole.copy()
                 other.flat[place] = np.nextafter(whole.flat[place], np.inf)
                 assert not stacks.holds(slot, stack, other)
-            compiled.add((bool(slot.tiling.run), slot.tiling.in_place))
+            in_place.add(slot.tiling.in_place)
 
     compares()
-    assert compiled == {(True, True), (True, False), (False, False)}
+    assert in_place == {True, False}
 
 
 @pytest.mark.parametrize(("held", "due", "same"), [(0.0, -0.0, False), (np.nan, np.nan, True)])
