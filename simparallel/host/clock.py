@@ -1,4 +1,8 @@
-"""Keeps simparallel's own slow work off Hypothesis's clock."""
+"""Keeps simparallel's own slow work off Hypothesis's clock.
+
+Hypothesis has no public way to stop its clock, but it takes the garbage collector's pauses off
+both its deadlines and its health checks. Our pauses are booked as such.
+"""
 
 from __future__ import annotations
 
@@ -11,7 +15,7 @@ from typing import Any
 
 @contextmanager
 def off_the_clock() -> Iterator[None]:
-    """Hypothesis has no public way to stop its clock, but it leaves out the collector's pauses."""
+    """A block whose time Hypothesis does not count, if it is loaded. Blocks may be nested."""
     books: Any = sys.modules.get("hypothesis.internal.conjecture.junkdrawer")
     if not hasattr(books, "_gc_cumulative_time"):
         yield
