@@ -11,11 +11,9 @@ import argparse
 import dataclasses
 import itertools
 import json
-import multiprocessing
-import signal
 import textwrap
 from collections.abc import Generator, Iterator
-from concurrent.futures import Executor, ProcessPoolExecutor, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from contextlib import closing
 from functools import partial
@@ -36,6 +34,7 @@ from simparallel.frameworks import known
 from simparallel.frameworks.framework import FRAMEWORKS
 from simparallel.host.files import write_atomically
 from simparallel.planner.settings import BUSES, RULEBOOKS
+from simparallel.testing import workers
 from simparallel.testing.campaign import KINDS, Campaign, Failure, Tally
 from simparallel.testing.cases import catalogue, splits
 from simparallel.testing.cases.draws import Replayed
@@ -59,7 +58,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         choices=("float32", "float16", "bfloat16"),
         help="run in this precision (default: mostly float64)",
     )
-    add("--jobs", type=int, default=1, metavar="J", help="processes (default: 1)")
+    add("--jobs", type=int, metavar="J", help="processes (default: one a core; with --against, 1)")
     add("--bus", choices=BUSES, default="simulated", help="mpi: deal the cases to MPI's processes")
     add("--keep-going", action="store_true", help="run all cases, and show each kind of failure")
     add("--json", type=Path, metavar="FILE", help="write the counts and the failures to FILE")
@@ -68,6 +67,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace, console: Console) -> int:
+    if arguments.jobs is None:
+        alone = arguments.against or arguments.bus == "mpi"
+        arguments.jobs = 1 if alone else workers.worthwhile(arguments.cases)
     require_positive(cases=arguments.cases, jobs=arguments.jobs)
     if arguments.json and (arguments.json.is_dir() or not arguments.json.parent.is_dir()):
         raise ValueError(f"--json cannot write a file at {arguments.json}.")
@@ -200,20 +202,18 @@ def _chunks(campaign: Any, arguments: argparse.Namespace) -> Any:
     if arguments.jobs == 1:
         yield from map(work, chunks)
         return
-    pool: Executor
     if arguments.against:  # it has processes of its own, for which these threads only wait
         pool = ThreadPoolExecutor(arguments.jobs)
-    else:
-        ignore = signal.SIGINT, signal.SIG_IGN
-        pool = ProcessPoolExecutor(
-            arguments.jobs, multiprocessing.get_context("spawn"), signal.signal, ignore
-        )
+        try:
+            yield from pool.map(work, chunks)
+        finally:
+            pool.shutdown(cancel_futures=True)
+        return
     try:
-        yield from pool.map(work, chunks)
+        with workers.pool(arguments.jobs) as forked:
+            yield from forked.map(work, chunks)
     except BrokenProcessPool:
         raise OSError("A worker process died. Run with --jobs 1 to see where.") from None
-    finally:
-        pool.shutdown(cancel_futures=True)
 
 
 def _distinct(failures: list[Failure]) -> list[Failure]:

@@ -97,7 +97,9 @@ class ResizeGrad(_Stretching):
             lines = dy.swapaxes(axis, -1)
             total = np.zeros((*lines.shape[:-1], stretch.size))
             for at, share in stretch.weighted():
-                np.add.at(total.T, at, (lines * share).T)
+                # The indices ascend, so the terms of one input are neighbours.
+                places, starts = np.unique(at, return_index=True)
+                total[..., places] += np.add.reduceat(lines * share, starts, -1)
             dy = total.swapaxes(axis, -1)
         return dy
 

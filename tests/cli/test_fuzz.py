@@ -1,10 +1,15 @@
 import json
+import logging
+import multiprocessing
+import sys
+from collections import Counter
 
 import pytest
 
 import simparallel as sp
 from simparallel.cli import main
 from simparallel.operators import REGISTRY
+from simparallel.testing.campaign import Campaign, Tally
 
 FEW = ["fuzz", "--cases", "45", "--operators", "MatMul,ReLU"]
 
@@ -63,3 +68,19 @@ def test_a_failure_gives_a_reproducer_and_status_1(monkeypatch, capsys):
 def test_a_mistake_is_no_failing_case(capsys, arguments, words):
     assert main(["fuzz", *arguments]) == 2
     assert words in capsys.readouterr().err
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only forked workers see the patch")
+def test_a_long_campaign_uses_every_core_and_says_once_that_it_compiles(monkeypatch, capsys):
+    def run(campaign, cases, stop_early):
+        logging.getLogger("simparallel.kernels").info("compiling")
+        both.wait(60)
+        return Tally(Counter(checked=len(cases)))
+
+    both = multiprocessing.Barrier(2)
+    monkeypatch.setenv("SIMPARALLEL_THREADS", "2")
+    monkeypatch.setattr(Campaign, "run", run)
+    assert main(["fuzz", "--cases", "200"]) == 0
+    out = capsys.readouterr().out
+    assert "200 cases: 200 checked" in out
+    assert out.count("Compiling kernels") == 1
