@@ -49,7 +49,8 @@ SHARDED: dict[str, list[Bug]] = {
     ],
     "kernels": [
         Bug("softmax-peak-skips-one-of-the-tail", "kernels/softmax.py",
-            "range(n - n % 4, n)", "range(n - n % 4 + 1, n)"),
+            "for i in range(n):\n        rank =",
+            "for i in range(n - (n % 4 > 0 and n > 1)):\n        rank ="),
         Bug("max-pool-passes-over-nan", "kernels/pool.py",
             "(held == held) & (not value <= held)", "value > held"),
         Bug("average-pool-gradient-counts-local-rows", "kernels/pool.py",

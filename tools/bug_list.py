@@ -18,7 +18,7 @@ class Bug(NamedTuple):
 BUGS: dict[str, list[Bug]] = {
     "kernels": [
         Bug("one-hot-ignores-offset", "kernels/loss.py",
-            "== first + level", "== level"),
+            "astype(np.int64) - first", "astype(np.int64)"),
         Bug("cross-entropy-skips-a-class", "kernels/loss.py",
             "total += power", "total += power * (i > 0)"),
         Bug("variance-by-local-count", "kernels/norm.py",

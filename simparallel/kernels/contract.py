@@ -9,8 +9,8 @@ from typing import NamedTuple
 import numpy as np
 
 from simparallel.host.types import Array, Shape
-from simparallel.kernels.jit import at, kernel
-from simparallel.kernels.products.blas import gemm
+from simparallel.kernels.jit import kernel
+from simparallel.kernels.products import blas
 
 
 class _Stack(NamedTuple):
@@ -66,13 +66,15 @@ def _stacks(text: str, *shapes: Shape) -> list[_Stack]:
     return [stack(a, m, k), stack(b, k, n), stack(out, m, n)]
 
 
-@kernel
 def _products(a: Array, b: Array, out: Array, ta: bool, tb: bool) -> None:
-    count, m, n = out.shape
-    k, lda, ldb = a.shape[1] if ta else a.shape[2], a.shape[2], b.shape[2]
-    for i in range(count):
-        left, right = at(a, i * m * k), at(b, i * k * n)
-        gemm(ta, tb, m, n, k, left, lda, right, ldb, 0.0, at(out, i * m * n), n)
+    (count, m, n), k = out.shape, a.shape[1 if ta else 2]
+    form = int(ta), int(tb), m, n, k, 0, a.shape[2], 0, b.shape[2], 0, 0, n
+    blas.products(_in_order(count), a.ravel(), b.ravel(), out.ravel(), form)
+
+
+@lru_cache(maxsize=256)
+def _in_order(count: int) -> Array:
+    return np.arange(count).repeat(2).reshape(-1, 2)
 
 
 @kernel

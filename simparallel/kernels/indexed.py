@@ -8,16 +8,15 @@ are rows of the table, or -1 for none. They have the shape (1, n, 1) if they nam
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import cache
 from typing import Any
 
 import numpy as np
 
+from simparallel.host.buffers import frozen
 from simparallel.host.types import Array
-from simparallel.kernels.jit import helper, kernel, specialise
+from simparallel.kernels import stretches
+from simparallel.kernels.jit import at, helper, kernel
 from simparallel.kernels.strided import bits
-
-SCALAR: Any = None  # bound by `specialise`
 
 
 @kernel
@@ -51,7 +50,9 @@ def take(table: Array, places: Array, out: Array) -> None:
 
 def scatter(scalar: Callable[..., Any], table: Array, places: Array, values: Array) -> None:
     """table[places] = scalar(table[places], values), one place after another."""
-    _scatter_with(scalar)(table, places, values)
+    loop = stretches.loop(scalar, table.dtype, values.dtype, table.dtype)
+    target, source = table.ravel().view(np.uint8), stretches.read(values)
+    _scatter(loop, target, table.shape[1], frozen(places.ravel()), source, *values.shape)
 
 
 @kernel
@@ -72,24 +73,26 @@ def _take(table: Array, places: Array, out: Array) -> None:
                     out[o, n, i] = 0
 
 
-@cache
-def _scatter_with(scalar: Callable[..., Any]) -> Any:
-    return specialise(_scatter, scalar)
-
-
-def _scatter(table: Array, places: Array, values: Array) -> None:
-    whole_rows = places.size == places.shape[1]
-    for o in range(values.shape[0]):
-        for n in range(values.shape[1]):
-            if not whole_rows:
-                for i in range(values.shape[2]):
-                    row = places[o, n, i]
-                    if row >= 0:
-                        table[o, row, i] = SCALAR(table[o, row, i], values[o, n, i])
-            elif places[0, n, 0] >= 0:
-                target = table[o, places[0, n, 0]]
-                for i in range(values.shape[2]):
-                    target[i] = SCALAR(target[i], values[o, n, i])
+@kernel
+def _scatter(
+    loop: Array,
+    table: Array,
+    rows: int,
+    places: Array,
+    values: Array,
+    outer: int,
+    n: int,
+    inner: int,
+) -> None:
+    whole_rows = places.size == n
+    length = max(inner, 1) if whole_rows else 1
+    for line in range(outer * n):
+        for i in range(0, inner, length):
+            row = places[line % n if whole_rows else line * inner + i]
+            if row >= 0:
+                target = at(table, ((line // n * rows + row) * inner + i) * loop[1])
+                source = at(values, (line * inner + i) * loop[2])
+                stretches.run(loop, length, target, source, source, target)
 
 
 @helper

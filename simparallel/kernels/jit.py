@@ -5,27 +5,19 @@ from __future__ import annotations
 import logging
 import types
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import numba
 import numpy as np
 from numba.core import event
-from numba.extending import intrinsic, register_jitable
+from numba.extending import intrinsic
 
 from simparallel.host import collector
 from simparallel.host.types import Array
-from simparallel.kernels import stored
+from simparallel.kernels import compiler, stored
+from simparallel.kernels.compiler import CHECKED, EXACT, REORDERED, Freedom
 
-# With NUMBA_BOUNDSCHECK or NUMBA_DISABLE_JIT, kernels index arrays where they would use pointers.
-CHECKED = bool(numba.config.BOUNDSCHECK or numba.config.DISABLE_JIT)
-# Sums may be reordered and fused. The flags that assume no NaN or infinity stay off.
-_OPTIONS: dict[str, Any] = {
-    "fastmath": {"reassoc", "contract"},
-    "error_model": "numpy",
-    "no_cfunc_wrapper": True,
-    # Kernels allocate nothing, so they need reference counts only where a helper returns a slice.
-    "_nrt": CHECKED,
-}
 # The `picks` of a kernel that is called for one rank.
 ALONE = np.zeros((1, 8), np.int64)
 # The type of a flat float64 array that a kernel only reads.
@@ -34,12 +26,14 @@ _log = logging.getLogger("simparallel.kernels")
 _names: dict[int, str] = {}
 
 
-def helper(function: Callable[..., Any]) -> Any:
+@cache
+def helper(function: Callable[..., Any], freedom: Freedom = REORDERED) -> Any:
     """Let kernels call a function. It is inlined into them, and cached as part of them."""
-    return register_jitable(forceinline=True, **_OPTIONS)(function)
+    compiler.inline(function, lambda *_: function, freedom)
+    return function
 
 
-def kernel(function: Callable[..., Any]) -> Any:
+def kernel(function: Callable[..., Any], **options: Any) -> Any:
     """Compile a function on first use, and keep it on disk if any cache folder is writable."""
     name = function.__name__
     if numba.config.DISABLE_JIT:
@@ -47,7 +41,8 @@ def kernel(function: Callable[..., Any]) -> Any:
     # Numba's cache key leaves out both this setting and the helpers from other files.
     sources = stored.imported(function.__code__.co_filename)
     function.__qualname__ += f"_{stored.digest(CHECKED, sources)}"
-    dispatcher = numba.njit(nogil=True, **_OPTIONS)(function)
+    options |= compiler.options(REORDERED)
+    dispatcher = numba.njit(nogil=True, pipeline_class=compiler.Pipeline, **options)(function)
     stored.attach(dispatcher)
     dispatcher.compile = _uncollected(dispatcher.compile)
     _names[id(dispatcher)] = name
@@ -64,20 +59,15 @@ def compile_once(dispatcher: Any, *signature: Any) -> None:
         dispatcher.disable_compile()
 
 
-def specialise(
-    template: Callable[..., Any], scalar: Callable[..., Any], reorder: bool = False
-) -> Any:
+def specialise(template: Callable[..., Any], scalar: Callable[..., Any]) -> Any:
     """A kernel made of `template` with its global `SCALAR` bound to a function of numbers.
 
-    The scalar rounds as it is written, unless `reorder` lets a reduction over it be vectorised.
-    Its code is part of the cached name, so editing it never leaves a stale kernel.
+    The scalar rounds as it is written. Its code is part of the cached name, so editing it never
+    leaves a stale kernel.
     """
-    # A copy, because Numba registers a function once for all its callers.
-    parts = scalar.__code__, scalar.__globals__, None, scalar.__defaults__, scalar.__closure__
-    options = _OPTIONS if reorder else _OPTIONS | {"fastmath": False}
-    inlined = register_jitable(forceinline=True, **options)(types.FunctionType(*parts))
+    inlined = helper(scalar, EXACT)
     function = types.FunctionType(template.__code__, {**template.__globals__, "SCALAR": inlined})
-    function.__name__ = f"{template.__name__}_{stored.digest(stored.description(scalar), reorder)}"
+    function.__name__ = f"{template.__name__}_{stored.digest(stored.description(scalar))}"
     function.__qualname__ = function.__name__
     return kernel(function)
 

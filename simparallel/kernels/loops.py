@@ -8,19 +8,33 @@ column holds the elements of one shard: of the whole walk, and of each operand.
 from __future__ import annotations
 
 import math
+import threading
 from collections.abc import Callable
-from functools import cache, lru_cache
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
-from numba import types
-from numba.extending import overload
 
+from simparallel.host.buffers import frozen
 from simparallel.host.types import Array, Shape
-from simparallel.kernels import vectorised  # noqa: F401  (scalars may call its functions)
-from simparallel.kernels.jit import ALONE, at, helper, specialise
+from simparallel.kernels import stretches
+from simparallel.kernels.jit import ALONE, at, helper, kernel
 
-SCALAR: Any = None  # bound by `specialise`
+_BYTE = np.dtype(np.uint8)
+# A broadcast element is repeated so many times, and a reduction keeps so many running totals.
+_LANES = 256
+
+
+class _Spare(threading.local):
+    """Room for `_LANES` elements of each input."""
+
+    def __init__(self) -> None:
+        self.words = np.empty(3 * _LANES, np.uint64)
+        self.bytes = self.words.view(_BYTE)
+        self.constant = frozen(self.words.view(_BYTE))
+
+
+_spare = _Spare()
 
 
 def apply(scalar: Callable[..., Any], *operands: Array) -> None:
@@ -35,11 +49,11 @@ def apply_in_turn(scalar: Callable[..., Any], picks: Array, *stacks: Array) -> N
 def _apply(
     scalar: Callable[..., Any], picks: Array, operands: tuple[Array, ...], stacked: int
 ) -> None:
-    shapes, flats = [], []
-    for operand in operands:
-        shapes.append(operand.shape[stacked:])
-        flats.append(operand.ravel())
-    _compiled(_MAPS[len(operands)], scalar)(_walk(shapes.pop(), *shapes), picks, *flats)
+    *inputs, out = operands
+    loop = stretches.loop(scalar, *[x.dtype for x in operands])
+    walk = _walk(out.shape[stacked:], *[x.shape[stacked:] for x in inputs])
+    a, b, c, *_ = [stretches.read(x) for x in inputs] * 3
+    _map(loop, walk, picks, a, b, c, out.ravel().view(_BYTE), _spare.constant, _spare.words)
 
 
 def reduce(
@@ -56,12 +70,9 @@ def reduce_in_turn(
 ) -> None:
     out.fill(start)
     if x.size:
-        _compiled(_fold, scalar)(_walk(x.shape[1:], kept), picks, x.ravel(), out.ravel())
-
-
-@cache
-def _compiled(template: Callable[..., Any], scalar: Callable[..., Any]) -> Any:
-    return specialise(template, scalar, reorder=template is _fold)
+        loop = stretches.loop(scalar, out.dtype, out.dtype, out.dtype)
+        terms, totals = stretches.read(x.astype(out.dtype, copy=False)), out.ravel().view(_BYTE)
+        _fold(loop, _walk(x.shape[1:], kept), picks, terms, totals, _spare.bytes)
 
 
 @lru_cache(maxsize=4096)
@@ -105,89 +116,75 @@ def _within(walk: Array, operand: int, row: int) -> tuple[int, int]:
 
 
 @helper
-def _start(walk: Array, picks: Array, operand: int, row: int) -> int:
+def _source(
+    loop: Array,
+    walk: Array,
+    picks: Array,
+    operand: int,
+    row: int,
+    data: Array,
+    spare: Array,
+    words: Array,
+) -> tuple[Array, int]:
+    """Where an input's run lies, and its bytes per step. One that is broadcast is repeated."""
+    size, room = loop[operand], (operand - 1) * _LANES
+    if not size:
+        return at(data, 0), 0
     turn, offset = _within(walk, operand, row)
-    start: int = picks[turn, operand - 1] * walk[operand, -1] + offset
-    return start
+    source = at(data, (picks[turn, operand - 1] * walk[operand, -1] + offset) * size)
+    if walk[operand, 0]:
+        return source, size
+    word = np.uint64(0)
+    for byte in range(8):
+        word |= np.uint64(source[byte & (size - 1)]) << np.uint64(8 * byte)
+    repeated = at(words, room)
+    for i in range((min(walk[0, 0], _LANES) * size + 7) // 8):
+        repeated[i] = word
+    return at(spare, 8 * room), 0
 
 
-def _from(data: Array, offset: int) -> Array:
-    return data[offset:]
+@kernel
+def _map(
+    loop: Array,
+    walk: Array,
+    picks: Array,
+    a: Array,
+    b: Array,
+    c: Array,
+    out: Array,
+    spare: Array,
+    words: Array,
+) -> None:
+    """`spare` and `words` are the same memory."""
+    n, size = walk[0, 0], loop[4]
+    for row in range(out.size // max(n * size, 1)):
+        p, dp = _source(loop, walk, picks, 1, row, a, spare, words)
+        q, dq = _source(loop, walk, picks, 2, row, b, spare, words)
+        r, dr = _source(loop, walk, picks, 3, row, c, spare, words)
+        most = n if dp + dq + dr == loop[1] + loop[2] + loop[3] else _LANES
+        for i in range(0, n, most):
+            inputs, y = (at(p, i * dp), at(q, i * dq), at(r, i * dr)), at(out, (row * n + i) * size)
+            stretches.run(loop, min(most, n - i), *inputs, y)
 
 
-@overload(_from, strict=False, jit_options={"no_cfunc_wrapper": True, "_nrt": True})
-def _from_compiled(data: Any, offset: Any) -> Callable[..., Any]:
-    """A pointer compiles faster than a slice, which needs `_nrt`, but booleans have none."""
-    return _from if data.dtype == types.boolean else lambda data, offset: at(data, offset)
-
-
-def _map1(walk: Array, picks: Array, a: Array, out: Array) -> None:
-    n = walk[0, 0]
-    for row in range(out.size // max(n, 1)):
-        x, y = _from(a, _start(walk, picks, 1, row)), _from(out, row * n)
-        if walk[1, 0]:
-            for i in range(n):
-                y[i] = SCALAR(x[i])
-        else:
-            value = SCALAR(x[0])
-            for i in range(n):
-                y[i] = value
-
-
-def _map2(walk: Array, picks: Array, a: Array, b: Array, out: Array) -> None:
-    n = walk[0, 0]
-    for row in range(out.size // max(n, 1)):
-        p, q, y = (
-            _from(a, _start(walk, picks, 1, row)),
-            _from(b, _start(walk, picks, 2, row)),
-            _from(out, row * n),
-        )
-        if walk[1, 0] and walk[2, 0]:
-            for i in range(n):
-                y[i] = SCALAR(p[i], q[i])
-        elif walk[1, 0]:
-            right = q[0]
-            for i in range(n):
-                y[i] = SCALAR(p[i], right)
-        else:
-            left = p[0]
-            for i in range(n):
-                y[i] = SCALAR(left, q[i])
-
-
-def _map3(walk: Array, picks: Array, a: Array, b: Array, c: Array, out: Array) -> None:
-    n, dp, dq, dr = walk[0, 0], walk[1, 0], walk[2, 0], walk[3, 0]
-    for row in range(out.size // max(n, 1)):
-        p, q = _from(a, _start(walk, picks, 1, row)), _from(b, _start(walk, picks, 2, row))
-        r, y = _from(c, _start(walk, picks, 3, row)), _from(out, row * n)
-        if dp and dq and not dr:
-            last = r[0]
-            for i in range(n):
-                y[i] = SCALAR(p[i], q[i], last)
-        else:
-            for i in range(n):
-                y[i] = SCALAR(p[i * dp], q[i * dq], r[i * dr])
-
-
-def _fold(walk: Array, picks: Array, a: Array, out: Array) -> None:
-    """`out` holds the identity of SCALAR."""
-    n, start = walk[0, 0], out[0]
-    for row in range(len(picks) * walk[0, -1] // max(n, 1)):
+@kernel
+def _fold(loop: Array, walk: Array, picks: Array, a: Array, out: Array, spare: Array) -> None:
+    """`out` holds the identity of the loop's scalar."""
+    n, size, totals = walk[0, 0], loop[4], at(spare, 0)
+    for row in range(len(picks) * walk[0, -1] // n):
         turn, offset = _within(walk, 1, row)
-        x = _from(a, (picks[turn, 0] - turn) * walk[0, -1] + row * n)
-        y = _from(out, turn * walk[1, -1] + offset)
+        x = at(a, ((picks[turn, 0] - turn) * walk[0, -1] + row * n) * size)
+        y = at(out, (turn * walk[1, -1] + offset) * size)
         if walk[1, 0]:
-            for i in range(n):
-                y[i] = SCALAR(y[i], x[i])
-        else:
-            # Four chains, which the processor runs side by side.
-            p = q = r = s = start
-            for i in range(0, n - 3, 4):
-                p, q = SCALAR(p, x[i]), SCALAR(q, x[i + 1])
-                r, s = SCALAR(r, x[i + 2]), SCALAR(s, x[i + 3])
-            for i in range(n - n % 4, n):
-                p = SCALAR(p, x[i])
-            y[0] = SCALAR(SCALAR(y[0], SCALAR(p, q)), SCALAR(r, s))
-
-
-_MAPS: dict[int, Callable[..., None]] = {2: _map1, 3: _map2, 4: _map3}
+            stretches.run(loop, n, y, x, x, y)
+            continue
+        width = min(n, _LANES)
+        for byte in range(width * size):
+            totals[byte] = x[byte]
+        for i in range(width, n, width):
+            stretches.run(loop, min(width, n - i), totals, at(x, i * size), x, totals)
+        while width > 1:
+            half = width // 2
+            width -= half
+            stretches.run(loop, half, totals, at(totals, width * size), x, totals)
+        stretches.run(loop, 1, y, totals, x, y)

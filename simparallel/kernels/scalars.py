@@ -12,7 +12,7 @@ import numpy as np
 
 
 def exp(x: Any) -> Any:
-    return np.exp(np.float64(x))
+    return np.exp(x if type(x) is np.float32 else np.float64(x))
 
 
 def tanh(x: Any) -> Any:

@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import math
+from typing import Any
+
+import numpy as np
 
 from simparallel.host.types import Array
 from simparallel.kernels.jit import at, helper, kernel
@@ -10,15 +13,22 @@ from simparallel.kernels.vectorised import exp
 
 
 @helper
-def peak_of(x: Array, n: int, step: int) -> float:
-    """The largest of n > 0 elements, in four chains that the processor runs side by side."""
-    a = b = c = d = x[0]
-    for i in range(0, (n - 3) * step, 4 * step):
-        a, b = max(a, x[i]), max(b, x[i + step])
-        c, d = max(c, x[i + 2 * step]), max(d, x[i + 3 * step])
-    for i in range(n - n % 4, n):
-        a = max(a, x[i * step])
-    return max(max(a, b), max(c, d))
+def _ranked(bits: int) -> int:
+    """A float64's bits as an integer that is ordered as the float is, and back."""
+    return bits ^ ((bits >> 63) & 0x7FFFFFFFFFFFFFFF)
+
+
+@helper
+def peak_of(x: Array, n: int, step: int) -> Any:
+    """The largest of n > 0 elements, as a float64. It may pass over a NaN, which `exp` will meet.
+
+    LLVM vectorises a maximum of integers, but not one of floats.
+    """
+    best = -(2**63)
+    for i in range(n):
+        rank = _ranked(np.float64(x[i * step]).view(np.int64))
+        best = rank if rank > best else best
+    return np.int64(_ranked(best)).view(np.float64)
 
 
 @kernel
@@ -27,7 +37,7 @@ def softmax(x: Array, out: Array, log: bool) -> None:
     for line in range(outer * step):
         first = line // step * n * step + line % step
         z, y = at(x, first), at(out, first)
-        peak, total = peak_of(z, n, step), 0.0
+        peak, total = x.dtype.type(peak_of(z, n, step)), 0.0
         for i in range(n):
             power = exp(z[i * step] - peak)
             y[i * step] = power
@@ -40,7 +50,7 @@ def softmax(x: Array, out: Array, log: bool) -> None:
             for i in range(n):
                 y[i * step] -= logarithm
         else:
-            scale = 1 / total
+            scale = x.dtype.type(1 / total)
             for i in range(n):
                 y[i * step] *= scale
 

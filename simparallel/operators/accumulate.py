@@ -10,7 +10,7 @@ import numpy as np
 from simparallel import kernels
 from simparallel.graph import Rule, Value, letters
 from simparallel.host.types import Array, Shape
-from simparallel.operators.base import Draw, Operator, Sample, Site
+from simparallel.operators.base import Draw, Operator, Sample, Site, in_turn
 from simparallel.operators.reduce import plus
 
 
@@ -27,12 +27,19 @@ class Accumulate(Operator):
     def reference(self, *terms: Array) -> Any:
         return sum(terms[1:], terms[0])
 
+    def _in_turn(self, picks: Array, first: Array, second: Array, *rest: Array) -> None:
+        *others, out = rest
+        kernels.loops.apply_in_turn(plus, picks, first, second, out)
+        for operand, term in enumerate(others, 2):
+            pairs = np.stack([np.arange(len(picks)), picks[:, operand]], 1)
+            kernels.loops.apply_in_turn(plus, pairs, out, term, out)
+
+    @in_turn(_in_turn)
     def kernel(self, first: Array, second: Array, *rest: Array) -> None:
         *others, out = rest
         kernels.loops.apply(plus, first, second, out)
         for term in others:
-            with np.errstate(all="ignore"):
-                out += term
+            kernels.loops.apply(plus, out, term, out)
 
     def gradient(self, *values: Value) -> list[Value]:
         return [values[-1]] * (len(values) - 2)

@@ -60,14 +60,23 @@ Tanh = function("Tanh", np.tanh, lambda x: tanh(x), lambda x, out, dout: TanhGra
 
 
 def _gelu_slope(x: Array, dout: Array) -> Array:
-    inner, rate = x * (_LINEAR + _CUBIC * x * x), _LINEAR + 3 * _CUBIC * x * x
-    return dout * (1 + np.tanh(inner) + x * rate / np.cosh(inner) ** 2) / 2
+    inner = x * (_LINEAR + _CUBIC * x * x)
+    tail = x / np.cosh(inner) ** 2
+    return dout * (1 + np.tanh(inner) + tail * _LINEAR + tail * x * x * (3 * _CUBIC)) / 2
 
 
-def _gelu_slope_scalar(x: float, dout: float) -> float:
-    small = exp(-2 * abs(x * (_LINEAR + _CUBIC * x * x)))
-    share = 1 / (1 + small)
-    bend = 2 * x * (_LINEAR + 3 * _CUBIC * x * x) * (small * share * share)
+def _gelu_scalar(x: Any) -> Any:
+    real = type(x)  # so that float32 stays float32, which is three times as fast
+    return x / (real(1) + exp(x * (real(-2 * _LINEAR) + real(-2 * _CUBIC) * x * x)))
+
+
+def _gelu_slope_scalar(x: Any, dout: Any) -> Any:
+    real = type(x)
+    small = exp(-abs(x * (real(2 * _LINEAR) + real(2 * _CUBIC) * x * x)))
+    share = real(1) / (real(1) + small)
+    # Multiplied in this order, a `small` of 0 meets no cube that has overflowed.
+    tail = small * share * share * x
+    bend = tail * real(2 * _LINEAR) + tail * x * x * real(6 * _CUBIC)
     return dout * ((small * share if x < 0 else share) + bend)
 
 
@@ -88,7 +97,7 @@ GeLUGrad = function(
 GeLU = function(
     "GeLU",
     lambda x: x * ((1 + np.tanh(x * (_LINEAR + _CUBIC * x * x))) / 2),
-    lambda x: x / (1 + exp(-2 * x * (_LINEAR + _CUBIC * x * x))),
+    _gelu_scalar,
     lambda x, out, dout: GeLUGrad()(x, dout),
     magnitude=np.abs,
     doc="The tanh approximation of GELU, as in MindSpore's kernels.",

@@ -39,13 +39,13 @@ def test_editing_a_helper_in_another_file_recompiles_the_kernel(tmp_path, monkey
 
 
 def test_scalars_that_differ_only_in_what_they_call_get_different_kernels():
-    from simparallel.kernels import jit, loops
+    from simparallel.kernels import jit, scan
 
     def calling(inner):
         return lambda x: inner(x)
 
     one, two, again = (
-        jit.specialise(loops._map1, calling(inner)).__name__
+        jit.specialise(scan._scan, calling(inner)).__name__
         for inner in (lambda x: x + 1, lambda x: x + 2, lambda x: x + 1)
     )
     assert one == again != two

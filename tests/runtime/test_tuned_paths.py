@@ -98,6 +98,15 @@ def test_generated_products_match_the_reference_in_panels(monkeypatch, name, dty
     assert len(forms) > 100
 
 
+def test_generated_products_of_few_rows_match_the_reference_when_they_share_a_factor(monkeypatch):
+    turns, share = [], panels._sharing
+    monkeypatch.setattr(panels, "_sharing", lambda *x: turns.append(len(x[0])) or share(*x))
+    monkeypatch.setattr(panels, "FEW_ROWS", (1, 1, 1, 1))
+    monkeypatch.setattr(registers, "suffice", lambda: True)
+    assert not Campaign(0, ("MatMul",)).run(range(60)).failures
+    assert sum(count > 1 for count in turns) > 20
+
+
 @pytest.mark.parametrize(("ta", "tb"), [(False, False), (True, False), (False, True)])
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_a_matmul_that_is_large_enough_for_panels_is_exact_on_integers(monkeypatch, dtype, ta, tb):

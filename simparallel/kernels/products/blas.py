@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import lru_cache
 from typing import Any
 
 import numba
@@ -9,10 +10,15 @@ import numpy as np
 from llvmlite import binding, ir
 from numba.core import cgutils, types
 from numba.extending import intrinsic
+from numpy.lib.stride_tricks import as_strided
 
 from simparallel.host import scipy_blas
 from simparallel.host.types import Array
 from simparallel.kernels.jit import CHECKED, at, helper, kernel
+
+# c = op(a) @ op(b), row-major: (ta, tb, m, n, k, a's offset, its row length, b's offset, its row
+# length, whether to add to c, c's offset, its row length).
+Form = tuple[int, ...]
 
 _PLAIN, _TRANSPOSED = b"NT"
 # BLAS takes its sizes as 32-bit integers.
@@ -58,78 +64,52 @@ def _fortran_gemm(
     return types.void(flags, sizes, a, b, beta, c), generate
 
 
-def _numpy_gemm(flags: Any, sizes: Any, a: Array, b: Array, beta: float, c: Array) -> None:
-    def matrix(flat: Array, rows: int, columns: int, lead: int, flag: int = _PLAIN) -> Array:
-        steps = (flat.itemsize, lead * flat.itemsize)
-        steps = steps if flag == _PLAIN else steps[::-1]
-        return np.lib.stride_tricks.as_strided(flat, (rows, columns), steps)
-
-    m, n, k, lda, ldb, ldc = sizes
-    out, found = (
-        matrix(c, m, n, ldc),
-        matrix(a, m, k, lda, flags[0]) @ matrix(b, k, n, ldb, flags[1]),
-    )
-    out[...] = out + found if beta else found
-
-
-_gemm: Any = _numpy_gemm if numba.config.DISABLE_JIT else _fortran_gemm
-
-
 @helper
 def _require_room(flat: Array, rows: int, columns: int, lead: int) -> None:
     if lead < columns or (rows - 1) * lead + columns > flat.size:
         raise IndexError("a matrix is out of bounds")
 
 
-@helper
-def gemm(
-    ta: bool,
-    tb: bool,
-    m: int,
-    n: int,
-    k: int,
-    a: Array,
-    lda: int,
-    b: Array,
-    ldb: int,
-    beta: float,
-    c: Array,
-    ldc: int,
-) -> None:
-    """c = op(a) @ op(b) + beta * c, row-major, on flat arrays. beta is 0 or 1."""
-    if m == 0 or n == 0:
-        return
-    if k == 0 or max(m, n, k, lda, ldb, ldc) > MOST:
-        a_row, a_term = (1, lda) if ta else (lda, 1)
-        b_term, b_column = (1, ldb) if tb else (ldb, 1)
-        for row in range(m):
-            for column in range(n):
-                total = np.float64(c[row * ldc + column]) if beta else 0.0
-                for term in range(k):
-                    total += a[row * a_row + term * a_term] * b[term * b_term + column * b_column]
-                c[row * ldc + column] = total
-        return
-    if CHECKED:
-        _require_room(a, k if ta else m, m if ta else k, lda)
-        _require_room(b, n if tb else k, k if tb else n, ldb)
-        _require_room(c, m, n, ldc)
+@kernel
+def _by_blas(picks: Array, a: Array, b: Array, c: Array, form: Array) -> None:
+    ta, tb, m, n, k = form[0], form[1], form[2], form[3], form[4]
+    lda, ldb, ldc = form[6], form[8], form[11]
+    # Column-major BLAS sees each matrix transposed, so the factors change places.
     flags = (_TRANSPOSED if tb else _PLAIN, _TRANSPOSED if ta else _PLAIN)
-    _gemm(flags, (n, m, k, ldb, lda, ldc), b, a, beta, c)
+    for turn in range(len(picks)):
+        left = at(a, form[5] + picks[turn, 0] * m * k)
+        right = at(b, form[7] + picks[turn, 1] * k * n)
+        out = at(c, form[10] + turn * m * n)
+        if CHECKED:
+            _require_room(left, k if ta else m, m if ta else k, lda)
+            _require_room(right, n if tb else k, k if tb else n, ldb)
+            _require_room(out, m, n, ldc)
+        _fortran_gemm(flags, (n, m, k, ldb, lda, ldc), right, left, form[9], out)
 
 
-@kernel
-def matmul_in_turn(picks: Array, a: Array, b: Array, out: Array, ta: bool, tb: bool) -> None:
-    turns, m, n = out.shape
-    k, lda, ldb = a.shape[1] if ta else a.shape[2], a.shape[2], b.shape[2]
-    for turn in range(turns):
-        left, right = at(a, picks[turn, 0] * m * k), at(b, picks[turn, 1] * k * n)
-        gemm(ta, tb, m, n, k, left, lda, right, ldb, 0.0, at(out, turn * m * n), n)
+def _by_numpy(picks: Array, a: Array, b: Array, c: Array, form: Array) -> None:
+    def matrix(flat: Array, rows: int, columns: int, lead: int, transposed: int = 0) -> Array:
+        steps = (lead * flat.itemsize, flat.itemsize)
+        return as_strided(flat, (rows, columns), steps[::-1] if transposed else steps)
+
+    ta, tb, m, n, k, a_at, lda, b_at, ldb, adding, c_at, ldc = form.tolist()
+    for turn, (left, right, *_) in enumerate(picks.tolist()):
+        first = matrix(a[a_at + left * m * k :], m, k, lda, ta)
+        found = first @ matrix(b[b_at + right * k * n :], k, n, ldb, tb)
+        out = matrix(c[c_at + turn * m * n :], m, n, ldc)
+        out[...] = out + found if adding else found
 
 
-@kernel
-def product(a: Array, b: Array, c: Array, form: tuple[int, ...]) -> None:
-    """`gemm` on parts of flat arrays. In `form`, each matrix has an offset and a row length."""
-    ta, tb, m, n, k, a_at, lda, b_at, ldb, beta, c_at, ldc = form
-    gemm(
-        ta != 0, tb != 0, m, n, k, at(a, a_at), lda, at(b, b_at), ldb, 1.0 * beta, at(c, c_at), ldc
-    )
+@lru_cache(maxsize=4096)
+def _prepared(form: Form) -> tuple[Any, Array]:
+    """BLAS takes no empty matrix, and no size beyond MOST."""
+    _, _, m, n, k, _, lda, _, ldb, _, _, ldc = form
+    fits = min(m, n, k) > 0 and max(m, n, k, lda, ldb, ldc) <= MOST
+    multiply = _by_blas if fits and not numba.config.DISABLE_JIT else _by_numpy
+    return multiply, np.array(form, np.int64)
+
+
+def products(picks: Array, a: Array, b: Array, c: Array, form: Form) -> None:
+    """One product for each turn, on flat arrays that hold a matrix for each row of `picks`."""
+    multiply, table = _prepared(form)
+    multiply(picks, a, b, c, table)

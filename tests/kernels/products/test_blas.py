@@ -5,6 +5,7 @@ import itertools
 import numpy as np
 import pytest
 
+from simparallel.kernels.jit import ALONE
 from simparallel.kernels.products import blas
 
 
@@ -15,18 +16,20 @@ def test_a_row_length_may_pass_32_bits(place, lead):
     form = [0, 1, 1, 1, 3, 0, 3, 0, 3, 1, 0, 1]
     form[place] = lead
     out = np.array([100.0])
-    blas.product(np.array([1.0, 2, 3]), np.array([4.0, 5, 6]), out, tuple(form))
+    blas.products(ALONE, np.array([1.0, 2, 3]), np.array([4.0, 5, 6]), out, tuple(form))
     assert out.tolist() == [132]
 
 
 @pytest.mark.parametrize("sizes", [(5, 2, 3), (2, 5, 3), (2, 3, 5)], ids=["m", "n", "k"])
 def test_a_size_beyond_the_limit_never_reaches_blas(monkeypatch, sizes):
     monkeypatch.setattr(blas, "MOST", 4)
-    monkeypatch.delattr(blas, "_gemm")
+    monkeypatch.delattr(blas, "_by_blas")
+    monkeypatch.setattr(blas, "_prepared", blas._prepared.__wrapped__)
     (m, n, k), rng = sizes, np.random.default_rng(0)
     for ta, tb, beta in itertools.product([False, True], [False, True], [0, 1]):
         a, b, c = rng.normal(size=(m, k)), rng.normal(size=(k, n)), rng.normal(size=(m, n))
         expected = a @ b + beta * c
         a, b = a.T if ta else a, b.T if tb else b
-        blas.gemm(ta, tb, m, n, k, a.ravel(), a.shape[1], b.ravel(), b.shape[1], beta, c.ravel(), n)
+        form = ta, tb, m, n, k, 0, a.shape[1], 0, b.shape[1], beta, 0, n
+        blas.products(ALONE, a.ravel(), b.ravel(), c.ravel(), form)
         np.testing.assert_allclose(c, expected)

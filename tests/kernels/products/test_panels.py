@@ -31,7 +31,7 @@ def assert_exact(dtype, ta, tb, adding, m, n, k):
         result.fill(np.nan)
     with (
         mock.patch.object(registers, "suffice", lambda: True),
-        mock.patch.object(panels.blas, "product", None),
+        mock.patch.object(panels.blas, "products", None),
     ):
         panels.product(frozen(a), frozen(b), c, (ta, tb, m, n, k, *in_a, *in_b, adding, *in_c))
     np.testing.assert_array_equal(result, expected)
@@ -56,3 +56,21 @@ def test_a_large_product_is_exact_and_stays_in_its_window(dtype, ta, tb, adding)
 def test_any_remainder_of_rows_columns_and_terms_is_exact(dtype, flags, sizes, block):
     with mock.patch.multiple(panels, LEAST=(1, 1, 1, 1), BLOCK=block):
         assert_exact(dtype, *flags, *sizes)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_turns_that_share_a_factor_get_what_each_would_get_alone(dtype):
+    rng = np.random.default_rng(0)
+    a, b = (frozen(rng.normal(size=shape).astype(dtype)) for shape in [(4, 7, 90), (2, 130, 90)])
+    picks = np.array([[3, 1], [0, 1], [0, 0], [2, 0], [1, 1]])
+    together, alone = np.full((2, 5, 7, 130), np.nan, dtype)
+    with (
+        mock.patch.object(registers, "suffice", lambda: True),
+        mock.patch.object(panels.blas, "products", None),
+    ):
+        panels.matmul_in_turn(picks, a, b, together, False, True)
+        for turn in range(5):
+            panels.matmul_in_turn(picks[turn:][:1], a, b, alone[turn:][:1], False, True)
+    np.testing.assert_array_equal(together, alone)
+    expected = a[picks[:, 0]].astype(float) @ b[picks[:, 1]].swapaxes(1, 2)
+    np.testing.assert_allclose(together, expected, rtol=0, atol=500 * np.finfo(dtype).eps)
