@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import multiprocessing
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,6 +14,7 @@ from rich.table import Table
 
 from simparallel import api
 from simparallel.bus import Event
+from simparallel.checking import Report
 from simparallel.host.memory import show_bytes
 
 
@@ -26,22 +29,36 @@ class Demo:
     options: dict[str, Any] = field(default_factory=dict)
 
 
-def train_and_check(demo: Demo, steps: int, console: Console) -> int:
+def train_and_check(build: Callable[[], Demo], steps: int | None, console: Console) -> int:
+    """The check has a process of its own. It is in float64, so it compiles other kernels than the
+    training does, and on a first run the two do that side by side.
+    """
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        checking = pool.submit(_check, build)
+        _train(build(), steps, console)
+        with console.status("checking two steps against the unsharded run"):
+            report = checking.result()
+    console.print(f"Against the unsharded run, {str(report).splitlines()[0]}", style="bold green")
+    for hazard in {hazard.kind: hazard for hazard in reversed(report.hazards)}.values():
+        console.print(f"On real MindSpore, beware of {hazard}", style="dim")
+    return 0
+
+
+def _train(demo: Demo, steps: int | None, console: Console) -> None:
     console.print(demo.title, style="bold")
     simulation = api.Simulation(demo.network, *demo.inputs, **demo.options)
+    steps = steps or demo.steps
     for step in range(1, steps + 1):
         with console.status(f"step {step} of {steps}"):
             run = simulation.step()
         if step in (1, steps) or step % max(1, steps // 6) == 0:
             console.print(f"step {step:>3}/{steps}  loss {float(run.output.full().mean()):.4f}")
     console.print(_collectives(run.trace))
-    del simulation, run
-    with console.status("checking two steps against the unsharded run"):
-        report = api.check(demo.network, *demo.inputs, steps=2, **demo.options)
-    console.print(f"Against the unsharded run, {str(report).splitlines()[0]}", style="bold green")
-    for hazard in {hazard.kind: hazard for hazard in reversed(report.hazards)}.values():
-        console.print(f"On real MindSpore, beware of {hazard}", style="dim")
-    return 0
+
+
+def _check(build: Callable[[], Demo]) -> Report:
+    demo = build()
+    return api.check(demo.network, *demo.inputs, steps=2, **demo.options)
 
 
 def _collectives(trace: Iterable[Event]) -> Table:

@@ -22,7 +22,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace, console: Console) -> int:
     if arguments.model == "torch":
         return _demo_torch.run(arguments.steps, console)
-    demo = importlib.import_module(f"{_demos.__name__}.{arguments.model}").build()
-    steps = demo.steps if arguments.steps is None else arguments.steps
-    require_positive(steps=steps)
-    return train_and_check(demo, steps, console)
+    if arguments.steps is not None:
+        require_positive(steps=arguments.steps)
+    demo = importlib.import_module(f"{_demos.__name__}.{arguments.model}")
+    return train_and_check(demo.build, arguments.steps, console)
