@@ -46,8 +46,11 @@ class Measurement(NamedTuple):
 
 def peak_bytes() -> int:
     """This process's largest resident set."""
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    return peak if sys.platform == "darwin" else peak * 1024
+    return resident_bytes(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
+
+
+def resident_bytes(maxrss: int) -> int:
+    return maxrss if sys.platform == "darwin" else maxrss * 1024
 
 
 def seconds(action: Callable[..., Any], *arguments: Any) -> float:

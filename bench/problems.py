@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 import simparallel as sp
+from simparallel.models.gpt import GPT
 from simparallel.models.resnet import ResNet50
 
 Arrays = dict[str, NDArray[Any]]
@@ -19,6 +20,8 @@ Arrays = dict[str, NDArray[Any]]
 Splits = tuple[str, ...]
 
 RATE, MOMENTUM, EPSILON = 1e-3, 0.9, 1e-5
+# The GPT's vocabulary, context, layers, width and heads.
+GPT_SIZES = 4096, 256, 4, 384, 8
 
 
 @dataclass(frozen=True)
@@ -66,10 +69,15 @@ def named_state(loss: Any, weights: Mapping[str, Any], velocities: Mapping[str, 
 
 
 def distance(actual: Mapping[str, Any], expected: Mapping[str, Any]) -> float:
-    """The largest relative L2 error of any tensor, or infinity if one is not finite."""
+    """The largest relative L2 error of any tensor, or infinity if one is not finite.
+
+    Softmax cancels the bias of attention's keys, so that holds only rounding. It is measured
+    against the bias of the queries.
+    """
     worst = 0.0
     for name, right in expected.items():
-        error = float(np.linalg.norm(actual[name] - right) / max(np.linalg.norm(right), 1e-30))
+        scale = np.linalg.norm(expected[name.replace("key.bias", "query.bias")])
+        error = float(np.linalg.norm(actual[name] - right) / max(scale, 1e-30))
         worst = max(worst, error if math.isfinite(error) else math.inf)
     return worst
 
@@ -169,6 +177,23 @@ def resnet50(batch: int = 32) -> Problem:
     return Problem("resnet50", {"a": 8}, weights, inputs, splits, allowed=0.1, steps=1)
 
 
+def gpt(batch: int = 8) -> Problem:
+    """A decoder split 2 ways by batch and 4 by heads, columns and vocabulary, as in Megatron-LM."""
+    sp.set_seed(0)
+    weights = {p.name: p.asnumpy() for p in GPT(*GPT_SIZES).trainable_params()}
+    text = _Data().rng.integers(GPT_SIZES[0], size=(batch, GPT_SIZES[1] + 1), dtype=np.int32)
+    inputs = {"tokens": text[:, :-1].copy(), "targets": text[:, 1:].copy()}
+    splits: dict[str, Splits] = dict.fromkeys([*inputs, "stream"], ("a",))
+    splits |= {"columns": ("a", "", "b"), "embedding.words": ("b",)}
+    for name in weights:
+        layer, part = name.split(".")[-2:]
+        if layer in ("query", "key", "value", "up"):
+            splits[name] = ("b",)
+        elif layer in ("output", "down") and part == "weight":
+            splits[name] = ("", "b")
+    return Problem("gpt", {"a": 2, "b": 4}, weights, inputs, splits)
+
+
 def perceptron(ranks: int, batch: int = 4096, layers: int = 2) -> Problem:
     """A data-parallel perceptron whose global size does not depend on the ranks."""
     data = _Data()
@@ -181,6 +206,7 @@ STEADY: dict[str, Callable[[], Problem]] = {
     "layernorm": layernorm,
     "halo": halo,
     "resnet50": resnet50,
+    "gpt": gpt,
     "ranks512": lambda: perceptron(512),
     "ranks4096": lambda: perceptron(4096),
 }

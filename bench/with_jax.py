@@ -10,7 +10,7 @@ import jax
 import numpy as np
 from jax import lax
 
-from bench.problems import EPSILON, MOMENTUM, RATE, Arrays, Problem, named_state
+from bench.problems import EPSILON, GPT_SIZES, MOMENTUM, RATE, Arrays, Problem, named_state
 
 Tensors = Mapping[str, Any]
 # Gives a tensor the layout that the problem has under some name.
@@ -63,12 +63,34 @@ def _resnet50(t: Tensors, pin: Pin) -> Any:
     return _cross_entropy(x.mean((2, 3)) @ t["head.weight"].T + t["head.bias"], t, pin)
 
 
+def _gpt(t: Tensors, pin: Pin) -> Any:
+    def norm(x: Any, name: str) -> Any:
+        return jax.nn.standardize(x, epsilon=EPSILON) * t[f"{name}.gamma"] + t[f"{name}.beta"]
+
+    def dense(x: Any, name: str, layout: str) -> Any:
+        return pin(x @ t[f"{name}.weight"].T, layout) + t[f"{name}.bias"]
+
+    *_, layers, _, heads = GPT_SIZES
+    x = pin(t["embedding.words"][t["tokens"]], "stream") + t["embedding.positions"]
+    for block in [f"blocks.{index}" for index in range(layers)]:
+        y = norm(x, f"{block}.norm1")
+        parts = [dense(y, f"{block}.attention.{n}", "columns") for n in ("query", "key", "value")]
+        apart = [part.reshape(*x.shape[:2], heads, -1) for part in parts]
+        y = jax.nn.dot_product_attention(*apart, is_causal=True).reshape(x.shape)
+        x += dense(pin(y, "columns"), f"{block}.attention.output", "stream")
+        y = jax.nn.gelu(dense(norm(x, f"{block}.norm2"), f"{block}.up", "columns"))
+        x += dense(y, f"{block}.down", "stream")
+    logs = jax.nn.log_softmax(pin(norm(x, "head.norm") @ t["embedding.words"].T, "columns"))
+    return (logs * jax.nn.one_hot(t["targets"], logs.shape[-1])).sum() / -t["targets"].size
+
+
 _LOSSES: dict[str, Callable[[Tensors, Pin], Any]] = {
     "fresh": _fresh,
     "reshape": _reshape,
     "layernorm": _layernorm,
     "halo": _halo,
     "resnet50": _resnet50,
+    "gpt": _gpt,
     "perceptron": _perceptron,
 }
 

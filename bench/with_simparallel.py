@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 
 import simparallel as sp
-from bench.problems import EPSILON, MOMENTUM, RATE, Arrays, Problem, named_state
+from bench.problems import EPSILON, GPT_SIZES, MOMENTUM, RATE, Arrays, Problem, named_state
 from simparallel import nn, ops
+from simparallel.models.gpt import GPT
 from simparallel.models.resnet import ResNet50
 
 Weights = dict[str, Any]
@@ -67,6 +68,12 @@ _LOSSES: dict[str, Callable[..., Any]] = {
 
 def _arguments(problem: Problem) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """The network with its inputs, and the options."""
+    network: Callable[..., Any]
+    if problem.kind == "gpt":
+        network = GPT(*GPT_SIZES, data=problem.mesh["a"], tensor=problem.mesh["b"])
+        weights = {p.name: p.set_data(problem.weights[p.name]) for p in network.trainable_params()}
+        optimizer = nn.Momentum(list(weights.values()), RATE, MOMENTUM)
+        return (network, *problem.inputs.values()), {"optimizer": optimizer, **network.options}
     if problem.kind == "resnet50":
         model = ResNet50(ways=(problem.ranks, 1))
         weights = {p.name: p.set_data(problem.weights[p.name]) for p in model.trainable_params()}

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch.nn import functional
 
-from bench.problems import EPSILON, MOMENTUM, RATE, Arrays, Problem, named_state
+from bench.problems import EPSILON, GPT_SIZES, MOMENTUM, RATE, Arrays, Problem, named_state
 
 Tensors = Mapping[str, Any]
 # Gives a tensor the layout that the problem has under some name.
@@ -68,12 +68,45 @@ def resnet50_loss(t: Tensors, pin: Pin = lambda x, name: x) -> Any:
     return _cross_entropy(x.mean((2, 3)) @ t["head.weight"].T + t["head.bias"], t, pin)
 
 
+def _gpt(t: Tensors, pin: Pin) -> Any:
+    def norm(x: Any, name: str) -> Any:
+        affine = t[f"{name}.gamma"], t[f"{name}.beta"]
+        return functional.layer_norm(x, x.shape[-1:], *affine, EPSILON)
+
+    def dense(x: Any, name: str, layout: str) -> Any:
+        return pin(functional.linear(x, t[f"{name}.weight"], t[f"{name}.bias"]), layout)
+
+    *_, layers, _, heads = GPT_SIZES
+    x = pin(functional.embedding(t["tokens"], pin(t["embedding.words"], "whole")), "stream")
+    x = x + t["embedding.positions"]
+    for block in [f"blocks.{index}" for index in range(layers)]:
+        y = norm(x, f"{block}.norm1")
+        parts = [dense(y, f"{block}.attention.{n}", "columns") for n in ("query", "key", "value")]
+        y = _attention(*[part.view(*x.shape[:2], heads, -1).transpose(1, 2) for part in parts])
+        y = pin(y.transpose(1, 2).reshape(x.shape), "columns")
+        x = x + dense(y, f"{block}.attention.output", "stream")
+        y = dense(norm(x, f"{block}.norm2"), f"{block}.up", "columns")
+        x = x + dense(functional.gelu(y, approximate="tanh"), f"{block}.down", "stream")
+    logits = pin(pin(norm(x, "head.norm") @ t["embedding.words"].T, "columns"), "stream")
+    return functional.cross_entropy(logits.flatten(0, 1), t["targets"].flatten())
+
+
+def _attention(query: Any, key: Any, value: Any) -> Any:
+    """DTensor has no rule for the CPU's fused kernel, so each rank runs that on its own heads."""
+    attend = functools.partial(functional.scaled_dot_product_attention, is_causal=True)
+    if not hasattr(query, "placements"):
+        return attend(query, key, value)
+    local = attend(query.to_local(), key.to_local(), value.to_local())
+    return type(query).from_local(local.contiguous(), query.device_mesh, query.placements)
+
+
 _LOSSES: dict[str, Callable[[Tensors, Pin], Any]] = {
     "fresh": _fresh,
     "reshape": _reshape,
     "layernorm": _layernorm,
     "halo": _halo,
     "resnet50": resnet50_loss,
+    "gpt": _gpt,
     "perceptron": _perceptron,
 }
 
@@ -85,9 +118,12 @@ class Unsharded:
 
     def __init__(self, problem: Problem, dtype: Any = torch.float32) -> None:
         self._problem = problem
-        arrays = problem.weights | problem.inputs
+        arrays, kinds = problem.weights | problem.inputs, {"f": dtype, "i": torch.int64}
         with self._scope:
-            self._all = {k: self._enter(torch.tensor(x, dtype=dtype), k) for k, x in arrays.items()}
+            self._all = {
+                name: self._enter(torch.tensor(x, dtype=kinds[x.dtype.kind]), name)
+                for name, x in arrays.items()
+            }
             self._weights = {name: self._all[name].requires_grad_() for name in problem.weights}
             self._velocities = {name: torch.zeros_like(w) for name, w in self._weights.items()}
 
