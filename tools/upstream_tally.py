@@ -122,6 +122,7 @@ def tabulate(records: Mapping[str, Record], labels: list[Label], names: bool) ->
     mismatches = len(groups.get(Judgement(False, "MISMATCH"), ()))
     passed = sum(record["outcome"] == "passed" for record in records.values())
     yield f"{len(records)} tests: {passed} pass, {len(counted)} count, {mismatches} mismatch.\n"
+    yield _by_function(records, set(counted))
     if methods := [test for test in records if test.count("::") > 1]:
         among = len(set(methods).intersection(counted))
         yield f"{len(methods)} of the tests are methods of classes, and {among} of those count.\n"
@@ -147,6 +148,24 @@ def tabulate(records: Mapping[str, Record], labels: list[Label], names: bool) ->
     seconds = sum(record.get("seconds", 0) for record in records.values())
     listed = ", ".join(f"{commit} ({count})" for commit, count in commits.most_common())
     yield f"CPU time: {seconds:.0f} s. Commits: {listed}."
+
+
+def _by_function(records: Mapping[str, Record], counted: set[str]) -> str:
+    """A function counts if all its cases do. Methods of classes are left out."""
+    cases = defaultdict(list)
+    for test in records:
+        if (name := test.partition("[")[0]).count("::") == 1:
+            cases[name].append(test)
+    whole = [tests for tests in cases.values() if counted.issuperset(tests)]
+    executed = sum(all(_ran_sharded(records[test]) for test in tests) for tests in whole)
+    return (
+        f"{len(cases)} functions: {len(whole)} count, and {executed} of those are executed on "
+        "several ranks.\n"
+    )
+
+
+def _ran_sharded(record: Record) -> bool:
+    return record.get("verdict") == "checked" and record["devices"] > 1
 
 
 def _shorten(tests: list[str]) -> str:

@@ -27,7 +27,7 @@ _COMMON = [
 _NN = ["frontend.nn", *(f"frontend.nn.{info.name}" for info in pkgutil.iter_modules(nn.__path__))]
 _TRAIN = [*_frontend("model amp callback"), *_NN]
 
-_group("", "", *_COMMON, *_frontend("context parallel"), *_TRAIN)
+_group("", "", *_frontend("context parallel"), *_COMMON, *_TRAIN)
 _group("common", "", *_COMMON)
 _group("common.api", "", "compat.executor", "tracing.tensor", "frontend.primitives.composite")
 _group("common.dtype", "", "frontend.dtype")

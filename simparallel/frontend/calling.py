@@ -11,7 +11,9 @@ from simparallel.driver import Run, watchers
 from simparallel.errors import Unsupported
 from simparallel.frontend import context, dynamic, launch, launched
 from simparallel.graph import Graph
+from simparallel.layout import Layout
 from simparallel.planner import Settings
+from simparallel.report import Plan
 from simparallel.sharded.array import ShardedArray
 from simparallel.tracing import release
 from simparallel.tracing.comm import apart
@@ -24,12 +26,13 @@ from simparallel.tracing.job import (
     require_flat,
     same_form,
 )
+from simparallel.tracing.parameter import Parameter, note_layout
 from simparallel.tracing.stepping import JobRunner
 from simparallel.tracing.tensor import Tensor
 
 # So many forms of input keep their traces.
 _KEPT = 8
-
+_ONE_RANK = Settings(mode="stand_alone")
 
 _TENSOR = object()
 
@@ -65,15 +68,32 @@ class Caller:
         settings = launch.settings_for(cell, called=True)
         with release.compiling(when=context._compiles()):
             if declared := cell.get_inputs():
-                self._check_other_sizes(Job(cell, dynamic.as_declared(declared, inputs), settings))
+                self.check_other_sizes(Job(cell, tuple(inputs), settings), declared)
             return self.call(cell, inputs, settings, reuse=reuse)
 
-    def _check_other_sizes(self, job: Job) -> None:
+    def check_other_sizes(self, job: Job, declared: Sequence[Any]) -> None:
+        """Plan and announce a job at other sizes of the dimensions that are declared dynamic."""
+        general = dataclasses.replace(job, inputs=dynamic.as_declared(declared, job.inputs))
         if job.settings.devices > 1 and self._sized != (key := (job.settings, *watchers)):
             with apart():
-                for sized in dynamic.trials(job, launch.on_all_ranks):
+                jobs = dynamic.trials(general, launch.on_all_ranks, job.inputs)
+                with launch.reporting():
+                    dynamic.require_legal(jobs)
+                for sized in jobs:
                     self._announcer.admits(sized, plan_new=True)
             self._sized = key
+
+    def call_update(
+        self, function: Callable[..., Any], inputs: Sequence[Any], settings: Settings
+    ) -> Any:
+        """Every rank runs a function on inputs of its own. It is checked as `settings` say."""
+        own = Job(function, tuple(inputs), _ONE_RANK)
+        self.ran = True
+        if settings.devices > 1 and self._kept(own, reuse=True) is None:
+            with apart():
+                if not self._announcer.admits(twin := dataclasses.replace(own, settings=settings)):
+                    return self._planned(twin)
+        return self._alone(own, reuse=True)
 
     def call_nested(
         self,
@@ -165,6 +185,7 @@ class Caller:
             if not self._announcer.admits(job):
                 return self._planned(job)
             runner = self._new(job, reuse)
+            _note_layouts(runner.plan)
         if rank:  # every rank simulates the whole step, so that nothing need be handed out
             rank.agree(runner.plan, broadcast=_broadcasts())
         run = self._step(runner, job, reuse)
@@ -205,6 +226,18 @@ class Caller:
         for watcher in watchers:
             watcher.stepped()
         return run
+
+
+def _note_layouts(plan: Plan) -> None:
+    """Remember how the weights lie, for an optimizer that is called by itself."""
+    partition = plan.partition
+    if partition.settings.partitions and partition.graph.losses:
+        for leaf in partition.graph.state.values():
+            layout = partition.home(leaf.value)
+            # Each stage of a pipeline has a copy, and uneven blocks are joined.
+            dims = ((),) * leaf.value.ndim if layout.ranges else layout.dims
+            if isinstance(leaf.variable, Parameter):
+                note_layout(leaf.variable, Layout(partition.ranks, dims))
 
 
 def _broadcasts() -> bool:

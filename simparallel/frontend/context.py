@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from functools import lru_cache
 from typing import Any
 
-from simparallel.arguments import one_of
+from simparallel.arguments import at_least, one_of
 from simparallel.errors import Unsupported, missing_name
 from simparallel.frontend.options import require_known
 from simparallel.planner import Settings
@@ -85,7 +85,6 @@ _FIXED: dict[str, Any] = {
     "strategy_ckpt_save_file": "",
     "group_ckpt_save_file": "",
     "strategy_ckpt_config": {},
-    "pipeline_segments": 1,
     "auto_pipeline": False,
     "force_fp32_communication": False,
     "dump_local_norm": False,
@@ -96,6 +95,7 @@ _DEFAULTS = {
     "device_num": 1,
     "parallel_mode": "stand_alone",
     "parameter_broadcast": False,
+    "pipeline_segments": 1,
     **_SETTINGS,
     **_WITHOUT_EFFECT,
     **_FIXED,
@@ -196,6 +196,7 @@ def set_auto_parallel_context(**options: Any) -> None:
     one_of("communi_parallel_mode", merged["communi_parallel_mode"], _GROUP_MODES)
     one_of("pipeline_scheduler", merged["pipeline_scheduler"], SCHEDULERS)
     one_of("optimizer_level", merged["optimizer_level"], OPTIMIZER_LEVELS)
+    at_least("pipeline_segments", merged["pipeline_segments"], 1)
     for key, low, high in (("device_num", 1, 4096), ("global_rank", 0, 4095)):
         if type(merged[key]) is not int:
             raise TypeError(f"{key} must be an int, not {merged[key]!r}.")
@@ -241,6 +242,8 @@ def _settings(**overrides: Any) -> Settings:
     found = {"devices": _parallel["device_num"], "mode": _parallel["parallel_mode"]}
     if _given or release.current.name:  # otherwise the defaults are those of Settings
         found.update(zip(_SETTINGS, map(_option, _SETTINGS)), rules=release.current.rules)
+        if _parallel["pipeline_segments"] > 1:  # each segment passes through all the stages
+            found["pipeline_interleave"] = True
     found = {**found, **_algorithm, **overrides, **_imposed}
     plain = _IMMUTABLE.issuperset(map(type, found.values())) and "strategies" not in found
     return (_known_settings if plain else Settings)(**found)

@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import numpy as np
 
 from simparallel.driver import holds_one_step, plan, watchers
-from simparallel.errors import StrategyError
+from simparallel.errors import StrategyError, Unsupported
 from simparallel.frontend import context, dynamic, launched
 from simparallel.graph import Graph
 from simparallel.planner import Settings
-from simparallel.planner.dataset import local_counts
+from simparallel.planner.dataset import rank_layouts, repeated_on_right
 from simparallel.planner.rulebook import wiring
 from simparallel.report import Plan
 from simparallel.sharded.array import ShardedArray
@@ -54,7 +54,16 @@ def settings_for(cell: Any, *, called: bool = False) -> Settings:
         settings = context._settings(**options or {})
         if settings.partitions and not (marked or options):
             return Settings(devices=settings.devices, mode="stand_alone")
+        if isinstance(settings.dataset_strategy, tuple) and _repeats_on_right(cell):
+            layouts = repeated_on_right(settings.dataset_strategy, settings.stage_devices)
+            settings = dataclasses.replace(settings, dataset_strategy=layouts)
         return valid(settings)
+
+
+def _repeats_on_right(cell: Any) -> bool:
+    """Whether a `_VirtualDataset` says that neighbouring ranks get the same data."""
+    held = [item for _, inner in cell.cells_and_names() for item in vars(inner).values()]
+    return any(item.repeats_on_right for item in held if hasattr(type(item), "repeats_on_right"))
 
 
 def _has_weights_or_splits(cells: Sequence[Any]) -> bool:
@@ -87,14 +96,18 @@ def name_of(function: Any) -> str:
 
 def on_all_ranks(job: Job) -> Job:
     """The job of a cluster whose every rank is given this job's inputs."""
+    with reporting():
+        return _repeated(job)
+
+
+def _repeated(job: Job) -> Job:
     items, settings = list(job.inputs), job.settings
     if settings.dataset_strategy == "full_batch" or settings.devices == 1:
         return job
-    with reporting():
-        require_flat(items)
-        data = [index for index, item in enumerate(items) if is_data(item)]
-        for index, counts in zip(data, local_counts([items[i].shape for i in data], settings)):
-            items[index] = _Repeated.tensor(items[index], counts)
+    require_flat(items)
+    data = [index for index, item in enumerate(items) if is_data(item)]
+    for index, layout in zip(data, rank_layouts([items[i].shape for i in data], settings)):
+        items[index] = _Repeated.tensor(items[index], layout.splits)
     return dataclasses.replace(job, inputs=tuple(items))
 
 
@@ -179,7 +192,8 @@ def _outline(graph: Graph) -> tuple[Any, ...]:
 
 def _lost_sharding(job: Job) -> bool:
     """Whether a job on one rank was meant for more. If so, the watchers are told."""
-    if job.settings.devices_asked == 1 and not _has_splits(job.trace().graph):
+    graph = job.trace().graph  # a job that cannot be traced never runs, on however many ranks
+    if job.settings.devices_asked == 1 and not _has_splits(graph):
         return False
     _report_unsharded(job)
     return True
@@ -208,16 +222,37 @@ def report_unchecked(reason: str) -> None:
 
 
 def compile_cell(cell: Any, inputs: Sequence[Any]) -> None:
-    """In data_parallel each rank compiles for its own batch. Otherwise the inputs are global."""
+    """Plan and announce a cell's job, at several sizes if a dimension is dynamic."""
     settings, inputs = settings_for(cell), tuple(map(as_input, inputs))
-    if declared := cell.get_inputs():
-        inputs = dynamic.as_declared(declared, inputs) if inputs else declared
-    given = Job(cell, inputs, settings)
-    sharded = on_all_ranks if settings.mode == "data_parallel" else lambda job: job
+    declared = cell.get_inputs()
+    job = Job(
+        cell, dynamic.as_declared(declared, inputs or declared) if declared else inputs, settings
+    )
     with apart(), release.compiling():
-        for job in dynamic.trials(given, sharded) or [sharded(given)]:
+        with reporting():
+            jobs = _as_compiled(job, inputs)
+            dynamic.require_legal(jobs)
+        for job in jobs:
             announce(job)
             plan_only(job)
+
+
+def _as_compiled(job: Job, given: Sequence[Any]) -> list[Job]:
+    """The inputs are one rank's in data_parallel. Otherwise 1.7 takes them for global ones.
+
+    MindSpore 2 never does, but they are taken so if they do not fit the network as one rank's.
+    """
+
+    def sized(sharded: Callable[[Job], Job]) -> list[Job]:
+        return dynamic.trials(job, sharded, given) or [sharded(job)]
+
+    if job.settings.mode == "data_parallel":
+        return sized(_repeated)
+    if release.current.compiles_per_rank and job.settings.dataset_strategy != "full_batch":
+        with suppress(ValueError, Unsupported):
+            if dynamic.traces((jobs := sized(_repeated))[0]):
+                return jobs
+    return sized(lambda job: job)
 
 
 def plan_only(job: Job) -> Any:

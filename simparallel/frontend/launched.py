@@ -85,11 +85,11 @@ class Rank:
         self.line.meet("job", f"{name}({', '.join(shown)})")
         places = [index for index, item in enumerate(inputs) if is_data(item)]
         everyone = self.line.gather([load(inputs[index]) for index in places])
-        counts = dataset.local_counts([inputs[index].shape for index in places], settings)
+        layouts = dataset.rank_layouts([inputs[index].shape for index in places], settings)
         size, found = settings.stage_devices, list(inputs)
-        for number, (index, ways) in enumerate(zip(places, counts)):
-            arrays, layout = [given[number] for given in everyone], dataset.split_as(ways, size)
-            shape = tuple(np.multiply(arrays[0].shape, ways).astype(int).tolist())
+        for number, (index, layout) in enumerate(zip(places, layouts)):
+            arrays = [given[number] for given in everyone]
+            shape = tuple(np.multiply(arrays[0].shape, layout.splits).astype(int).tolist())
             # Every stage of a pipeline reads the same data.
             parts = [(layout.box(shape, r % size), array) for r, array in enumerate(arrays)]
             remedy = (

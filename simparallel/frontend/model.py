@@ -93,8 +93,17 @@ class Model:
         if sink_size != -1:
             at_least("sink_size", sink_size, 1)
         steps = sink_size if dataset_sink_mode and sink_size != -1 else None
+        self._declare_inputs()
         loop = _Loop(self, "train", self.train_network.set_train(), train_dataset, callbacks)
         loop.run(epoch, steps, pairs=self._loss_fn is not None)
+
+    def _declare_inputs(self) -> None:
+        """The step has the network's declared inputs, and the label that the loss declares."""
+        declared = self._network.get_inputs()
+        if declared and self.train_network is not self._network:
+            of_loss = self._loss_fn.get_inputs() if isinstance(self._loss_fn, Cell) else None
+            labels = () if self._loss_fn is None else (of_loss or [None])[-1:]
+            self.train_network.set_inputs(*declared, *labels)
 
     def eval(
         self, valid_dataset: Any, callbacks: Any = None, dataset_sink_mode: bool = True

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import inspect
 from collections.abc import Collection, Mapping
@@ -11,9 +12,11 @@ from typing import Any, ClassVar, TypeVar
 
 from simparallel.arguments import one_of
 from simparallel.errors import Unsupported, missing_name
-from simparallel.frontend import launch
+from simparallel.frontend import interleaving, launch
+from simparallel.frontend.layouts import Interleaved, of_one_turn
 from simparallel.operators import Operator
 from simparallel.planner import given_layouts
+from simparallel.planner.settings import is_strategy
 from simparallel.tracing import writes
 from simparallel.tracing.parameter import Parameter
 from simparallel.tracing.tensor import VIEWS, Tensor, mark_views, note_write, record
@@ -67,15 +70,13 @@ class Primitive:
         """
         if in_strategy is None and out_strategy is not None:
             raise ValueError(f"{self.name} was given an out_strategy, which needs an in_strategy.")
-        counts, inputs = given_layouts.as_counts(in_strategy, "in_strategy")
-        self.out_strategy, outputs = given_layouts.as_counts(out_strategy, "out_strategy")
-        self.in_strategy = counts
-        self._layouts = layouts = {}
-        if inputs:
-            layouts[given_layouts.INPUTS] = inputs
-        if outputs:
-            layouts[given_layouts.OUTPUTS] = outputs
+        self.in_strategy, self.out_strategy, self._layouts = _parsed(in_strategy, out_strategy)
         return self
+
+    def strategies(self) -> tuple[Any, Any]:
+        """What `shard` was given, as counts or as layouts."""
+        inputs = self._layouts.get(given_layouts.INPUTS, self.in_strategy)
+        return inputs, self._layouts.get(given_layouts.OUTPUTS, self.out_strategy)
 
     def set_strategy(self: P, strategy: Any) -> P:
         """The older name of `shard`."""
@@ -167,6 +168,10 @@ class Primitive:
         return self._apply(tracer, op, args)
 
     def _apply(self, tracer: Tracer, op: Operator, args: tuple[Any, ...]) -> Any:
+        if self._layouts and any(
+            isinstance(x, Interleaved) for x in sum(self._layouts.values(), ())
+        ):
+            return self._apply_in_turns(tracer, op, args)
         graph = tracer.graph
         first = len(graph.nodes)
         attributes = {**self._attrs, **self._layouts} if self._attrs or self._layouts else None
@@ -182,8 +187,35 @@ class Primitive:
             return Tensor._traced(visible[0], tracer)
         return tuple([Tensor._traced(value, tracer) for value in visible])
 
+    def _apply_in_turns(self, tracer: Tracer, op: Operator, args: tuple[Any, ...]) -> Any:
+        inputs, outputs = self.strategies()
+        plain = copy.copy(self).shard(_without_turns(inputs), _without_turns(outputs))
+        if not tracer.settings.partitions:
+            return plain._apply(tracer, op, args)
+        plain._attrs = {**self._attrs, given_layouts.INTERLEAVED: True}
+        keys = given_layouts.INPUTS, given_layouts.OUTPUTS
+        inputs, outputs = (self._layouts.get(key, ()) for key in keys)
+        once = partial(plain._apply, tracer, op)
+        return interleaving.in_turns(tracer, op, args, (inputs, outputs), once)
+
     def __repr__(self) -> str:
         return f"Prim[{self.name}]"
+
+
+def _without_turns(strategy: Any) -> Any:
+    return tuple(map(of_one_turn, strategy)) if isinstance(strategy, tuple) else strategy
+
+
+def _parsed(in_strategy: Any, out_strategy: Any) -> tuple[Any, Any, dict[str, Any]]:
+    """Both strategies as counts, and those that were given as layouts."""
+    if out_strategy is None and is_strategy(in_strategy):
+        return in_strategy, None, {}
+    counts, inputs = given_layouts.as_counts(_without_turns(in_strategy), "in_strategy")
+    out_counts, outputs = given_layouts.as_counts(_without_turns(out_strategy), "out_strategy")
+    layouts = {given_layouts.INPUTS: in_strategy} if inputs else {}
+    if outputs:
+        layouts[given_layouts.OUTPUTS] = out_strategy
+    return counts, out_counts, layouts
 
 
 def _field_names(op: Operator) -> list[str]:

@@ -11,6 +11,9 @@ from simparallel.dtypes import FLOAT32, INT32
 from simparallel.frontend import nn, ops
 from simparallel.frontend.initializer import Normal, initializer
 from simparallel.frontend.nn.wrap import sum_over_micro_batches
+from simparallel.frontend.primitive import primitive_for
+from simparallel.models.decoder import assign_stages, require_batches, require_divisor
+from simparallel.operators.routing import FromSlots, ToSlots
 from simparallel.tracing.parameter import Parameter
 from simparallel.tracing.tensor import Tensor
 
@@ -86,9 +89,10 @@ class _Attention(nn.Cell):
 
 
 class _Router(nn.Cell):
-    """Gives each token a slot with each of its experts, among those of its own data rank.
+    """Gives each token a row with each of its experts, among those that its data rank sends.
 
-    An expert has a slot for every token, so none is dropped however unevenly they choose.
+    An expert has as many rows as any rank has tokens for it, so none is dropped. Those numbers
+    decide shapes, so a step that routes otherwise is traced again.
     """
 
     def __init__(self, design: _Design) -> None:
@@ -97,51 +101,57 @@ class _Router(nn.Cell):
         self.weight = _weights(design.width, design.experts)
         self.scores = ops.MatMul().shard(((design.data, 1), (1, 1)))
         self.top, self.softmax = by_rows(ops.TopK(), 2), by_rows(ops.Softmax(), 2)
-        self.experts, self.slots = by_rows(ops.OneHot(), 3, 0, 0), by_rows(ops.OneHot(), 4, 0, 0)
+        self.experts, self.rows = by_rows(ops.OneHot(), 3, 0, 0), by_rows(ops.OneHot(), 4, 0, 0)
         self.sum, self.count = by_rows(ops.ReduceSum(), 3), by_rows(ops.CumSum(), 3)
+        self.most, self.each = by_rows(ops.ReduceMax(), 2), ops.Unstack().shard(((1,),))
+        self.shift = ops.Add().shard(((design.data, 1, 1), (1,)))
         self.mul, self.previous = by_rows(ops.Mul(), 3, 3), by_rows(ops.Sub(), 3, 0)
-        self.weigh = by_rows(ops.Mul(), 4, 4)
+        self.weigh, self.merge = by_rows(ops.Mul(), 4, 4), by_rows(ops.ReduceSum(), 4)
 
     def construct(self, x: Tensor) -> Any:
-        """The slots, as (data rank, token, expert, slot), marked with 1 and with their gates."""
+        """Each expert's count of rows, and (data rank, token, row) marked with 1 and with gates."""
         design, levels = self.design, (Tensor(1, x.dtype), Tensor(0, x.dtype))
         shape = design.data, len(x) // design.data, design.experts
         best, indices = self.top(self.scores(x, self.weight), design.chosen)
         hot = self.experts(indices, design.experts, *levels)
         gates = self.sum(self.mul(hot, self.softmax(best).reshape(*best.shape, 1)), 1)
         chosen = self.sum(hot, 1).reshape(shape)
-        places = self.previous(self.mul(self.count(chosen, 1), chosen), 1)  # -1 marks no slot
-        slots = self.slots(places.astype(INT32), shape[1], *levels)
-        return slots, self.weigh(slots, gates.reshape(*shape, 1))
+        counts = [max(int(count), 1) for count in self.each(self.most(self.sum(chosen, 1), 0))]
+        starts = Tensor(np.cumsum([0, *counts[:-1]]), x.dtype)
+        numbers = self.mul(self.shift(self.count(chosen, 1), starts), chosen)  # from 1, or 0
+        rows = self.rows(self.previous(numbers, 1).astype(INT32), sum(counts), *levels)
+        return (
+            counts,
+            self.merge(rows, 2),
+            self.merge(self.weigh(rows, gates.reshape(*shape, 1)), 2),
+        )
 
 
 class _Experts(nn.Cell):
-    """SwiGLU experts, shared out among the data ranks. Tokens reach them by an all_to_all."""
+    """SwiGLU experts, shared out among the data ranks and reached by an uneven all-to-all."""
 
     def __init__(self, design: _Design) -> None:
         super().__init__()
         data, tensor, width, by_rows = design.data, design.tensor, design.width, design.by_rows
-        self.router = _Router(design)
+        self.router, self.by_rows = _Router(design), by_rows
         self.up = _weights(design.experts, width, 4 * width)
         self.down = _weights(design.experts, 2 * width, width)
         self.dispatch = by_rows(ops.BatchMatMul(transpose_a=True), 3, 3)
-        self.there = ops.Transpose().shard(((1, data, 1, 1),))
         self.widen = ops.BatchMatMul().shard(((data, 1, 1), (data, 1, tensor)))
         self.gate = ops.Swiglu().shard(((data, 1, tensor, 1),))
         self.narrow = ops.BatchMatMul().shard(((data, 1, tensor), (data, tensor, 1)))
-        self.back = ops.Transpose().shard(((1, data, 1, 1),))
         self.combine = by_rows(ops.BatchMatMul(), 3, 3)
 
     def construct(self, x: Tensor) -> Any:
-        slots, gates = self.router(x)
-        ranks, tokens, experts, _ = slots.shape
-        sent = self.dispatch(slots.reshape(ranks, tokens, -1), x.reshape(ranks, tokens, -1))
-        arrived = self.there(sent.reshape(ranks, experts, tokens, -1), (1, 0, 2, 3))
-        wide = self.widen(arrived.reshape(experts, ranks * tokens, -1), self.up)
-        hidden = self.gate(wide.reshape(experts, ranks * tokens, -1, 2))
+        counts, marks, gates = self.router(x)
+        there, back = (
+            self.by_rows(primitive_for(kind)(counts), 4) for kind in (ToSlots, FromSlots)
+        )
+        arrived = there(self.dispatch(marks, x.reshape(*marks.shape[:2], -1)))
+        wide = self.widen(arrived.reshape(len(counts), -1, x.shape[1]), self.up)
+        hidden = self.gate(wide.reshape(*wide.shape[:2], -1, 2))
         done = self.narrow(hidden.reshape(hidden.shape[:3]), self.down)
-        returned = self.back(done.reshape(arrived.shape), (1, 0, 2, 3)).reshape(sent.shape)
-        return self.combine(gates.reshape(ranks, tokens, -1), returned).reshape(x.shape)
+        return self.combine(gates, back(done.reshape(arrived.shape))).reshape(x.shape)
 
 
 class _Block(nn.Cell):
@@ -205,22 +215,17 @@ class Llama(nn.Cell):
         require_positive(vocabulary=vocabulary, context=context, layers=layers, width=width)
         require_positive(heads=heads, key_heads=key_heads, experts=experts, chosen=chosen)
         require_positive(data=data, tensor=tensor, pipeline=pipeline)
-        if width % (2 * heads) or heads % key_heads or key_heads % tensor or experts % data:
-            raise ValueError(
-                f"Twice heads={heads} must divide width={width}, key_heads={key_heads} heads, "
-                f"tensor={tensor} key_heads, and data={data} experts={experts}."
-            )
-        if pipeline > layers:
-            raise ValueError(f"{layers} layers cannot fill {pipeline} pipeline stages.")
+        require_divisor(twice_heads=2 * heads, width=width)
+        require_divisor(key_heads=key_heads, heads=heads)
+        require_divisor(tensor=tensor, key_heads=key_heads)
+        require_divisor(data=data, experts=experts)
         sizes = context, width, heads, key_heads, experts, chosen
         self._design = design = _Design(*sizes, data, tensor, sequence_parallel)
         self._stages = pipeline
         self.embedding = _Embedding(design, vocabulary)
         self.blocks = nn.SequentialCell([_Block(design) for _ in range(layers)])
         self.head = _Head(design, vocabulary)
-        self.embedding.pipeline_stage, self.head.pipeline_stage = 0, pipeline - 1
-        for index, block in enumerate(self.blocks):
-            block.pipeline_stage = index * pipeline // layers
+        assign_stages(self.embedding, self.blocks, self.head, pipeline)
 
     @property
     def options(self) -> dict[str, Any]:
@@ -234,11 +239,7 @@ class Llama(nn.Cell):
         }
 
     def construct(self, tokens: Tensor, targets: Tensor) -> Any:
-        shape = (*tokens.shape[:1], self._design.context)
-        if (tokens.shape, targets.shape) != (shape, shape):
-            raise ValueError(
-                f"Tokens and targets must be {shape}, not {tokens.shape} and {targets.shape}."
-            )
+        require_batches(self._design.context, tokens, targets)
 
         def forward(x: Tensor, y: Tensor) -> Any:
             return self.head(self.blocks(self.embedding(x)), y) / tokens.size

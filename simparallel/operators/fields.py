@@ -10,7 +10,7 @@ import numpy as np
 
 from simparallel import kernels
 from simparallel.dtypes import INT32, DType
-from simparallel.graph import Blocks, Rule, Spec, Value
+from simparallel.graph import Blocks, Rule, Spec, Value, letters
 from simparallel.graph.rule import Parts
 from simparallel.host.types import Array, Shape
 from simparallel.operators.addressing import SLICES
@@ -26,7 +26,7 @@ class Field(NamedTuple):
 
 
 class _Fields(Operator):
-    """The columns of the indices are cut evenly into fields, and the table into their blocks.
+    """The indices' last dimension is cut evenly into fields, and the table into their blocks.
 
     An index outside its own field's block is an error unless `lenient`, and then names nothing.
     Splitting the fields needs no communication, and leaves the table in uneven shards.
@@ -46,12 +46,17 @@ class _Fields(Operator):
     def edges(self) -> Shape:
         return (0, *itertools.accumulate([field.rows for field in self.fields]))
 
-    def _rule(self, text: str, indices: Value, sum: str = "") -> Rule:
-        if indices.ndim != 2 or indices.shape[1] % len(self.fields):
-            raise ValueError(f"its indices need 2 dimensions, with {len(self.fields)} equal fields")
+    def _rule(self, text: str, indices: Value, trailing: int, sum: str = "") -> Rule:
+        """In `text`, a is all the indices' leading dimensions, and c the table's trailing ones."""
+        if not indices.ndim or indices.shape[-1] % len(self.fields) or trailing < 0:
+            raise ValueError(
+                f"its indices need a last dimension of {len(self.fields)} equal fields"
+            )
+        names = str.maketrans({"a": letters(indices.ndim - 1, 1), "c": letters(trailing, 2)})
         tied: dict[str, Any] = {"z": Parts("f", self.edges), "y": Blocks("f")}
         sizes = {"f": len(self.fields), "z": self.edges[-1]}
-        return Rule(text, sum=sum, tied=tied, sizes=sizes, device_order="fc")
+        text, sum, order = (x.translate(names) for x in (text, sum, "fc"))
+        return Rule(text, sum=sum, tied=tied, sizes=sizes, device_order=order)
 
     def dtypes(self, values: Value, indices: Value) -> DType:
         integers(indices, "indices")
@@ -71,26 +76,26 @@ class _Fields(Operator):
 
     def _named(self, indices: Array) -> tuple[Array, Array]:
         """For references: which indices name a row, and those rows."""
-        rows, origin, first = self._by_column(indices.shape[1])
+        rows, origin, first = self._by_column(indices.shape[-1])
         inside = (origin <= indices) & (indices < origin + rows)
         if not (self.lenient or inside.all()):
-            row, column = np.argwhere(~inside)[0]
-            raise self._refuse(indices[row, column], column, indices.shape[1])
+            place = tuple(np.argwhere(~inside)[0])
+            raise self._refuse(indices[place], place[-1], indices.shape[-1])
         return inside, (indices.astype(np.int64) - origin + first)[inside]
 
     def _located(self, table: Array, indices: Array, picked: Array, at: Site, operand: int) -> Any:
         """For kernels: their three operands, of which `table` is a shard of this operand."""
-        left, width = at.offset(1)[1], at.shape(1)[1]
+        left, width = at.offset(1)[-1], at.shape(1)[-1]
         size, places = width // len(self.fields), np.empty(indices.shape, np.int64)
-        for column in range(0, indices.shape[1], size):
+        for column in range(0, indices.shape[-1], size):
             field = (left + column) // size
             rows, origin = self.fields[field]
-            own = indices[:, column : column + size].astype(np.int64) - origin
+            own = indices[..., column : column + size].astype(np.int64) - origin
             outside = (own < 0) | (own >= rows)
             if not self.lenient and outside.any():
-                row, step = np.argwhere(outside)[0]
-                raise self._refuse(own[row, step] + origin, left + column + step, width)
-            places[:, column : column + size] = np.where(outside, -1, own + self.edges[field])
+                place = tuple(np.argwhere(outside)[0])
+                raise self._refuse(own[place] + origin, left + column + place[-1], width)
+            places[..., column : column + size] = np.where(outside, -1, own + self.edges[field])
         address = SLICES._replace(lenient=True)
         return address.locate(table, places, picked, at.shape(operand), at.offset(operand))
 
@@ -103,11 +108,11 @@ class FieldLookup(_Fields):
     exact = True
 
     def rule(self, table: Value, indices: Value) -> Rule:
-        return self._rule("zc,ay->ayc", indices)
+        return self._rule("zc,ay->ayc", indices, table.ndim - 1)
 
     def reference(self, table: Array, indices: Array) -> Array:
         inside, rows = self._named(indices)
-        out = np.zeros((*indices.shape, table.shape[1]), table.dtype)
+        out = np.zeros(indices.shape + table.shape[1:], table.dtype)
         out[inside] = table[rows]
         return out
 
@@ -120,15 +125,17 @@ class FieldLookup(_Fields):
     def domains(self, table: Value, indices: Value) -> Sequence[Domain | None]:
         if self.lenient:
             return None, Domain(0, max(map(sum, self.fields)))
-        rows, origin, _ = self._by_column(indices.shape[1])
+        rows, origin, _ = self._by_column(indices.shape[-1])
         return None, Domain(origin, origin + rows)  # type: ignore[arg-type]
 
     @classmethod
     def sample(cls, draw: Draw, shape: Shape) -> Sample:
         rows = [draw.choice([2, 4, 6]) for _ in range(draw.choice([2, 2, 1, 3, 4]))]
         fields = tuple(Field(size, draw.integer(0, 2)) for size in rows)
-        indices = Spec((shape[0], len(rows) * draw.integer(1, 2)), INT32)
-        return cls(fields, True), [(sum(rows), draw.choice([8, 16, shape[1]])), indices]
+        leading = draw.choice([shape[:1], (), shape])
+        indices = Spec((*leading, len(rows) * draw.integer(1, 2)), INT32)
+        trailing = draw.choice([(8,), (16,), shape[1:], (), (2, shape[1])])
+        return cls(fields, True), [(sum(rows), *trailing), indices]
 
 
 class FieldCollect(_Fields):
@@ -138,11 +145,11 @@ class FieldCollect(_Fields):
 
     def rule(self, values: Value, indices: Value) -> Rule:
         # The columns count among the terms, but y is no factor, so it leaves nothing pending.
-        return self._rule("ayc,ay->zc", indices, sum="ay")
+        return self._rule("ayc,ay->zc", indices, values.ndim - indices.ndim, sum="ay")
 
     def reference(self, values: Array, indices: Array) -> Array:
         inside, rows = self._named(indices)
-        out = np.zeros((self.edges[-1], values.shape[2]), values.dtype)
+        out = np.zeros((self.edges[-1], *values.shape[indices.ndim :]), values.dtype)
         np.add.at(out, rows, values[inside])
         return out
 

@@ -17,7 +17,17 @@ from simparallel.graph import Rule, Spec, Value, letters
 from simparallel.host.types import Array, Shape
 from simparallel.operators.addressing import POINTS, SLICES, Address
 from simparallel.operators.arithmetic import Indicator
-from simparallel.operators.base import Domain, Draw, Operator, Sample, Site, int_tuple, integers
+from simparallel.operators.base import (
+    POSITIVE,
+    Domain,
+    Draw,
+    Operator,
+    Sample,
+    Site,
+    floats,
+    int_tuple,
+    integers,
+)
 from simparallel.operators.gather import MERGES, Collect, Merge, Take, some_indices
 from simparallel.operators.order import Indices, Range
 from simparallel.operators.shape import Cast, Fill, Reshape, filled
@@ -25,9 +35,18 @@ from simparallel.operators.shape import Cast, Fill, Reshape, filled
 _MERGES = {
     "Add": MERGES["sum"],
     "Sub": Merge(np.subtract, lambda a, b: a - b),
+    "Mul": MERGES["prod"],
+    "Div": Merge(np.divide, lambda a, b: a / b),
     "Max": MERGES["max"],
     "Min": MERGES["min"],
     "Update": Merge(None, lambda a, b: b),
+}
+_VERBS = {
+    "Add": "Adds",
+    "Sub": "Subtracts",
+    "Mul": "Multiplies by",
+    "Div": "Divides by",
+    "Update": "Writes",
 }
 
 
@@ -56,6 +75,8 @@ class _Merging(Operator):
         integers(indices, "indices")
         if updates.dtype != table.dtype:
             raise TypeError("its updates do not fit the dtype of its table; Cast them")
+        if self.merge == "Div":
+            floats(table)
         if table.dtype == BOOL and self.merge != "Update":
             raise TypeError("it needs numbers; Cast the booleans")
         return table.dtype
@@ -85,6 +106,17 @@ class _Merging(Operator):
         if self.merge == "Update":
             kept = _PURE[self.address, "Update"]()(dout, indices, filled(updates, 0))
             return kept, None, take(dout, indices) * self._survivors(table, indices, updates)
+        if self.merge in ("Mul", "Div"):
+            scaled = _PURE[self.address, self.merge]()
+            if self.merge == "Div":
+                return scaled(dout, indices, updates), None, -take(dout * out, indices) / updates
+            # The product of the others is 0 unless this update is the only zero, or there is none.
+            zero = Indicator()(updates, 0)
+            alone = Indicator()(
+                take(Collect(self.address, table.shape)(zero, indices), indices), zero
+            )
+            others = take(dout * scaled(table, indices, updates + zero), indices) / (updates + zero)
+            return scaled(dout, indices, updates), None, alone * others
         old, new = Indicator()(table, out), Indicator()(updates, take(out, indices))
         share = dout / (old + Collect(self.address, table.shape)(new, indices))
         return old * share, None, new * take(share, indices)
@@ -105,7 +137,8 @@ class _Merging(Operator):
         return self.reference(np.abs(table), indices, sign * np.abs(updates))
 
     def domains(self, table: Value, indices: Value, updates: Value) -> Sequence[Domain | None]:
-        return None, self.address.domain(table.shape, indices.shape)
+        divisors = POSITIVE if self.merge == "Div" else None
+        return None, self.address.domain(table.shape, indices.shape), divisors
 
     @classmethod
     def sample(cls, draw: Draw, shape: Shape) -> Sample | None:
@@ -127,13 +160,14 @@ class _Writing(_Merging):
 
 
 def _define(prefix: str, family: type[Operator], address: Address, merge: str) -> Any:
-    verb = {"Add": "Adds", "Sub": "Subtracts", "Update": "Writes"}.get(merge)
+    verb = _VERBS.get(merge)
     action = f"{verb} the updates" if verb else f"Keeps the {merge.lower()}imum with the updates"
     where = "coordinates of" if address == POINTS else "rows of"
     members: dict[str, Any] = {
         "address": address,
         "merge": merge,
-        "exact": merge not in ("Add", "Sub"),
+        "exact": merge in ("Max", "Min", "Update"),
+        "additive": merge not in ("Mul", "Div"),
         "public": not prefix.startswith("Merge"),
         "__doc__": f"{action} at the given {where} a {'Parameter' if family.writes else 'tensor'}.",
         "__module__": __name__,
@@ -150,6 +184,7 @@ for _merge in _MERGES:
     _PURE[POINTS, _merge] = _define("TensorScatter", _Merging, POINTS, _merge)
 for _merge in ("Add", "Sub", "Update"):
     _define("ScatterNd", _Writing, POINTS, _merge)
+for _merge in _VERBS:
     _PURE[SLICES, _merge] = _define("MergeRows", _Merging, SLICES, _merge)
 
 

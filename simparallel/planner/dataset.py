@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from typing import Any
 
 from simparallel.errors import StrategyError
 from simparallel.graph import Leaf, Value
@@ -11,7 +11,7 @@ from simparallel.host.types import Shape
 from simparallel.layout import Axis, Layout
 from simparallel.layout.layout import interned
 from simparallel.planner.placement import device_matrix
-from simparallel.planner.settings import Settings
+from simparallel.planner.settings import Settings, is_strategy
 
 
 def input_layouts(inputs: list[Leaf], settings: Settings, ranks: range) -> dict[Value, Layout]:
@@ -28,29 +28,41 @@ def input_layouts(inputs: list[Leaf], settings: Settings, ranks: range) -> dict[
             f"dataset_strategy {strategy} has {len(strategy)} tuples for {len(inputs)} inputs."
         )
     layouts = {}
-    for leaf, counts in zip(inputs, strategy):
-        _validate(leaf, counts, settings, len(ranks))
-        dims = split_as(counts, len(ranks)).dims
+    for leaf, entry in zip(inputs, strategy):
+        _validate(leaf, entry, settings, len(ranks))
+        dims = _split_as(entry, len(ranks)).dims
         layouts[leaf.value] = Layout(ranks, dims, split=settings.split)
     return layouts
 
 
-def split_as(counts: tuple[int, ...], devices: int) -> Layout:
-    """An input's layout under one tuple of a dataset_strategy."""
-    by_dim = [(str(dim), count) for dim, count in enumerate(counts)]
-    axes = device_matrix(by_dim, devices, repeat_left=True)
-    return Layout(range(devices), tuple(axes.get(str(dim), ()) for dim in range(len(counts))))
+def _split_as(entry: tuple[int, ...] | Layout, devices: int, *, repeat_left: bool = True) -> Layout:
+    """An input's layout under one entry of a dataset_strategy."""
+    if isinstance(entry, Layout):
+        return entry
+    by_dim = [(str(dim), count) for dim, count in enumerate(entry)]
+    axes = device_matrix(by_dim, devices, repeat_left=repeat_left)
+    return Layout(range(devices), tuple(axes.get(str(dim), ()) for dim in range(len(entry))))
 
 
-def local_counts(shapes: list[Shape], settings: Settings) -> Sequence[tuple[int, ...]]:
-    """For inputs of which a rank is given these shapes, how many ways each dimension is split."""
+def repeated_on_right(strategy: tuple[Any, ...], devices: int) -> tuple[Any, ...]:
+    """A dataset_strategy in which the ranks that have the same data are neighbours."""
+    if not is_strategy(strategy) or any(
+        min(x, default=1) < 1 or devices % math.prod(x) for x in strategy
+    ):
+        return strategy  # which has its axes already, or is refused
+    return tuple([_split_as(entry, devices, repeat_left=False) for entry in strategy])
+
+
+def rank_layouts(shapes: list[Shape], settings: Settings) -> list[Layout]:
+    """For inputs of which a rank is given these shapes, their layouts on a stage."""
     strategy = settings.dataset_strategy
     if isinstance(strategy, str) or not settings.partitions:
         rows = 1 if strategy == "full_batch" else settings.stage_devices
-        return [(rows, *[1] * len(shape))[: len(shape)] for shape in shapes]
-    if [len(counts) for counts in strategy] != [len(shape) for shape in shapes]:
+        strategy = [(rows, *[1] * len(shape))[: len(shape)] for shape in shapes]
+    layouts = [_split_as(entry, settings.stage_devices) for entry in strategy]
+    if [len(layout.dims) for layout in layouts] != [len(shape) for shape in shapes]:
         raise ValueError(f"dataset_strategy {strategy} does not fit inputs of shapes {shapes}.")
-    return tuple(strategy)
+    return layouts
 
 
 def batch_split(value: Value, ranks: range, split: str) -> Layout:
@@ -81,15 +93,19 @@ def _by_batch(leaf: Leaf, settings: Settings, ranks: range) -> Layout:
     return batch_split(value, ranks, settings.split)
 
 
-def _validate(leaf: Leaf, counts: tuple[int, ...], settings: Settings, devices: int) -> None:
-    shape = leaf.value.shape
+def _validate(leaf: Leaf, entry: Any, settings: Settings, devices: int) -> None:
+    shape, counts = leaf.value.shape, entry.splits if isinstance(entry, Layout) else entry
     if len(counts) != len(shape):
         raise ValueError(f"dataset_strategy gives {counts} for {leaf.name} of shape {shape}.")
     if min(counts, default=1) < 1 or devices % math.prod(counts):
         raise _refusal(leaf, f"the product of {counts} must divide {devices}")
     if settings.split == "even" and any(size % count for size, count in zip(shape, counts)):
         raise _refusal(leaf, f"{counts} does not divide its shape")
-    factors = {count for entry in settings.dataset_strategy for count in entry} - {1}
+    if isinstance(entry, Layout):
+        if len(entry.ranks) != devices:
+            raise _refusal(leaf, f"its layout has {len(entry.ranks)} ranks, and not {devices}")
+        return
+    factors = {count for each in settings.dataset_strategy for count in each} - {1}
     split_dims = [count for count in counts if count > 1]
     if settings.rulebook.one_split_per_input and (len(split_dims) > 1 or len(factors) > 1):
         raise _refusal(leaf, "each input may split one dimension, and all by the same factor")

@@ -14,6 +14,8 @@ from simparallel.planner.settings import Settings, is_strategy, require_strategy
 
 # The keys of a node's attributes under which its layouts are kept.
 INPUTS, OUTPUTS = "in_layout", "out_layout"
+# The key that marks a node as one turn of an interleaved operator.
+INTERLEAVED = "interleaved"
 
 
 def as_counts(strategy: Any, name: str) -> tuple[Any, tuple[Layout, ...] | None]:
@@ -27,8 +29,8 @@ def as_counts(strategy: Any, name: str) -> tuple[Any, tuple[Layout, ...] | None]
     if not all(isinstance(x, Layout) for x in strategy):
         raise TypeError(f"{name} must hold only layouts or only tuples, not {strategy!r}.")
     for x in strategy:
-        if x != Layout(range(len(x.ranks)), x.dims):
-            raise Unsupported(f"{name} takes plain even splits over ranks in order, not {x}.")
+        if x != Layout(range(x.ranks[0], x.ranks[0] + len(x.ranks)), x.dims):
+            raise Unsupported(f"{name} takes plain even splits over ranks in order, not {x!r}.")
     return tuple(x.splits for x in strategy), strategy
 
 
@@ -48,6 +50,12 @@ def _splits(node: Node) -> Iterator[tuple[int, str, Axes]]:
 def factor_axes(node: Node) -> dict[str, Axes]:
     found = {factor: axes for _, factor, axes in _splits(node) if axes}
     return {factor: found[factor] for factor in node.rule.factors if factor in found}
+
+
+def lies_on(node: Node, stage: range) -> bool:
+    """Whether a node's layouts list a stage's ranks, or their places within it."""
+    layouts = (*node.attributes[INPUTS], *node.attributes.get(OUTPUTS, ()))
+    return all(layout.ranks[0] in (0, stage[0]) for layout in layouts)
 
 
 def refusals(node: Node, settings: Settings, devices: int) -> Iterator[Refusal]:

@@ -22,7 +22,7 @@ def only_reshaped(graph: Graph, settings: Settings) -> set[Value]:
     for name, leaf in graph.state.items():
         value = leaf.value
         if value.ndim and {node.kind for node in users[value]} == {"Reshape"}:
-            if value.shape[0] % devices:
+            if value.shape[0] % devices and settings.rulebook.reshaped_parameters_must_divide:
                 reason = (
                     f"alone uses the parameter {name!r} {value.shape}, so MindSpore splits "
                     f"that {devices} ways on dimension 0, which {devices} does not divide"

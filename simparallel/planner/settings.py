@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import Any
 
 from simparallel.arguments import at_least, one_of
-from simparallel.layout import SPLITS, Policy
+from simparallel.layout import SPLITS, Layout, Policy
 from simparallel.planner.cluster import Cluster, as_bytes, require_amount
 from simparallel.planner.rulebook import BY_NAME, Rulebook
 from simparallel.planner.strategy_file import named
@@ -64,7 +64,7 @@ class Settings:
         if isinstance(self.dataset_strategy, str):
             one_of("dataset_strategy", self.dataset_strategy, DATASETS)
         else:
-            require_strategy(self.dataset_strategy, "dataset_strategy")
+            _require_arrivals(self.dataset_strategy)
         self._check_search()
         for flag in (
             "enable_alltoall",
@@ -142,6 +142,17 @@ def is_strategy(strategy: Any) -> bool:
             if type(count) is not int:
                 return False
     return True
+
+
+def _require_arrivals(strategy: Any) -> None:
+    """A dataset_strategy has a tuple of counts for each input, or a layout for each."""
+    if not (isinstance(strategy, tuple) and all(isinstance(x, Layout) for x in strategy)):
+        return require_strategy(strategy, "dataset_strategy")
+    for layout in strategy:
+        if layout != Layout(range(len(layout.ranks)), layout.dims):
+            raise ValueError(
+                f"dataset_strategy takes plain even splits over ranks in order, not {layout!r}."
+            )
 
 
 def require_strategy(strategy: Any, name: str) -> None:

@@ -262,6 +262,9 @@ def place(node: Node, strategy: Strategy, settings: Settings, ranks: range) -> P
     """The placement that MindSpore gives a legal strategy."""
     form, entry = node.rule.form, settings.rulebook.entry(node)
     if given_layouts.INPUTS in node.attributes:
+        if not given_layouts.lies_on(node, ranks):
+            reason = f"runs on the ranks {ranks[0]} to {ranks[-1]}, but its layouts list others"
+            raise error(node, Refusal("layout-devices", reason))
         return Placement(form, given_layouts.factor_axes(node), ranks, settings.split)
     order = entry.device_order(node, strategy) if entry.device_order else ""
     repeat_left = bool(entry.repeat_left and entry.repeat_left(node, strategy))

@@ -9,6 +9,7 @@ from simparallel.dtypes import is_float
 from simparallel.errors import Unsupported
 from simparallel.graph import Graph, Value
 from simparallel.host.types import Array
+from simparallel.layout import Layout
 from simparallel.operators.shape import Cast, Identity
 from simparallel.operators.state import Assign
 from simparallel.planner import given_layouts
@@ -42,6 +43,8 @@ class Parameter(Tensor):
     _is_state = True
     # The counts or the layout in which the network takes it, from a `parameter_plan`.
     _planned: Any = None
+    # How it lay when a sharded network last used it.
+    _lay: Layout | None = None
     # The group in which a cluster would fuse its collectives. It changes no result.
     comm_fusion = 1
 
@@ -124,7 +127,7 @@ class Parameter(Tensor):
     def _lift(self, tracer: Tracer, as_stored: bool = False) -> Value:
         value = tracer.graph.read(self)
         if self._planned is not None and not as_stored and tracer.graph.phase == "forward":
-            value = _laid_out(tracer.graph, value, self._planned)
+            value = laid_out(tracer.graph, value, self._planned)
         if tracer.precision is None or as_stored or not is_float(value.dtype):
             return value
         cast: Value = Cast(tracer.precision)(value)
@@ -146,11 +149,21 @@ def plan_layout(parameter: Parameter, entry: Any) -> None:
     parameter._planned = entry
 
 
-def _laid_out(graph: Graph, value: Value, entry: Any) -> Value:
+def laid_out(graph: Graph, value: Value, entry: Any) -> Value:
+    """A value in a tuple of counts or a layout."""
     counts, layouts = given_layouts.as_counts((entry,), "parameter_plan")
     node = graph.add(Identity(), (value,))
     node.strategy, node.attributes = counts, {given_layouts.INPUTS: layouts} if layouts else {}
     return node.outputs[0]
+
+
+def note_layout(parameter: Parameter, layout: Layout) -> None:
+    parameter._lay = layout
+
+
+def last_layout(parameter: Parameter) -> Layout | None:
+    """How a parameter lay when a network last used it, if that ran on several ranks."""
+    return parameter._lay
 
 
 def advance(parameter: Parameter, array: Array) -> None:

@@ -30,6 +30,12 @@ class Release:
     shards_every_graph: bool = False
     # A script that runs once gets the first rank's results, and not those of all ranks joined.
     results_per_rank: bool = False
+    # `compile` takes one rank's inputs, as a call does.
+    compiles_per_rank: bool = False
+    # A cell's `bprop` leaves its parameters no gradient, unless they are its `internal_params`.
+    bprop_stops_parameters: bool = False
+    # In graph mode, a graph that is sharded by strategies can have no DistributedGradReducer.
+    refuses_needless_reducer: bool = False
     # Within a cell that has a strategy, operators without one follow their operands.
     strategies_spread: bool = False
 

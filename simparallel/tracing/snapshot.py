@@ -11,7 +11,7 @@ from simparallel.tracing.parameter import Parameter
 from simparallel.tracing.tensor import Tensor
 
 # A cell's records of its runs, which no trace depends on.
-_RECORDS = frozenset(["_caller", "_plan", "_made_draws"])
+RECORDS = frozenset(["_caller", "_plan", "_made_draws"])
 
 
 class Snapshot:
@@ -38,7 +38,7 @@ class Snapshot:
             self._parameters.append(item)
         elif isinstance(item, Mapping):
             self._mappings.append(item)
-            return [value for key, value in item.items() if key not in _RECORDS]
+            return [value for key, value in item.items() if key not in RECORDS]
         elif isinstance(item, MutableSequence | MutableSet):
             self._collections.append(item)
             return item
@@ -49,7 +49,7 @@ class Snapshot:
         return ()
 
     def _contents(self) -> list[Any]:
-        found = [x for items in self._mappings for key, x in items.items() if key not in _RECORDS]
+        found = [x for items in self._mappings for key, x in items.items() if key not in RECORDS]
         found += [x for items in self._collections for x in items]
         return found + [parameter.requires_grad for parameter in self._parameters]
 

@@ -26,10 +26,10 @@ class _Trace:
     """One trace of a job, and what tells whether it is still true."""
 
     def __init__(
-        self, job: Job, known: Known, earlier: Mapping[str, Any], *, lasting: bool
+        self, job: Job, known: Known, earlier: Mapping[str, Any], *, lasting: bool, shared: bool
     ) -> None:
         self.job = job
-        self.traced = job.trace(known=known, earlier=earlier, return_inputs=not lasting)
+        self.traced = job.trace(known=known, earlier=earlier, return_inputs=shared or not lasting)
         self.graph = self.traced.graph
         self.used = False
         self._snapshot = Snapshot(self.traced.sources if lasting else ())
@@ -54,7 +54,7 @@ class JobRunner:
         self._lasting, self._shared, self.settings = lasting, shared, job.settings
 
         def first(known: Known) -> Graph:
-            self._trace = _Trace(job, known, {}, lasting=lasting)
+            self._trace = _Trace(job, known, {}, lasting=lasting, shared=shared)
             return self._trace.graph
 
         self._driver = Driver(first, job.settings)
@@ -95,7 +95,7 @@ class JobRunner:
             variables = self._variables()
             earlier = {name: x for name, x in variables.items() if ("state", name) in known}
             with _named(variables):
-                latest = _Trace(job, known, earlier, lasting=self._lasting)
+                latest = _Trace(job, known, earlier, lasting=self._lasting, shared=self._shared)
             require_unreplaced(earlier, latest.graph)
             latest.used = True
             return latest.graph
@@ -157,6 +157,7 @@ class JobRunner:
             if self.bus.spread:  # all processes must fetch together
                 settle(parameter)
         self._edits.note(self._writes)
+        self._write_inputs()
 
     def settle(self) -> None:
         """Give the Parameters that were published whole arrays."""
@@ -170,6 +171,9 @@ class JobRunner:
         values = [(parameter, fetch[name]()) for name, parameter in self._written.items()]
         for parameter, array in values:
             advance(parameter, array)
+        self._write_inputs()
+
+    def _write_inputs(self) -> None:
         for index, written in self._new_inputs.items():
             if isinstance(given := self.inputs[index], Tensor):
                 given._take(Tensor(written.full()))

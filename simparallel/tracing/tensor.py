@@ -134,6 +134,11 @@ def declared_shape(item: Any) -> tuple[int | Symbol, ...] | None:
     return item._declared if isinstance(item, Tensor) else None
 
 
+def edition(tensor: Tensor) -> int:
+    """It changes whenever a tensor is given other data."""
+    return tensor._edition
+
+
 def is_traced(item: Any) -> bool:
     """Whether it is a tensor that a trace computed, which has no data."""
     return isinstance(item, Tensor) and item._value is not None
@@ -219,6 +224,8 @@ class Tensor:
     # The tensor that an operator such as Assign wrote this result to.
     _written_to: Tensor | None = None
     _random = False
+    # How often it has been given other data.
+    _edition = 0
     # Its shape as it was declared, if a dimension is dynamic. Such a size shows as -1.
     _declared: tuple[int | Symbol, ...] | None = None
 
@@ -259,6 +266,7 @@ class Tensor:
             raise Unsupported("A Parameter cannot take its data from a traced tensor; use Assign.")
         self._array, self._draw, self._random = data._array, data._draw, data._random
         self._shape, self._dtype = data._shape, data._dtype
+        self._edition += 1
 
     def _belongs_to(self, tracer: Tracer) -> bool:
         """Whether each step has this tensor anew."""

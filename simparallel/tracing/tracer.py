@@ -63,6 +63,9 @@ class Tracer:
         self.cells: list[Any] = []
         self.cell: Any = None
         self.made: dict[str, int] = {}
+        # How many turns interleaved operators take, and by (value, turns) each one's part of it.
+        self.turns = 0
+        self.parts: dict[tuple[Value, Any], Sequence[Value]] = {}
         # By path: how many counts of random draws have been named after it.
         self.numbers: dict[str, int] = {}
         # By (id of the cell, attribute): the cell, and the number or string that it had before.

@@ -28,6 +28,11 @@ def value_of(tensor: Tensor) -> Value:
     return tensor._lift(tracing(), as_stored=True)
 
 
+def used_value(tensor: Tensor) -> Value:
+    """A tensor's value as an operator reads it: a parameter is cast and laid out first."""
+    return tensor._lift(tracing())
+
+
 def tensor_of(value: Value) -> Tensor:
     return Tensor._traced(value, tracing())
 

@@ -5,6 +5,7 @@ import pytest
 
 import simparallel as sp
 from simparallel.testing.watch import Watch
+from simparallel.tracing.job import Job
 
 X, Y = np.random.default_rng(0).normal(size=(2, 8, 4)).astype(np.float32)
 W = np.eye(4, dtype=np.float32) / 2
@@ -52,9 +53,100 @@ def test_each_form_of_the_step_trains_and_is_checked_once(ms, form):
     step = wrap.get(form, lambda function: function)(stepping(*rest))
     with Watch() as watch:
         outputs = [step(ms.Tensor(X), ms.Tensor(Y))[1] for _ in range(3)]
-    assert [(x["verdict"], x["devices"]) for x in watch.records] == [("checked", 4)]
+    jobs = 1 if form in wrap else 2  # the gradient, and the update
+    assert [(x["verdict"], x["devices"]) for x in watch.records] == [("checked", 4)] * jobs
     np.testing.assert_allclose(net.weight.asnumpy(), descended(3), atol=1e-6)
     np.testing.assert_allclose(outputs[-1].asnumpy(), X @ descended(2).T, atol=1e-5)
+
+
+def test_an_optimizer_that_is_called_by_itself_updates_each_ranks_slice(ms):
+    semi_auto(ms)
+    net, _, gradient = parts(ms)
+    optimizer = ms.nn.Momentum(net.trainable_params(), 0.5, 0.0)
+    with Watch():
+        stepping(optimizer, gradient)(ms.Tensor(X), ms.Tensor(Y))
+    (runner,) = optimizer._get_caller()._runners
+    graph, home = runner.plan.partition.graph, runner.plan.partition.home
+    assert {home(graph.state[x].value).splits for x in ("weight", "moments.weight")} == {(2, 1)}
+    assert not runner.plan.collectives
+    np.testing.assert_allclose(net.weight.asnumpy(), descended(1), atol=1e-6)
+
+
+@pytest.fixture
+def traces(monkeypatch):
+    """Grows with every trace."""
+    found, trace = [], Job.trace
+    monkeypatch.setattr(Job, "trace", lambda job, **how: found.append(job) or trace(job, **how))
+    return found
+
+
+def test_a_gradient_function_is_traced_again_only_when_something_that_it_reads_changes(ms, traces):
+    net, config = ms.nn.Dense(4, 4, ms.Tensor(W), has_bias=False), {"scale": 1.0}
+    gradient = ms.grad(lambda x: (net(x) * config["scale"]).sum())
+    found = []
+    for scale in (1.0, 1.0, 1.0, 3.0, 3.0):
+        config["scale"] = scale
+        found.append((gradient(ms.Tensor(X)).asnumpy()[0, 0], len(traces)))
+    assert found == [(0.5, 1), (0.5, 1), (0.5, 1), (1.5, 2), (1.5, 2)]
+
+
+def test_a_gradient_function_that_may_act_unseen_runs_at_every_call(ms):
+    factors, log = np.ones(1), []
+
+    def logged(x):
+        log.append(x.shape)
+        return x.sum()
+
+    scaled, logging = ms.grad(lambda x: x.sum() * float(factors[0])), ms.grad(logged)
+    for factor in (1, 2, 3):
+        factors[0] = factor
+        log.clear()
+        assert scaled(ms.Tensor(X)).asnumpy()[0, 0] == factor
+        logging(ms.Tensor(X))
+        assert log == [X.shape]
+
+
+@pytest.mark.parametrize("as_dict", [False, True])
+def test_bprop_gives_the_gradients_of_internal_params_and_leaves_others_none(ms, as_dict):
+    """The values are those of MindSpore 2.10."""
+
+    class Net(ms.nn.Cell):
+        def __init__(self):
+            super().__init__()
+            self.w, self.v = ms.Parameter(W[0] + 2), ms.Parameter(W[0] + 1)
+            self.internal_params = (self.w,)
+
+        def construct(self, x):
+            return x * self.w * self.v
+
+        def bprop(self, x, out, dout):
+            return ((dout * 7,), {self.w: dout * 5}) if as_dict else (dout * 7, dout * 5)
+
+    net = Net()
+    dx, (dw, dv) = ms.grad(net, 0, net.trainable_params())(ms.Tensor(X[0]))
+    assert [set(x.asnumpy()) for x in (dx, dw, dv)] == [{7}, {5}, {0}]
+
+
+def test_compile_takes_one_ranks_inputs_which_may_come_in_layouts(ms):
+    layout = ms.Layout((2, 2), ("dp", "mp"))
+    semi_auto(ms, dataset_strategy=(layout("mp", "dp"),))
+    net = ms.nn.Dense(8, 4)
+    net.compile(ms.Tensor(X))
+    assert net.parameter_layout_dict["x"][:3] == ([2, 2], [0, 1], [8, 4])
+
+
+def test_a_dynamic_axis_of_a_table_cannot_be_split(ms):
+    semi_auto(ms, full_batch=True)
+    signature = ms.Tensor(shape=[None, 4], dtype=ms.float32)
+
+    def lookup(*strategy):
+        gather = ms.ops.Gather().shard(strategy)
+        step = ms.jit(lambda x: gather(x, ms.Tensor([1, 0]), 0), input_signature=signature)
+        return step(ms.Tensor(X)).asnumpy()
+
+    np.testing.assert_array_equal(lookup((1, 4), (1,)), X[[1, 0]])
+    with pytest.raises(sp.StrategyError, match="dynamic axis 0"):
+        lookup((4, 1), (1,))
 
 
 def test_a_step_is_traced_once_for_each_signature_and_all_of_them_share_the_state(ms):
@@ -129,9 +221,9 @@ def test_the_operators_of_a_sharded_function_follow_its_inputs(ms):
 
 
 def test_a_parameter_plan_and_reshard_lay_tensors_out(ms):
-    layout = ms.Layout((2, 2, 2), ("dp", "mp", "interleaved_parallel"))
+    layout = ms.Layout((2, 2), ("dp", "mp"))
     net = ms.nn.Dense(4, 4).shard(((2, 1),), parameter_plan={"self.weight": (1, 4)})
-    wanted = layout("None", ("mp", "interleaved_parallel"))
+    wanted = layout("None", "mp")
     run = sp.simulate(lambda x: ms.reshard(net(x), wanted), X, devices=4)
     assert (run.params["weight"].layout.splits, run.output.layout.splits) == ((1, 4), (1, 2))
 

@@ -66,6 +66,60 @@ def test_layouts_that_do_not_fit_are_refused(strategy, devices, rule):
     assert (refusal.value.operator, refusal.value.rule) == ("MatMul", rule)
 
 
+ORDER = [0, 2, 4, 6, 1, 3, 5, 7]
+
+
+def test_a_rank_list_says_which_rank_holds_which_slice():
+    listed = Layout((4, 2), ("dp", "mp"), ORDER)
+    net = sp.nn.Dense(8, 8, W, has_bias=False)
+    net.matmul.shard((listed("dp", "None"), listed("mp", "None")))
+    optimizer = sp.nn.Momentum(net.trainable_params(), 0.1, 0.9)
+    run = sp.simulate(net, X, devices=8, rules="any")
+    for rank, (dp, mp) in zip(ORDER, np.ndindex(4, 2)):
+        rows, columns = slice(2 * dp, 2 * dp + 2), slice(4 * mp, 4 * mp + 4)
+        np.testing.assert_array_equal(run.params["weight"].shard(rank), W[columns])
+        np.testing.assert_allclose(run.output.shard(rank), (X @ W.T)[rows, columns])
+    report = sp.check(net, X, devices=8, optimizer=optimizer, steps=2)
+    sums = [x.groups for x in report.trace if x.kind == "all_reduce"]
+    assert ((0, 4, 1, 5), (2, 6, 3, 7)) in sums
+    with pytest.raises(sp.Unsupported, match="rank_list"):
+        Layout((4,), ("dp",), [0, 1, 3, 2])
+
+
+turning = Layout((2, 4, 2), ("dp", "mp", "interleaved_parallel"))
+IN_TURNS = turning(("dp", "interleaved_parallel"), "mp"), turning("mp", "None")
+
+
+def test_each_turn_of_an_interleaved_product_has_its_own_rows_and_collective():
+    x = np.concatenate([X, -X / 3])
+    scattered = turning(("dp", "interleaved_parallel", "mp"), "None")
+
+    def net(x, w):
+        return ops.Tanh().shard((scattered,))(product(IN_TURNS, (scattered,))(x, w))
+
+    np.testing.assert_allclose(sp.simulate(net, x, W, devices=8).output.full(), np.tanh(x @ W))
+    report = sp.check(net, x, W, devices=8)
+    forward = [e.kind for e in report.trace if e.phase == "forward" and "Tanh" in e.operator]
+    assert [e.kind for e in report.trace if e.phase == "forward"].count("reduce_scatter") == 2
+    assert not forward  # the second operator takes the turns where they lie
+
+
+@pytest.mark.parametrize(
+    ("net", "rule"),
+    [
+        (product((turning("dp", ("mp", "interleaved_parallel")), IN_TURNS[1])), "interleave-axis"),
+        (product((turning(("dp", "mp", "interleaved_parallel"), "None"),) * 2), "G3"),
+        (product(IN_TURNS, (turning(("dp", "mp"), "None"),)), "out_strategy"),
+        (ops.Add().shard((IN_TURNS[0], turning("dp", "mp"))), "layout-agreement"),
+        (lambda x, w: ops.Neg().shard(IN_TURNS[:1])(sp.Parameter(W)), "interleave-parameter"),
+        (product((Layout((8,), ("a",), range(1, 9))("None", "None"),) * 2), "layout-devices"),
+    ],
+)
+def test_turns_and_rank_lists_that_do_not_fit_are_refused(net, rule):
+    with pytest.raises(sp.StrategyError, match=f"rule {rule}"):
+        sp.plan(lambda x, w: net(x, w), X, W, devices=8)
+
+
 def test_pools_take_layouts_only_outside_mindspores_rules():
     def net(x):
         return ops.MaxPool(2, 2).shard((layout("mp", "None", "dp", "None"),))(x)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 from simparallel.dtypes import INT64, is_float
@@ -11,7 +11,6 @@ from simparallel.frontend import ops, sharding
 from simparallel.frontend.mindspore2 import functional, mint, primitives
 from simparallel.frontend.primitive import Primitive
 from simparallel.operators.base import dimension
-from simparallel.planner import given_layouts
 from simparallel.tracing.tensor import Tensor
 from simparallel.tracing.tracer import Tracer
 
@@ -27,12 +26,15 @@ class _Extended(Primitive):
     def _trace(self, tracer: Tracer, *args: Any, **kwargs: Any) -> Any:
         return type(self)._call(self._lend, *args, **kwargs)
 
+    def _refusal(self, rule: str, reason: str) -> StrategyError:
+        message = f"{self.name} {reason} (rule {rule})."
+        return StrategyError(message, rule=rule, operator=self.name, name=self._label)
+
     def _lend(self, primitive: Primitive, order: tuple[int, ...] | None = None) -> Any:
         """`order` says which of this one's tuples each of the other's inputs takes."""
-        inputs = self._layouts.get(given_layouts.INPUTS, self.in_strategy)
+        inputs, outputs = self.strategies()
         if inputs and order and len(inputs) == len(order):
             inputs = tuple([inputs[index] for index in order])
-        outputs = self._layouts.get(given_layouts.OUTPUTS, self.out_strategy)
         return primitive.shard(inputs, outputs).set_prim_instance_name(self._label or self.name)
 
 
@@ -43,7 +45,7 @@ class _Composed(_Extended):
     _whole: ClassVar[tuple[int, int] | None] = None
 
     def _trace(self, tracer: Tracer, *args: Any, **kwargs: Any) -> Any:
-        strategy = self._layouts.get(given_layouts.INPUTS, self.in_strategy)
+        strategy, _ = self.strategies()
         if strategy and tracer.settings.partitions:
             tensors = [x for x in args if isinstance(x, Tensor)]
             self._require_legal(tracer, args, tensors)
@@ -67,8 +69,7 @@ class _Composed(_Extended):
         elif len({x.shape for x in tensors}) == 1 and len(set(counts)) > 1:
             rule, reason = "agreement", f"must split its inputs alike, not as {counts}"
         if rule:
-            message = f"{self.name} {reason} (rule {rule})."
-            raise StrategyError(message, rule=rule, operator=self.name, name=self._label)
+            raise self._refusal(rule, reason)
 
 
 def _wide(x: Any, dtype: Any) -> Any:
@@ -114,6 +115,7 @@ _LENDING: dict[str, Callable[..., Any]] = {
     "Max": lambda own, x: own(ops.ReduceMax())(x),
     "MeanExt": _mean,
     "Min": lambda own, x: own(ops.ReduceMin())(x),
+    "OneHotExt": lambda own, x, depth, on, off, axis=-1: own(ops.OneHot(axis))(x, depth, on, off),
     "Outer": lambda own, x, y: own(ops.TensorDot(0))(x, y),
     "RemainderScalarTensor": lambda own, number, x: own(ops.FloorMod())(number, x),
     "RemainderTensorScalar": lambda own, x, number: own(ops.FloorMod())(x, number),
@@ -168,6 +170,40 @@ class IsClose(_Configured):
     _call = mint.isclose
 
 
+class SplitV(_Configured):
+    """Cuts dimension `split_dim` into parts of `size_splits`, of which one may be -1."""
+
+    _whole = 2, 0
+
+    def __init__(self, size_splits: Sequence[int], split_dim: int, num_split: int) -> None:
+        if len(size_splits) != num_split:
+            raise ValueError(f"size_splits {size_splits} must have num_split={num_split} sizes.")
+        super().__init__(size_splits, split_dim)
+
+    @staticmethod
+    def _call(x: Any, sizes: Sequence[int], dim: int) -> Any:  # type: ignore[override]
+        rest = x.shape[dim] - sum([size for size in sizes if size != -1])
+        return mint.split(x, [rest if size == -1 else size for size in sizes], dim)
+
+
+class PadV3(_Extended):
+    """Called with (x, paddings, value). The paddings are constant, last dimension first."""
+
+    def __init__(self, mode: str = "constant", paddings_contiguous: bool = True) -> None:
+        if mode != "constant" or not paddings_contiguous:
+            raise Unsupported("PadV3 supports only the mode 'constant', with contiguous paddings.")
+
+    def _trace(self, tracer: Tracer, x: Any, paddings: Any, value: Any = None) -> Any:  # type: ignore[override]
+        amounts = paddings.asnumpy().tolist() if isinstance(paddings, Tensor) else paddings
+        if self.in_strategy and tracer.settings.partitions:
+            for count, before, after in zip(self.in_strategy[0][::-1], amounts[::2], amounts[1::2]):
+                if count > 1 and (before or after):
+                    raise self._refusal("unsplit-axis", "cannot split a dimension that it pads")
+            x = sharding.pinned(x, self.strategies()[0][0], self._label or self.name)
+        with sharding.following(tracer):
+            return functional.pad(x, amounts, value=value)
+
+
 class ResizeBilinearV2(_Extended):
     """Called with (x, size)."""
 
@@ -186,7 +222,9 @@ class StackExt(ops.Stack):  # type: ignore[name-defined]
         super().__init__(dim)
 
 
-_KINDS |= {kind.__name__: kind for kind in (IsClose, NanToNum, ResizeBilinearV2, StackExt)}
+_KINDS |= {
+    kind.__name__: kind for kind in (IsClose, NanToNum, PadV3, ResizeBilinearV2, SplitV, StackExt)
+}
 _OTHERS = {
     "EluExt": ops.Elu,
     "_get_cache_prim": lambda kind: kind,

@@ -125,7 +125,7 @@ def pad(input: Any, pad: Any, mode: str = "constant", value: Any = None) -> Any:
         raise Unsupported("pad supports only the mode 'constant', and no negative amount.")
     last = list(zip(pad[::2], pad[1::2], strict=True))[::-1]
     padding = ops.Pad((*[(0, 0)] * (input.ndim - len(last)), *last))
-    if not value:
+    if not isinstance(value, Tensor) and not value:
         return padding(input)
     return mint.where(padding(mint.ones_like(input)) > 0, padding(input), value)
 

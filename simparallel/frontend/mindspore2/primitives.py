@@ -177,8 +177,7 @@ class MatMul(Primitive):
             return self._apply(tracer, op, (a, b))
         inner = getattr(ops, self.name)(**dataclasses.asdict(op)).shard(agreed)
         product = inner.set_prim_instance_name(self._label)(*sharding.laid_out((a, b), given, ""))
-        wanted = self._layouts.get(given_layouts.OUTPUTS, self.out_strategy)
-        return sharding.outputs_laid_out(product, wanted)
+        return sharding.outputs_laid_out(product, self.strategies()[1])
 
     def _is_square_grid(self, devices: int) -> bool:
         """Whether both matrices are split alike over all ranks, which MindSpore 2 accepts."""

@@ -16,7 +16,8 @@ from simparallel.frontend.grad import differentiate, traced_call
 from simparallel.frontend.options import require_known
 from simparallel.operators.base import int_tuple
 from simparallel.planner import Settings
-from simparallel.tracing import release
+from simparallel.tracing import closure, release
+from simparallel.tracing.job import Job, flatten, is_data
 from simparallel.tracing.parameter import Parameter
 from simparallel.tracing.tensor import Tensor
 from simparallel.tracing.tracer import Tracer, active
@@ -27,7 +28,7 @@ Function = Callable[..., Any]
 # They steer MindSpore's compiler, and change no result.
 _JIT_OPTIONS = """
     backend capture_mode compile_once disable_format_transform dynamic exec_order fullgraph
-    ge_options hash_args infer_boost input_signature jit_config jit_level mode
+    ge_options hash_args infer_boost jit_config jit_level mode
 """
 
 
@@ -38,10 +39,11 @@ def _settings() -> Settings:
 
 def jit(function: Function | None = None, **options: Any) -> Any:
     """Trace a function once for each form of its arguments. Its state stays sharded meanwhile."""
-    require_known("jit", options, _JIT_OPTIONS.split())
+    require_known("jit", options, ["input_signature", *_JIT_OPTIONS.split()])
     if function is None:
         return functools.partial(jit, **options)
-    caller = Caller()
+    caller, signature = Caller(), options.get("input_signature", ())
+    declared = (signature,) if isinstance(signature, Tensor) else tuple(signature or ())
 
     @functools.wraps(function, updated=())
     def compiled(*args: Any, **kwargs: Any) -> Any:
@@ -49,9 +51,41 @@ def jit(function: Function | None = None, **options: Any) -> Any:
             if tracer := active():
                 tracer.cells += [x for x in args[:1] if isinstance(x, Cell)]  # that of a method
                 return function(*args, **kwargs)
-            return caller.call_nested(compiled, args, kwargs, _settings(), reuse=True)
+            settings = _settings()
+            if declared and not kwargs:
+                held = args[:1] if len(args) > len(declared) else ()  # a method's self
+                caller.check_other_sizes(Job(compiled, args, settings), (*held, *declared))
+            return caller.call_nested(compiled, args, kwargs, settings, reuse=True)
 
     return compiled
+
+
+class _LineByLine:
+    """In PyNative mode each call of `fn` sees what its free variables hold by then.
+
+    So a trace serves another call only if all that `fn` reaches is known, and is unchanged.
+    """
+
+    def __init__(self, fn: Function) -> None:
+        self._fn, self._caller = fn, Caller()
+        self._traced_with: list[Any] | None = None
+
+    def call(self, function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        roots = [self._fn, *[x for x in flatten((args, kwargs)) if not is_data(x)]]
+        before, draws = closure.reach(roots), _draws()
+        if not closure.same(before, self._traced_with):
+            self._caller.settle()
+        self._traced_with, known = None, before is not None
+        found = self._caller.call_nested(function, args, kwargs, _settings(), reuse=known)
+        if known and draws == _draws() and closure.same(before, closure.reach(roots)):
+            self._traced_with = before
+        return found
+
+
+def _draws() -> tuple[bytes, int]:
+    """The state of the generator that seeds initializers."""
+    _, key, position, *_ = np.random.get_state()
+    return np.asarray(key).tobytes(), int(position)
 
 
 def value_and_grad(
@@ -73,7 +107,7 @@ def value_and_grad(
     listed = [weights] if isinstance(weights, Parameter) else list(weights or ())
     if not all(isinstance(weight, Parameter) for weight in listed):
         raise TypeError("weights must be Parameters, such as net.trainable_params().")
-    caller = Caller()
+    caller, line_by_line = Caller(), _LineByLine(fn)
 
     def traced(tracer: Tracer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         args = tuple([Tensor(x) if isinstance(x, np.ndarray) else x for x in args])
@@ -98,11 +132,10 @@ def value_and_grad(
     def gradient(*args: Any, **kwargs: Any) -> Any:
         if tracer := active():
             return traced(tracer, args, kwargs)
-        # Line by line, each call sees what the function's free variables hold by then.
-        with release.compiling(when=context._compiles()):
-            return caller.call_nested(
-                gradient, args, kwargs, _settings(), reuse=context._compiles()
-            )
+        if context._compiles():
+            with release.compiling():
+                return caller.call_nested(gradient, args, kwargs, _settings(), reuse=True)
+        return line_by_line.call(gradient, args, kwargs)
 
     return gradient
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import numbers
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, ClassVar, NamedTuple
@@ -11,19 +12,18 @@ from simparallel.dtypes import BOOL, FLOAT64, INT32
 from simparallel.errors import StrategyError, Unsupported
 from simparallel.frontend import context, launch
 from simparallel.frontend.cell import Cell
+from simparallel.frontend.nn import lone_update
 from simparallel.frontend.nn.schedules import Listed, number
 from simparallel.graph import Value
 from simparallel.operators.reduce import ReduceMean
 from simparallel.operators.shape import Cast
 from simparallel.operators.state import ApplyMomentum, Choose
-from simparallel.planner import Settings
 from simparallel.tracing.parameter import Parameter, ParameterTuple
 from simparallel.tracing.tensor import Tensor
 from simparallel.tracing.tracer import Tracer, active
 from simparallel.tracing.values import scalar, tensor_of, tracing, updating, value_of, wide, write
 
 _GROUP_KEYS = ("params", "lr", "weight_decay", "grad_centralization")
-_ONE_RANK = Settings(mode="stand_alone")
 _NO_STEPS = Tensor([0], INT32)
 
 
@@ -176,9 +176,8 @@ class Optimizer(Cell):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if active() or not launch.per_rank():
             return super().__call__(*args, **kwargs)
-        # Outside a graph each rank updates its own parameters, which here are whole.
-        update = functools.partial(_updated, self)
-        return self._get_caller().call_nested(update, args, kwargs, _ONE_RANK, reuse=True)
+        named = inspect.signature(self.construct).bind(*args, **kwargs).args if kwargs else args
+        return lone_update.update(self, self._get_caller(), *named)
 
     def _trace(self, tracer: Tracer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if args and len(args[0]) != len(self.parameters):
@@ -258,10 +257,6 @@ class Optimizer(Cell):
             yield Update(parameter, weight, gradient, as_scalar(rate, dtype), decay)
         graph.label = ""
         self._count()
-
-
-def _updated(optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
-    return optimizer(*args, **kwargs)
 
 
 def _listed(parameters: Any, taker: str) -> list[Any]:

@@ -6,9 +6,11 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from simparallel.arguments import at_least
+from simparallel.errors import StrategyError
 from simparallel.frontend import context, launched
 from simparallel.frontend.cell import Cell
 from simparallel.frontend.communication import GlobalComm, for_comm, get_group_size
+from simparallel.tracing import release
 from simparallel.tracing.comm import running
 from simparallel.tracing.parameter import Parameter
 from simparallel.tracing.tensor import Tensor
@@ -58,6 +60,14 @@ class DistributedGradReducer(Cell):
         self.mean = context.get_auto_parallel_context("gradients_mean") if mean is None else mean
         self.degree = get_group_size(group) if degree is None else degree
         at_least("degree", self.degree, 1)
+        settings = context._settings()
+        if release.current.refuses_needless_reducer and context._compiles() and settings.partitions:
+            raise StrategyError(
+                f"In graph mode, {settings.mode} reduces the gradients by itself, and takes no "
+                "DistributedGradReducer (rule grad-reducer).",
+                rule="grad-reducer",
+                operator="DistributedGradReducer",
+            )
 
     def __call__(self, gradients: Sequence[Tensor]) -> Any:  # type: ignore[override]
         return self.construct(gradients)

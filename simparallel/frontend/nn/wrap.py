@@ -14,6 +14,7 @@ from simparallel.frontend.cell import Cell
 from simparallel.frontend.communication import GlobalComm, get_group_size
 from simparallel.frontend.grad import GradOperation, remembered
 from simparallel.frontend.nn.reducers import reduced
+from simparallel.frontend.primitives.feeding import _VirtualDataset
 from simparallel.operators.accumulate import MicroBatch, total
 from simparallel.tracing.job import flatten, map_nested
 from simparallel.tracing.parameter import ParameterTuple
@@ -186,7 +187,7 @@ class _VirtualDatasetCell(Cell):
 
     def __init__(self, backbone: Cell) -> None:
         super().__init__(auto_prefix=False)
-        self._backbone = backbone
+        self._backbone, self._virtual_dataset = backbone, _VirtualDataset()
 
     def construct(self, *inputs: Tensor) -> Any:
         return self._backbone(*inputs)

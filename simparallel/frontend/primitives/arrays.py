@@ -10,6 +10,7 @@ import numpy as np
 
 from simparallel.dtypes import BOOL, is_float, limits
 from simparallel.errors import StrategyError, Unsupported
+from simparallel.frontend import sharding
 from simparallel.frontend.primitive import Primitive
 from simparallel.frontend.primitives.random import _Random
 from simparallel.operators import Operator, candidates, gather, joining, order, shape
@@ -26,6 +27,7 @@ __all__ = [
     "Gather",
     "GatherD",
     "Range",
+    "Reshape",
     "SparseGatherV2",
     "Split",
     "Stack",
@@ -38,6 +40,20 @@ __all__ = [
 
 def _with(op: Any, **fields: Any) -> Any:
     return dataclasses.replace(op, **fields)
+
+
+class Reshape(Primitive):
+    """Called with (x, shape). Where the rules take a strategy for it, that lays out x."""
+
+    _operator = shape.Reshape
+
+    def _apply(self, tracer: Tracer, op: Operator, args: tuple[Any, ...]) -> Any:
+        strategy, _ = self.strategies()
+        if strategy is None or not tracer.settings.rulebook.reshape_takes_strategy:
+            return super()._apply(tracer, op, args)
+        if args[0].ndim and tracer.settings.mode != "auto_parallel":  # whose search ignores it
+            args = sharding.laid_out(args, strategy, "strategy of Reshape")
+        return apply(op, *args)
 
 
 class Cast(Primitive):
@@ -116,7 +132,7 @@ class _Lookup(Primitive):
             if getattr(op, third):
                 raise self._refusal("manual-axis", f"its {third} must be 0")
             table, fields = args[0], self._fields()
-            if np.ndim(table) != 2 or table.shape[0] != sum(field.rows for field in fields):
+            if not np.ndim(table) or table.shape[0] != sum(field.rows for field in fields):
                 raise self._refusal(
                     "manual-rows", f"its parts must add up to a table's rows, not to {table.shape}"
                 )

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from simparallel.arguments import one_of
 from simparallel.dtypes import checked
 from simparallel.errors import Unsupported
 from simparallel.frontend.primitive import Primitive
@@ -20,8 +21,18 @@ __all__ = ["GetNext", "Print", "_VirtualDataset"]
 class _VirtualDataset(Primitive):
     """Marks where the dataset enters. Inputs arrive split anyway, so it returns its arguments."""
 
+    # Whether the ranks that get the same slice of a dataset_strategy are neighbours.
+    repeats_on_right = False
+
     def __init__(self) -> None:
-        """It has no attributes."""
+        """Its one attribute is added: "repeat_dim_direct"."""
+
+    def add_prim_attr(self, name: str, value: Any) -> Any:
+        if name != "repeat_dim_direct":
+            return super().add_prim_attr(name, value)
+        one_of(name, value, ("left", "right"))
+        self.repeats_on_right = value == "right"
+        return self
 
     def __call__(self, *inputs: Any) -> tuple[Any, ...]:  # type: ignore[override]
         return inputs

@@ -54,6 +54,10 @@ class Rulebook:
     without_layouts: tuple[str, ...] = ()
     # A table that is split by hand into fields needs a strategy as well.
     manual_split_needs_strategy: bool = False
+    # A Reshape's strategy lays out its input. Otherwise it is refused.
+    reshape_takes_strategy: bool = False
+    # Some operators and layouts cannot have a dynamic dimension.
+    limits_dynamic_shapes: bool = False
 
     # Where tensors lie
 
@@ -61,6 +65,8 @@ class Rulebook:
     one_layout_per_parameter: bool = False
     # A parameter that the network only reshapes is split over all ranks on dimension 0.
     splits_reshaped_parameters: bool = False
+    # Such a parameter is refused if the ranks do not divide it. Otherwise it stays whole.
+    reshaped_parameters_must_divide: bool = False
     # An out_strategy or a sharded optimizer may scatter dimension 0 alone.
     scatters_first_dimension_only: bool = False
     # A dataset_strategy may split one dimension of each input, and all by the same factor.
@@ -129,6 +135,7 @@ MINDSPORE = Rulebook(
     manual_split_needs_strategy=True,
     one_layout_per_parameter=True,
     splits_reshaped_parameters=True,
+    reshaped_parameters_must_divide=True,
     scatters_first_dimension_only=True,
     one_split_per_input=True,
     outputs_lie_like_inputs=True,
@@ -147,6 +154,9 @@ MINDSPORE2 = dataclasses.replace(
     MINDSPORE,
     entries=newer.revised(dict(MINDSPORE.entries)),
     default_by_common_divisor=True,
+    reshape_takes_strategy=True,
+    limits_dynamic_shapes=True,
+    reshaped_parameters_must_divide=False,
     without_layouts=(*MINDSPORE.without_layouts, "Concat", "Slice", "Stack", "StridedSlice"),
     fully_use_devices=False,
     search_needs_even_batch=False,

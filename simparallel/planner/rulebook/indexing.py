@@ -92,15 +92,22 @@ def _batch_of_indices(node: Node) -> str:
 
 
 def _manual_split(node: Node, strategy: Strategy, devices: int) -> Iterator[Refusal]:
-    (table, indices), fields = strategy, node.op.fields
+    if tuple(map(len, strategy)) != (2, 2):
+        yield Refusal("manual-ndim", "needs 2 dimensions in its table and in its indices")
     if not node.op.lenient:
         yield from _aligned(node, strategy)
-    if indices != (1, len(fields)) or table[0] != len(fields):
+    yield from by_fields(node, strategy, devices)
+
+
+def by_fields(node: Node, strategy: Strategy, devices: int) -> Iterator[Refusal]:
+    """The limits of a manual split in every release."""
+    (table, indices), fields = strategy, node.op.fields
+    if indices != (*[1] * (len(indices) - 1), len(fields)) or table[0] != len(fields):
         count = len(fields)
         yield Refusal(
             "manual-fields", f"has {count} parts, so it needs (({count}, n), (1, {count}))"
         )
-    columns = node.inputs[1].shape[1] // len(fields)
+    columns = node.inputs[1].shape[-1] // len(fields)
     if min(field.rows for field in fields) < columns:
         yield Refusal("manual-small", f"needs as many rows in each part as its {columns} columns")
     if math.prod(table) < devices:

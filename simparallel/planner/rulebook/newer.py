@@ -119,6 +119,7 @@ def revised(older: dict[str, Entry]) -> dict[str, Entry]:
         "BatchMatMul": Entry(out_strategy=True),
         "Concat": Entry(batch=_batch_if_taken_whole),
         "Conv2D": older["Conv2D"]._replace(limits=_convolution, late=_halos),
+        "FieldLookup": older["FieldLookup"]._replace(limits=indexing.by_fields),
         "GatherD": Entry(_gather_d),
         "InplaceUpdate": older["InplaceAdd"],
         "MatMul": dense.ENTRIES["MatMul"]._replace(hazards=None),

@@ -40,13 +40,20 @@ def gather(op, x, indices):
 
 def lookup(table, indices):
     inside = (indices >= 0) & (indices < len(table))
-    return F.embedding(indices * inside, table) * inside[..., None]
+    rows = F.embedding(indices * inside, table.reshape(len(table), -1)) * inside[..., None]
+    return rows.reshape(indices.shape + table.shape[1:])
 
 
 def field_lookup(op, table, indices):
     blocks = table.split([field.rows for field in op.fields])
-    parts = zip(blocks, indices.chunk(len(blocks), 1), op.fields)
-    return torch.cat([lookup(block, own - field.origin) for block, own, field in parts], 1)
+    parts = zip(blocks, indices.chunk(len(blocks), -1), op.fields)
+    found = [lookup(block, own - field.origin) for block, own, field in parts]
+    return torch.cat(found, indices.ndim - 1)
+
+
+def to_slots(op, rows):
+    parts = rows.split(op.counts, 1)
+    return torch.stack([F.pad(x, (0, 0, 0, max(op.counts) - x.shape[1])) for x in parts])
 
 
 def points(indices):
@@ -76,6 +83,8 @@ def scatter_forms():
     merges = {
         "Add": torch.add,
         "Sub": torch.sub,
+        "Mul": torch.mul,
+        "Div": torch.div,
         "Max": torch.maximum,
         "Min": torch.minimum,
         "Update": lambda old, new: new,
@@ -105,6 +114,8 @@ FORMS = {
     "ExpandDims": lambda op, x: x.unsqueeze(op.axis),
     "FieldLookup": field_lookup,
     "Flatten": lambda op, x: x.reshape(len(x), -1),
+    "FromSlots": lambda op, slots: torch.cat([x[:, :n] for x, n in zip(slots, op.counts)], 1),
+    "ToSlots": to_slots,
     "Gather": gather,
     "GatherD": lambda op, x, index: x.gather(op.dim, index.long()),
     "GatherNd": lambda op, x, indices: x[points(indices)],
