@@ -68,8 +68,8 @@ def _case(made: str, call: str, arrays: dict[str, Any], **more: Any) -> Case:
 
 def written_cases() -> Iterator[tuple[str, Case]]:
     lines = (TOOLS / "mindspore_cases.txt").read_text().splitlines()
-    for name in mint.__all__:
-        if name not in vars(mint) and name not in ("mm", "bmm"):  # it comes from a table
+    for name in mint.tabled.FUNCTIONS:
+        if name not in ("mm", "bmm"):
             binary = REGISTRY[getattr(mint, name).primitive].arity == 2
             operands = ("n", "d") if name.startswith(("bitwise", "logical")) else ("unit", "pos")
             operands = ("pos",) if name == "acosh" else operands

@@ -19,21 +19,17 @@ def _frontend(names: str) -> list[str]:
     return [f"frontend.{name}" for name in names.split()]
 
 
-_COMMON = [
-    "tracing.tensor",
-    "tracing.parameter",
-    *_frontend("dtype initializer primitives.composite"),
-]
+_COMMON = ["compat.common", *_frontend("dtype initializer primitives.composite")]
 _NN = ["frontend.nn", *(f"frontend.nn.{info.name}" for info in pkgutil.iter_modules(nn.__path__))]
 _TRAIN = [*_frontend("model amp callback"), *_NN]
 
 _group("", "", *_frontend("context parallel"), *_COMMON, *_TRAIN)
 _group("common", "", *_COMMON)
-_group("common.api", "", "compat.executor", "tracing.tensor", "frontend.primitives.composite")
+_group("common.api", "", "compat.executor", "compat.common", "frontend.primitives.composite")
 _group("common.dtype", "", "frontend.dtype")
-_group("common.initializer", "", "frontend.initializer", "tracing.tensor")
-_group("common.parameter", "", "tracing.parameter")
-_group("common.tensor", "", "tracing.tensor")
+_group("common.initializer", "", "frontend.initializer", "compat.common")
+_group("common.parameter", "", "compat.common", "frontend.initializer")
+_group("common.tensor", "", "compat.common")
 _group("common.seed", "", "frontend.initializer")
 _group("communication", "_comm_helper management", "frontend.communication")
 _group("context", "", "frontend.context")

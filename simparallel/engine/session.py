@@ -29,8 +29,9 @@ from simparallel.runtime import Placed, Stepper
 from simparallel.runtime.scattering import scatter
 from simparallel.runtime.stepper import as_array
 from simparallel.sharded.array import ShardedArray
-from simparallel.tracing.job import as_input, is_data, load
+from simparallel.tracing.job import as_input, is_data
 from simparallel.tracing.parameter import Edits
+from simparallel.tracing.tensor import load
 
 Inputs = Mapping[str, Any] | Sequence[Any]
 

@@ -17,7 +17,7 @@ from simparallel.operators.shape import Cast, Identity, Reshape, filled
 from simparallel.operators.state import MeanOverCopies
 from simparallel.tracing.job import flatten
 from simparallel.tracing.parameter import Parameter
-from simparallel.tracing.tensor import Tensor, mark_views
+from simparallel.tracing.tensor import Tensor, as_tensor, before_writes, lift, mark_views, traced
 from simparallel.tracing.tracer import TracedCall, Tracer, active
 from simparallel.tracing.values import tracing
 
@@ -54,7 +54,7 @@ class GradOperation:
             if tracer is None:
                 return launch.run_alone(gradient, *args)
             args, sens = (args[:-1], args[-1]) if self.sens_param else (args, None)
-            args = tuple([Tensor(x) if isinstance(x, np.ndarray) else x for x in args])
+            args = tuple(map(as_tensor, args))
             positions = [i for i, x in enumerate(args) if isinstance(x, Tensor)]
             if not self.get_all:
                 positions = [] if self.get_by_list else positions[:1]
@@ -88,7 +88,9 @@ def traced_call(
     that its gradient counts only its uses as that argument.
     """
     graph, args = tracer.graph, list(args)
-    values = {i: x._lift(tracer, True) for i, x in enumerate(args) if isinstance(x, Tensor)}
+    values = {
+        i: lift(x, tracer, as_stored=True) for i, x in enumerate(args) if isinstance(x, Tensor)
+    }
     shared = [
         i
         for i in positions
@@ -104,7 +106,7 @@ def traced_call(
     # A parameter's copy belongs to the call, because the parameter's own gradient passes through.
     start = len(graph.nodes) + sum(not isinstance(args[i], Parameter) for i in shared)
     for i in sorted(shared, key=lambda i: isinstance(args[i], Parameter)):
-        original, args[i] = args[i], Tensor._traced(Identity()(values[i]), tracer)
+        original, args[i] = args[i], traced(Identity()(values[i]), tracer)
         mark_views(original, args[i])
     output = fn(*args)
     tracer.calls.pop(id(fn), None)
@@ -140,12 +142,12 @@ def differentiate(
 ) -> tuple[tuple[Tensor, ...], tuple[Tensor, ...]]:
     """The gradients of a call's inputs at `positions`, and of `weights`. Both become results."""
     graph, nodes = tracer.graph, tracer.graph.nodes[call.start : call.stop]
-    outputs = [x._lift(tracer) for x in flatten(call.output) if isinstance(x, Tensor)]
+    outputs = [lift(x, tracer) for x in flatten(call.output) if isinstance(x, Tensor)]
     given = [None] * len(outputs) if sens is None else list(flatten(sens))
     if len(given) != len(outputs):
         raise ValueError(f"sens has {len(given)} tensors, but the network returns {len(outputs)}.")
     seeds = [(x, _seed(tracer, x, s)) for x, s in zip(outputs, given) if is_float(x.dtype)]
-    inputs = [call.args[position]._before(tracer, nodes) for position in positions]
+    inputs = [before_writes(call.args[position], tracer, nodes) for position in positions]
     held = [graph.state_of(weight) for weight in weights]
     sources = [[value] for value in inputs] + [graph.versions[weight.name] for weight in weights]
     found = autodiff.gradients(graph, nodes, seeds, sources)
@@ -160,17 +162,15 @@ def differentiate(
     for weight, value, gradient in zip(weights, held, of_weights):
         graph.results.append(Result("grad", weight.name, gradient, value))
     return (
-        tuple([Tensor._traced(value, tracer) for value in of_inputs]),
-        tuple([Tensor._traced(value, tracer) for value in of_weights]),
+        tuple([traced(value, tracer) for value in of_inputs]),
+        tuple([traced(value, tracer) for value in of_weights]),
     )
 
 
 def _seed(tracer: Tracer, output: Value, sens: Any) -> Value:
     graph = tracer.graph
     if isinstance(sens, (Tensor, np.ndarray)):
-        seed = Cast(output.dtype)(
-            (Tensor(sens) if isinstance(sens, np.ndarray) else sens)._lift(tracer)
-        )
+        seed = Cast(output.dtype)(lift(as_tensor(sens), tracer))
         if seed.shape != output.shape:
             if seed.shape not in ((), (1,)):
                 raise ValueError(f"sens has shape {seed.shape}, but the output has {output.shape}.")

@@ -9,8 +9,6 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
-
 from simparallel.dtypes import FLOAT32
 from simparallel.errors import StrategyError, Unsupported
 from simparallel.frontend.layouts import Interleaved, Turns
@@ -21,7 +19,7 @@ from simparallel.operators import Operator
 from simparallel.operators.joining import Concat, Split
 from simparallel.operators.shape import Reshape
 from simparallel.tracing.parameter import Parameter
-from simparallel.tracing.tensor import Tensor
+from simparallel.tracing.tensor import Tensor, as_tensor
 from simparallel.tracing.tracer import Tracer
 from simparallel.tracing.values import tensor_of, used_value
 
@@ -40,7 +38,7 @@ def in_turns(
     once: Callable[[tuple[Any, ...]], Any],
 ) -> Any:
     """`once(args)` for each turn, joined. `layouts` has those of the inputs and of the outputs."""
-    args = [Tensor(x) if isinstance(x, np.ndarray) else x for x in args]
+    args = list(map(as_tensor, args))
     places = [index for index, x in enumerate(args) if isinstance(x, Tensor) and x.ndim]
     given = [x for x in layouts[0] if x.dims]
     if [args[index].ndim for index in places] != [len(x.dims) for x in given]:

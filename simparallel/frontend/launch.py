@@ -12,6 +12,7 @@ import numpy as np
 from simparallel.driver import holds_one_step, plan, watchers
 from simparallel.errors import StrategyError, Unsupported
 from simparallel.frontend import context, dynamic, launched
+from simparallel.frontend.cell_modes import has_strategy, is_marked, own_options
 from simparallel.graph import Graph
 from simparallel.planner import Settings
 from simparallel.planner.dataset import rank_layouts, repeated_on_right
@@ -20,9 +21,9 @@ from simparallel.report import Plan
 from simparallel.sharded.array import ShardedArray
 from simparallel.tracing import release
 from simparallel.tracing.comm import apart
-from simparallel.tracing.job import Job, as_input, is_data, load, map_nested, require_flat
+from simparallel.tracing.job import Job, as_input, is_data, map_nested, require_flat
 from simparallel.tracing.stepping import JobRunner
-from simparallel.tracing.tensor import Tensor
+from simparallel.tracing.tensor import Tensor, load
 
 
 @contextmanager
@@ -45,10 +46,10 @@ BY_HAND = (
 def settings_for(cell: Any, *, called: bool = False) -> Settings:
     """The context as it applies to a cell that is compiled, or `called`."""
     with reporting():
-        marked, options = cell._auto_parallel, None
+        marked, options = is_marked(cell), None
         if release.current.shards_every_graph:
             cells = [inner for _, inner in cell.cells_and_names()]
-            options = next((x._own_options for x in cells if x._own_options), None)
+            options = next(filter(None, map(own_options, cells)), None)
             # Line by line, a cell with no weights is arithmetic on what a rank holds.
             marked = marked or not called or context._compiles() or _has_weights_or_splits(cells)
         settings = context._settings(**options or {})
@@ -70,7 +71,7 @@ def _has_weights_or_splits(cells: Sequence[Any]) -> bool:
     held = [item for cell in cells for item in vars(cell).values()]
     if any(vars(item).get("in_strategy") for item in held if hasattr(type(item), "in_strategy")):
         return True
-    return any(cell._strategies for cell in cells) or bool(cells[0].trainable_params())
+    return any(map(has_strategy, cells)) or bool(cells[0].trainable_params())
 
 
 def valid(settings: Settings) -> Settings:

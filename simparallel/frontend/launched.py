@@ -21,9 +21,9 @@ from simparallel.ranks.forked.link import Link
 from simparallel.report import Plan
 from simparallel.tracing.comm import Comm, running
 from simparallel.tracing.forked import Line
-from simparallel.tracing.job import input_name, is_data, load
+from simparallel.tracing.job import input_name, is_data
 from simparallel.tracing.parameter import Parameter, revision
-from simparallel.tracing.tensor import Tensor
+from simparallel.tracing.tensor import Tensor, load
 
 CLAIMS = "claims"
 _SAME_START = "Give every rank the same seed with set_seed, or set parameter_broadcast=True."

@@ -19,7 +19,7 @@ from simparallel.planner import given_layouts
 from simparallel.planner.settings import is_strategy
 from simparallel.tracing import writes
 from simparallel.tracing.parameter import Parameter
-from simparallel.tracing.tensor import VIEWS, Tensor, mark_views, note_write, record
+from simparallel.tracing.tensor import VIEWS, Tensor, mark_views, note_write, record, traced
 from simparallel.tracing.tracer import Tracer, active
 
 P = TypeVar("P", bound="Primitive")
@@ -184,8 +184,8 @@ class Primitive:
             elif operand in writes.targets(op):
                 writes.write_traced(tracer, operand, args[operand], outputs[output])
         if len(visible := outputs[: op.visible]) == 1:
-            return Tensor._traced(visible[0], tracer)
-        return tuple([Tensor._traced(value, tracer) for value in visible])
+            return traced(visible[0], tracer)
+        return tuple([traced(value, tracer) for value in visible])
 
     def _apply_in_turns(self, tracer: Tracer, op: Operator, args: tuple[Any, ...]) -> Any:
         inputs, outputs = self.strategies()
@@ -200,6 +200,11 @@ class Primitive:
 
     def __repr__(self) -> str:
         return f"Prim[{self.name}]"
+
+
+def label_once(primitive: Primitive, name: str) -> None:
+    """Name a primitive after the first attribute that holds it, unless it has a name."""
+    primitive._label = primitive._label or name
 
 
 def _without_turns(strategy: Any) -> Any:

@@ -6,7 +6,8 @@ import re
 from collections.abc import Iterable, Iterator
 
 from simparallel.frontend.cell import Cell
-from simparallel.frontend.primitives.random import DRAWS, _Random, free_name, made_draws
+from simparallel.frontend.cell_tree import held, prefixes_names
+from simparallel.frontend.primitives.random import DRAWS, Random, count_of, free_name, made_draws
 from simparallel.tracing.holding import is_contained
 from simparallel.tracing.parameter import Parameter
 
@@ -34,11 +35,11 @@ def _counts(root: Cell) -> Iterator[tuple[str, Parameter]]:
         path = path and f"{path}."
         starts = [path[: dot.end()] for dot in re.finditer(r"^|\.", path)]
         within = next((start for start in starts if start in outermost), path)
-        if within == path and cell._auto_prefix:
+        if within == path and prefixes_names(cell):
             outermost.add(path)
         prefix = _CONTAINER.sub("", path.removeprefix(within))
-        for name, item in cell._held(_Random):
-            yield prefix + (item.name if is_contained(name) else name), item._draws
+        for name, item in held(cell, Random):
+            yield prefix + (item.name if is_contained(name) else name), count_of(item)
 
 
 def made_counts(*holders: Cell) -> dict[str, Parameter]:

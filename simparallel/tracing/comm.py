@@ -26,7 +26,7 @@ from simparallel.ranks.scheduler import Scheduler
 from simparallel.ranks.wire import Wire, dimension, resolve, shares
 from simparallel.sharded.conversion import as_array, read_only
 from simparallel.tracing.evaluate import KernelValues, Values
-from simparallel.tracing.tensor import Tensor
+from simparallel.tracing.tensor import Tensor, lift, load, traced
 from simparallel.tracing.tracer import Tracer, active
 
 # From the upstream gradient to the operand's, or to None for zero.
@@ -274,8 +274,8 @@ class Comm:
             return self._wire(), as_array(x, "What a rank communicates")
         tracer = active()
         if tracer is None:
-            return self._wire("tensor", x.dtype), x._load()
-        value = x._lift(tracer)
+            return self._wire("tensor", x.dtype), load(x)
+        value = lift(x, tracer)
         wire = self._wire("traced" if is_float(value.dtype) else "tensor", value.dtype)
         return wire._replace(phase=tracer.graph.phase), self._evaluator(tracer).of(value)
 
@@ -288,7 +288,7 @@ class Comm:
         if tracer is None:
             return Tensor(result, dtype)
         graph, values = tracer.graph, self._evaluator(tracer)
-        sent = None if x is None else x._lift(tracer)
+        sent = None if x is None else lift(x, tracer)
 
         def gradient(dout: Value | None) -> Value | None:
             if wire.form != "traced":
@@ -301,7 +301,7 @@ class Comm:
 
         graph.site = wire.site
         value = arrival(graph, name, sent, Spec(result.shape, dtype), lambda: result, gradient)
-        return Tensor._traced(value, tracer)
+        return traced(value, tracer)
 
 
 def arrival(

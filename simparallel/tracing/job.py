@@ -12,10 +12,9 @@ from simparallel.driver import Known
 from simparallel.dtypes import checked
 from simparallel.errors import Unsupported
 from simparallel.graph import Graph, Spec, Value, Variable
-from simparallel.host.types import Array
 from simparallel.planner import Settings
 from simparallel.tracing.parameter import Parameter
-from simparallel.tracing.tensor import Tensor, was_written
+from simparallel.tracing.tensor import Tensor, lift, load, traced, was_written
 from simparallel.tracing.tracer import Tracer
 
 
@@ -84,7 +83,7 @@ class Job:
             def leave(item: Any) -> Any:
                 if not isinstance(item, Tensor):
                     return item
-                outputs.append(item._lift(tracer))
+                outputs.append(lift(item, tracer))
                 return _Output(len(outputs) - 1)
 
             try:
@@ -94,7 +93,7 @@ class Job:
             written = []
             if return_inputs:
                 written = [i for i, x in enumerate(args) if is_data(x) and was_written(x)]
-            tracer.finish(outputs, [args[index]._lift(tracer) for index in written])
+            tracer.finish(outputs, [lift(args[index], tracer) for index in written])
         if private:
             graph.free_promptly()
         return Traced(graph, structure, tracer.sources(), assigned, written)
@@ -147,10 +146,6 @@ def as_input(item: Any) -> Any:
     return np.asarray(item) if hasattr(item, "__array__") else item
 
 
-def load(item: Tensor | Array) -> Array:
-    return item._load() if isinstance(item, Tensor) else item
-
-
 def input_name(index: int) -> str:
     return f"input {index}"
 
@@ -159,9 +154,7 @@ def _enter(tracer: Tracer, index: int, item: Any) -> Any:
     if not is_data(item):
         return item
     spec = Spec(item.shape, checked(item.dtype))
-    return Tensor._traced(
-        tracer.graph.leaf("input", input_name(index), spec, lambda: load(item)), tracer
-    )
+    return traced(tracer.graph.leaf("input", input_name(index), spec, lambda: load(item)), tracer)
 
 
 def map_nested(function: Callable[[Any], Any], item: Any) -> Any:

@@ -14,7 +14,7 @@ from simparallel.operators.shape import Cast, Identity
 from simparallel.operators.state import Assign
 from simparallel.planner import given_layouts
 from simparallel.tracing.recipes import initializer
-from simparallel.tracing.tensor import Tensor
+from simparallel.tracing.tensor import Tensor, hold, lift, load, made_in_a_trace, take
 from simparallel.tracing.tracer import Tracer, active
 
 UNNAMED = "Parameter"
@@ -27,7 +27,7 @@ def _augmented(operator: Callable[..., Any], symbol: str) -> Callable[..., Any]:
         result = operator(parameter, other)
         if (tracer := active()) and isinstance(result, Tensor):
             refusal = f"`{symbol}` on a variable does not write to {parameter.name!r}. Use Assign."
-            tracer.require_use([result._lift(tracer)], refusal)
+            tracer.require_use([lift(result, tracer)], refusal)
         return result
 
     return method
@@ -106,7 +106,7 @@ class Parameter(Tensor):
             )
         if tracer and writes:
             tracer.graph.write(
-                self, Assign()(tracer.graph.read(self), data._lift(tracer, as_stored=True))
+                self, Assign()(tracer.graph.read(self), lift(data, tracer, as_stored=True))
             )
         else:
             self._take(data)
@@ -121,10 +121,10 @@ class Parameter(Tensor):
         vars(twin).update(vars(self))
         vars(twin).pop("_planned", None)
         if not (isinstance(init, str) and init == "same"):
-            twin._take(initializer(init, self.shape, self.dtype))
+            take(twin, initializer(init, self.shape, self.dtype))
         return twin
 
-    def _lift(self, tracer: Tracer, as_stored: bool = False) -> Value:
+    def _lift(self, tracer: Tracer, *, as_stored: bool = False) -> Value:
         value = tracer.graph.read(self)
         if self._planned is not None and not as_stored and tracer.graph.phase == "forward":
             value = laid_out(tracer.graph, value, self._planned)
@@ -168,19 +168,19 @@ def last_layout(parameter: Parameter) -> Layout | None:
 
 def advance(parameter: Parameter, array: Array) -> None:
     """Give a parameter the values that a network's step has left. That is no edit."""
-    Tensor._take(parameter, Tensor(array, parameter.dtype))
+    hold(parameter, load(Tensor(array, parameter.dtype)))
     parameter._steps += 1
 
 
 def advance_lazily(parameter: Parameter, fetch: Callable[[], Array]) -> None:
     """`advance`, to values that stay where they are until they are needed."""
-    parameter._array, parameter._draw, parameter._random = None, fetch, False
+    hold(parameter, None, fetch)
     parameter._steps += 1
 
 
 def settle(parameter: Parameter) -> None:
     """Fetch the values that `advance_lazily` left."""
-    parameter._array, parameter._draw = parameter.load(), None
+    hold(parameter, parameter.load())
 
 
 def revision(parameter: Parameter) -> tuple[int, int]:
@@ -188,16 +188,11 @@ def revision(parameter: Parameter) -> tuple[int, int]:
     return parameter._edits, parameter._steps
 
 
-def is_given(parameter: Parameter) -> bool:
-    """Whether a parameter holds an array, and not a recipe for one."""
-    return parameter._array is not None
-
-
 def require_unreplaced(earlier: Mapping[str, Any], graph: Graph) -> None:
     """State goes on by name, which is right only for a parameter that each trace makes anew."""
     for name, leaf in graph.state.items():
         new: Any = leaf.variable
-        if earlier.get(name, new) is not new and new._made_in is None:
+        if earlier.get(name, new) is not new and not made_in_a_trace(new):
             raise Unsupported(
                 f"The parameter {name!r} was replaced by another during a run. Use set_data."
             )

@@ -16,10 +16,10 @@ from simparallel.host.buffers import frozen
 from simparallel.host.types import Array
 from simparallel.report import Plan
 from simparallel.sharded.array import ShardedArray
-from simparallel.tracing.job import Assignment, Job, Traced, input_name, is_data, load, same_form
+from simparallel.tracing.job import Assignment, Job, Traced, input_name, is_data, same_form
 from simparallel.tracing.parameter import Edits, advance, advance_lazily, require_unreplaced, settle
 from simparallel.tracing.snapshot import Snapshot
-from simparallel.tracing.tensor import Tensor
+from simparallel.tracing.tensor import Tensor, load, take
 
 
 class _Trace:
@@ -176,7 +176,7 @@ class JobRunner:
     def _write_inputs(self) -> None:
         for index, written in self._new_inputs.items():
             if isinstance(given := self.inputs[index], Tensor):
-                given._take(Tensor(written.full()))
+                take(given, Tensor(written.full()))
 
 
 def _whole(array: ShardedArray) -> Array:

@@ -10,7 +10,7 @@ from simparallel.graph import Value
 from simparallel.operators.shape import Cast, Fill, Reshape
 from simparallel.operators.state import Choose
 from simparallel.tracing.parameter import Parameter
-from simparallel.tracing.tensor import Tensor
+from simparallel.tracing.tensor import Tensor, lift, traced
 from simparallel.tracing.tracer import Tracer, active
 
 
@@ -25,16 +25,16 @@ def value_of(tensor: Tensor) -> Value:
     """A tensor's value in the graph. A parameter keeps its stored dtype."""
     if not isinstance(tensor, Tensor):
         raise TypeError(f"A tensor is needed, not {type(tensor).__name__}.")
-    return tensor._lift(tracing(), as_stored=True)
+    return lift(tensor, tracing(), as_stored=True)
 
 
 def used_value(tensor: Tensor) -> Value:
     """A tensor's value as an operator reads it: a parameter is cast and laid out first."""
-    return tensor._lift(tracing())
+    return lift(tensor, tracing())
 
 
 def tensor_of(value: Value) -> Tensor:
-    return Tensor._traced(value, tracing())
+    return traced(value, tracing())
 
 
 def wide(tensor: Tensor) -> Value:

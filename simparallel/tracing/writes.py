@@ -12,7 +12,15 @@ from simparallel.graph import Value
 from simparallel.operators import Operator
 from simparallel.operators.batch_norm import BatchNorm
 from simparallel.tracing.parameter import Parameter
-from simparallel.tracing.tensor import Tensor, is_part, written_tensor
+from simparallel.tracing.tensor import (
+    Tensor,
+    become,
+    belongs_to,
+    is_part,
+    lift,
+    take,
+    written_tensor,
+)
 from simparallel.tracing.tracer import Tracer
 
 
@@ -37,9 +45,9 @@ def with_targets(name: str, written: Collection[int], args: tuple[Any, ...]) -> 
 def follow_write(tracer: Tracer | None, stand_in: Tensor, found: Tensor) -> None:
     """Let the result of an earlier write, which stood for the target, show this write too."""
     if tracer is None:
-        stand_in._take(found)
-    elif stand_in._belongs_to(tracer):
-        stand_in._become(found._lift(tracer), tracer)
+        take(stand_in, found)
+    elif belongs_to(stand_in, tracer):
+        become(stand_in, lift(found, tracer), tracer)
 
 
 def _require_whole(writer: object, operand: int, target: Any) -> None:
@@ -58,14 +66,14 @@ def write_traced(tracer: Tracer, operand: int, target: Any, value: Value) -> Non
     _require_whole(node, operand, target)
     refusal = f"{node} writes to its input {operand}, which must be a {tracer.state_class}"
     if isinstance(target, np.ndarray) or (
-        isinstance(target, Tensor) and not target._belongs_to(tracer)
+        isinstance(target, Tensor) and not belongs_to(target, tracer)
     ):
         raise TypeError(f"{refusal}: a constant keeps its values from step to step.")
     # An input goes back to its caller, so any result that is used will do.
     kept = node.outputs if tracer.returns(node.inputs[operand]) else (value,)
     tracer.require_use(kept, f"{refusal} unless the result is used.")
     if isinstance(target, Tensor):
-        target._become(value, tracer)
+        become(target, value, tracer)
         tracer.calls.clear()  # a gradient must not reuse a call on the old values
 
 
@@ -83,5 +91,5 @@ def write_eagerly(
             stand_ins[operand] = target if own else Parameter(target, f"target {operand}")
     found = run(*[stand_ins.get(operand, item) for operand, item in enumerate(args)])
     for operand, stand_in in stand_ins.items():
-        args[operand]._take(stand_in)  # for a Parameter, this counts as setting its data
+        take(args[operand], stand_in)  # for a Parameter, this counts as setting its data
     return found

@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
-from simparallel.dtypes import INT64, is_float
+from simparallel.dtypes import INT64
 from simparallel.errors import StrategyError, Unsupported
 from simparallel.frontend import ops, sharding
 from simparallel.frontend.mindspore2 import functional, mint, primitives
+from simparallel.frontend.mindspore2.mint.arguments import axes_of, counted, in_dtype
 from simparallel.frontend.primitive import Primitive
 from simparallel.operators.base import dimension
 from simparallel.tracing.tensor import Tensor
@@ -72,18 +73,12 @@ class _Composed(_Extended):
             raise self._refusal(rule, reason)
 
 
-def _wide(x: Any, dtype: Any) -> Any:
-    kind = INT64 if dtype is None and not is_float(x.dtype) else dtype
-    return x if kind is None else x.astype(kind)
-
-
 def _mean(own: Any, x: Any, dim: Any = None, keepdim: bool = False, dtype: Any = None) -> Any:
-    x = x if dtype is None else x.astype(dtype)
-    return own(ops.ReduceMean(keepdim))(x, () if dim is None else dim)
+    return own(ops.ReduceMean(keepdim))(in_dtype(x, dtype), axes_of(dim))
 
 
 def _sum(own: Any, x: Any, dim: Any = None, keepdim: bool = False, dtype: Any = None) -> Any:
-    return own(ops.ReduceSum(keepdim))(_wide(x, dtype), () if dim is None else dim)
+    return own(ops.ReduceSum(keepdim))(counted(x, dtype), axes_of(dim))
 
 
 def _sort(own: Any, x: Any, dim: int = -1, descending: bool = False, stable: bool = False) -> Any:
@@ -109,7 +104,7 @@ def _resize(own: Any, x: Any, size: Any, **options: bool) -> Any:
 
 
 _LENDING: dict[str, Callable[..., Any]] = {
-    "CumsumExt": lambda own, x, dim, dtype=None: own(ops.CumSum())(_wide(x, dtype), dim),
+    "CumsumExt": lambda own, x, dim, dtype=None: own(ops.CumSum())(counted(x, dtype), dim),
     "Embedding": _embedding,
     "IndexSelect": lambda own, x, dim, index: own(primitives.Gather())(x, index, dim),
     "Max": lambda own, x: own(ops.ReduceMax())(x),

@@ -5,11 +5,14 @@ from __future__ import annotations
 import math
 from typing import Any
 
+from simparallel.arguments import one_of
 from simparallel.dtypes import is_float
 from simparallel.errors import Unsupported
-from simparallel.frontend import ops
+from simparallel.frontend import nn, ops
 from simparallel.frontend.mindspore2 import mint, primitives
+from simparallel.frontend.mindspore2.mint.arguments import in_dtype
 from simparallel.frontend.mindspore2.primitives import reduced
+from simparallel.operators.base import int_tuple
 from simparallel.tracing.tensor import Tensor
 from simparallel.tracing.tracer import active
 
@@ -38,8 +41,7 @@ sigmoid, tanh = mint.sigmoid, mint.tanh
 
 
 def gelu(input: Any, approximate: str = "none") -> Any:
-    if approximate not in ("none", "tanh"):
-        raise ValueError(f"approximate must be 'none' or 'tanh', not {approximate!r}.")
+    one_of("approximate", approximate, ("none", "tanh"))
     if approximate == "tanh":
         return ops.GeLU()(input)
     return input * 0.5 * (ops.Erf()(input * math.sqrt(0.5)) + 1.0)
@@ -74,7 +76,7 @@ def softmax(input: Any, dim: int | None = None, dtype: Any = None) -> Any:
 
 
 def log_softmax(input: Any, dim: int | None = None, *, dtype: Any = None) -> Any:
-    return ops.LogSoftmax(_or_implicit(dim, input))(input if dtype is None else input.astype(dtype))
+    return ops.LogSoftmax(_or_implicit(dim, input))(in_dtype(input, dtype))
 
 
 def normalize(input: Any, p: float = 2.0, dim: int = 1, eps: float = 1e-12) -> Any:
@@ -100,7 +102,7 @@ def linear(input: Any, weight: Any, bias: Any = None) -> Any:
 def layer_norm(
     input: Any, normalized_shape: Any, weight: Any = None, bias: Any = None, eps: float = 1e-5
 ) -> Any:
-    shape = (normalized_shape,) if isinstance(normalized_shape, int) else tuple(normalized_shape)
+    shape = int_tuple(normalized_shape, "normalized_shape")
     weight = mint.ones(shape, dtype=input.dtype) if weight is None else weight
     bias = mint.zeros(shape, dtype=input.dtype) if bias is None else bias
     return ops.LayerNorm(-len(shape), -len(shape), eps)(input, weight, bias)[0]
@@ -151,8 +153,7 @@ def binary_cross_entropy(
 def binary_cross_entropy_with_logits(
     input: Any, target: Any, weight: Any = None, reduction: str = "mean", pos_weight: Any = None
 ) -> Any:
-    weights = [mint.ones_like(input) if x is None else x for x in (weight, pos_weight)]
-    return ops.BCEWithLogitsLoss(reduction)(input, target, *weights)
+    return nn.BCEWithLogitsLoss(reduction, weight, pos_weight).construct(input, target)
 
 
 def _classes_last(x: Any) -> Any:
@@ -178,9 +179,10 @@ def nll_loss(
     marks = ops.OneHot().add_prim_attr("of_labels", value=True)
     hot = marks(labels, count, Tensor(1, logs.dtype), Tensor(0, logs.dtype))
     # A choice and no product, since the other classes' logarithms may be infinite.
-    losses = mint.sum(mint.where(hot > 0, logs * -weight, 0), 1)
+    weighted = logs * -weight
+    losses = mint.sum(mint.where(hot > 0, weighted, 0), 1)
     if label_smoothing:
-        spread = mint.sum(logs * -weight, 1) * (label_smoothing / count)
+        spread = mint.sum(weighted, 1) * (label_smoothing / count)
         losses = losses * (1 - label_smoothing) + spread
     losses = mint.where(kept, losses, 0)
     if reduction == "mean":

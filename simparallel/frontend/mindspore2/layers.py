@@ -5,13 +5,13 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from simparallel.arguments import require_positive
 from simparallel.dtypes import FLOAT32
 from simparallel.errors import Unsupported
 from simparallel.frontend import nn, ops
 from simparallel.frontend.mindspore2 import functional, functions, primitives
 from simparallel.frontend.mindspore2.initializers import initializer
-from simparallel.operators.base import int_tuple
+from simparallel.frontend.nn.layers import Weighted
+from simparallel.host.types import Shape
 from simparallel.tracing.recipes import HeUniform, Uniform
 from simparallel.tracing.tensor import Tensor
 
@@ -25,25 +25,30 @@ __all__ = _NAMES.split()
 _Loss = nn.LossBase
 
 
-def _by_fan_in(weight_init: Any, bias_init: Any, shape: tuple[int, ...], dtype: Any) -> list[Any]:
-    """A weight of this shape, and how its bias starts. By default both are scaled by the fan-in."""
-    weight = initializer(
-        HeUniform(math.sqrt(5)) if weight_init is None else weight_init, shape, dtype
-    )
-    return [weight, Uniform(math.prod(shape[1:]) ** -0.5) if bias_init is None else bias_init]
+class _ByFanIn(Weighted):
+    """By default both parameters start scaled by the fan-in."""
+
+    _dtype: Any
+
+    def _make_parameters(self, shape: Shape, weight_init: Any, bias_init: Any) -> None:
+        weight = HeUniform(math.sqrt(5)) if weight_init is None else weight_init
+        weight = initializer(weight, shape, self._dtype)
+        bias = Uniform(math.prod(shape[1:]) ** -0.5) if bias_init is None else bias_init
+        bias = initializer(bias, (self.out_channels,), self._dtype) if self.has_bias else None
+        super()._make_parameters(shape, weight, bias)
 
 
-def _plane(size: Any) -> tuple[int, ...]:
-    return (int_tuple(size, "kernel_size") * 2)[:2]
+def _require_unset(layer: nn.Cell, **options: Any) -> None:
+    for name, given in options.items():
+        if any(given) if isinstance(given, tuple | list) else given:
+            raise Unsupported(f"{type(layer).__name__}'s {name}={given!r} is not supported.")
 
 
-def _require_default(layer: str, **pairs: tuple[Any, Any]) -> None:
-    for name, (given, default) in pairs.items():
-        if given != default:
-            raise Unsupported(f"{layer}'s {name}={given!r} is not supported.")
+def _unpadded(pad_mode: str) -> str:
+    return "valid" if pad_mode == "pad" else pad_mode
 
 
-class Dense(nn.Dense):
+class Dense(_ByFanIn, nn.Dense):
     """x @ weight.T + bias, both scaled by the fan-in at first."""
 
     def __init__(
@@ -56,14 +61,12 @@ class Dense(nn.Dense):
         activation: Any = None,
         dtype: Any = FLOAT32,
     ) -> None:
-        require_positive(in_channels=in_channels, out_channels=out_channels)
-        weight, bias = _by_fan_in(weight_init, bias_init, (out_channels, in_channels), dtype)
-        bias = initializer(bias, (out_channels,), dtype) if has_bias else None
+        self._dtype = dtype
         activation = SiLU() if activation == "silu" else activation
-        super().__init__(in_channels, out_channels, weight, bias, has_bias, activation)
+        super().__init__(in_channels, out_channels, weight_init, bias_init, has_bias, activation)
 
 
-class Conv2d(nn.Conv2d):
+class Conv2d(_ByFanIn, nn.Conv2d):
     """Convolution of NCHW images, scaled by the fan-in at first."""
 
     def __init__(
@@ -82,15 +85,14 @@ class Conv2d(nn.Conv2d):
         data_format: str = "NCHW",
         dtype: Any = FLOAT32,
     ) -> None:
-        require_positive(in_channels=in_channels, out_channels=out_channels, group=group)
-        shape = (out_channels, max(in_channels // group, 1), *_plane(kernel_size))
-        weight, bias = _by_fan_in(weight_init, bias_init, shape, dtype)
-        bias = initializer(bias, (out_channels,), dtype) if has_bias else None
+        self._dtype = dtype
         window = kernel_size, stride, pad_mode, padding, dilation, group
-        super().__init__(in_channels, out_channels, *window, has_bias, weight, bias, data_format)
+        super().__init__(
+            in_channels, out_channels, *window, has_bias, weight_init, bias_init, data_format
+        )
 
 
-class Conv2dTranspose(nn.Conv2dTranspose):
+class Conv2dTranspose(_ByFanIn, nn.Conv2dTranspose):
     """The adjoint of a convolution. Its seventh argument is `output_padding`."""
 
     def __init__(
@@ -109,13 +111,10 @@ class Conv2dTranspose(nn.Conv2dTranspose):
         bias_init: Any = None,
         dtype: Any = FLOAT32,
     ) -> None:
-        require_positive(in_channels=in_channels, out_channels=out_channels, group=group)
-        _require_default("Conv2dTranspose", output_padding=(_plane(output_padding), (0, 0)))
-        shape = (in_channels, max(out_channels // group, 1), *_plane(kernel_size))
-        weight, bias = _by_fan_in(weight_init, bias_init, shape, dtype)
-        bias = initializer(bias, (out_channels,), dtype) if has_bias else None
+        _require_unset(self, output_padding=output_padding)
+        self._dtype = dtype
         window = kernel_size, stride, pad_mode, padding, dilation, group
-        super().__init__(in_channels, out_channels, *window, has_bias, weight, bias)
+        super().__init__(in_channels, out_channels, *window, has_bias, weight_init, bias_init)
 
 
 class MaxPool2d(nn.MaxPool2d):
@@ -132,11 +131,10 @@ class MaxPool2d(nn.MaxPool2d):
         ceil_mode: bool = False,
         data_format: str = "NCHW",
     ) -> None:
-        _require_default("MaxPool2d", padding=(padding, 0), dilation=(dilation, 1))
-        _require_default("MaxPool2d", return_indices=(return_indices, False))
-        _require_default("MaxPool2d", ceil_mode=(ceil_mode, False))
-        mode = "valid" if pad_mode == "pad" else pad_mode
-        super().__init__(kernel_size, stride, mode, data_format)
+        _require_unset(self, padding=padding, return_indices=return_indices, ceil_mode=ceil_mode)
+        if dilation != 1:
+            raise Unsupported(f"MaxPool2d's dilation={dilation!r} is not supported.")
+        super().__init__(kernel_size, stride, _unpadded(pad_mode), data_format)
 
 
 class AvgPool2d(nn.AvgPool2d):
@@ -153,18 +151,19 @@ class AvgPool2d(nn.AvgPool2d):
         divisor_override: int | None = None,
         data_format: str = "NCHW",
     ) -> None:
-        _require_default("AvgPool2d", padding=(padding, 0), ceil_mode=(ceil_mode, False))
-        _require_default("AvgPool2d", divisor_override=(divisor_override, None))
-        mode = "valid" if pad_mode == "pad" else pad_mode
-        super().__init__(kernel_size, stride, mode, data_format)
+        _require_unset(
+            self, padding=padding, ceil_mode=ceil_mode, divisor_override=divisor_override
+        )
+        super().__init__(kernel_size, stride, _unpadded(pad_mode), data_format)
 
 
 class _Unbiased(nn.BatchNorm2d):
+    _training_primitive = primitives.BatchNorm
+
     def __init__(self, *args: Any, dtype: Any = FLOAT32, **kwargs: Any) -> None:
-        _require_default(type(self).__name__, dtype=(dtype, FLOAT32))
+        if dtype != FLOAT32:
+            raise Unsupported(f"{type(self).__name__}'s dtype={dtype!r} is not supported.")
         super().__init__(*args, **kwargs)
-        older = self.bn_train
-        self.bn_train = primitives.BatchNorm(True, older.epsilon, older.momentum)
 
 
 class BatchNorm2d(_Unbiased):

@@ -19,7 +19,7 @@ from simparallel.planner import Settings
 from simparallel.tracing import closure, release
 from simparallel.tracing.job import Job, flatten, is_data
 from simparallel.tracing.parameter import Parameter
-from simparallel.tracing.tensor import Tensor
+from simparallel.tracing.tensor import Tensor, as_tensor
 from simparallel.tracing.tracer import Tracer, active
 
 __all__ = ["JitConfig", "grad", "jit", "jit_class", "lazy_inline", "value_and_grad"]
@@ -110,7 +110,7 @@ def value_and_grad(
     caller, line_by_line = Caller(), _LineByLine(fn)
 
     def traced(tracer: Tracer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        args = tuple([Tensor(x) if isinstance(x, np.ndarray) else x for x in args])
+        args = tuple(map(as_tensor, args))
         for position in positions:
             if position >= len(args) or not isinstance(args[position], Tensor):
                 raise TypeError(f"grad_position {position} names no tensor among the arguments.")

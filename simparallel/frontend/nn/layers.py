@@ -9,6 +9,8 @@ from simparallel.frontend import ops
 from simparallel.frontend.cell import Cell
 from simparallel.frontend.initializer import initializer
 from simparallel.frontend.nn.activations import get_activation
+from simparallel.host.types import Shape
+from simparallel.operators.conv import Conv2D
 from simparallel.operators.shape import one_int
 from simparallel.tracing.parameter import Parameter
 from simparallel.tracing.tensor import Tensor
@@ -31,7 +33,20 @@ class Flatten(Cell):
         return x.reshape(*shape[:first], -1, *shape[last + 1 :])
 
 
-class Dense(Cell):
+class Weighted(Cell):
+    """A layer with a weight, and perhaps a bias for each of its `out_channels`."""
+
+    out_channels: int
+    has_bias: bool
+
+    def _make_parameters(self, shape: Shape, weight_init: Any, bias_init: Any) -> None:
+        self.weight = Parameter(initializer(weight_init, shape))
+        self.bias = (
+            Parameter(initializer(bias_init, (self.out_channels,))) if self.has_bias else None
+        )
+
+
+class Dense(Weighted):
     """x @ weight.T + bias. Its primitives are `.matmul` and `.bias_add`."""
 
     def __init__(
@@ -46,8 +61,7 @@ class Dense(Cell):
         super().__init__()
         require_positive(in_channels=in_channels, out_channels=out_channels)
         self.in_channels, self.out_channels, self.has_bias = in_channels, out_channels, has_bias
-        self.weight = Parameter(initializer(weight_init, (out_channels, in_channels)))
-        self.bias = Parameter(initializer(bias_init, (out_channels,))) if has_bias else None
+        self._make_parameters((out_channels, in_channels), weight_init, bias_init)
         self.matmul, self.bias_add = ops.MatMul(transpose_b=True), ops.BiasAdd()
         self.activation = get_activation(activation) if isinstance(activation, str) else activation
 
@@ -64,7 +78,7 @@ class Dense(Cell):
         return y if x.ndim == 2 else y.reshape((*x.shape[:-1], -1))
 
 
-class Conv2d(Cell):
+class Conv2d(Weighted):
     """Convolution of NCHW images. Its primitives are `.conv2d` and `.bias_add`."""
 
     def __init__(
@@ -91,16 +105,15 @@ class Conv2d(Cell):
             out_channels, kernel_size, 1, pad_mode, padding, stride, dilation, group, data_format
         )
         self.bias_add = ops.BiasAdd()
-        shape = (out_channels, in_channels // group, *self.conv2d._op.kernel_size)
-        self.weight = Parameter(initializer(weight_init, shape))
-        self.bias = Parameter(initializer(bias_init, (out_channels,))) if has_bias else None
+        shape = (out_channels, in_channels // group, *self.conv2d.kernel_size)
+        self._make_parameters(shape, weight_init, bias_init)
 
     def construct(self, x: Tensor) -> Any:
         y = self.conv2d(x, self.weight)
         return self.bias_add(y, self.bias) if self.has_bias else y
 
 
-class Conv2dTranspose(Cell):
+class Conv2dTranspose(Weighted):
     """The adjoint of a convolution. Its primitives are `.conv2d_transpose` and `.bias_add`."""
 
     def __init__(
@@ -126,12 +139,11 @@ class Conv2dTranspose(Cell):
             in_channels, kernel_size, pad_mode, padding, None, 1, stride, dilation, group
         )
         self.bias_add = ops.BiasAdd()
-        self._forward = ops.Conv2D(
+        self._forward = Conv2D(
             in_channels, kernel_size, 1, pad_mode, padding, stride, dilation, group
-        )._op
+        )
         shape = (in_channels, out_channels // group, *self._forward.kernel_size)
-        self.weight = Parameter(initializer(weight_init, shape))
-        self.bias = Parameter(initializer(bias_init, (out_channels,))) if has_bias else None
+        self._make_parameters(shape, weight_init, bias_init)
 
     def construct(self, x: Tensor) -> Any:
         if x.ndim != 4:

@@ -14,6 +14,7 @@ from simparallel.tracing.tensor import Tensor
 
 class _BatchNorm(Cell):
     _ndim: ClassVar[int]
+    _training_primitive: ClassVar[Any] = ops.BatchNorm
 
     def __init__(
         self,
@@ -36,7 +37,7 @@ class _BatchNorm(Cell):
         self.moving_variance = Parameter(initializer(moving_var_init, shape), requires_grad=False)
         self.gamma = Parameter(initializer(gamma_init, shape), requires_grad=affine)
         self.beta = Parameter(initializer(beta_init, shape), requires_grad=affine)
-        self.bn_train = ops.BatchNorm(True, eps, 1 - momentum, data_format)
+        self.bn_train = self._training_primitive(True, eps, 1 - momentum, data_format)
         self.bn_infer = ops.BatchNorm(False, eps, data_format=data_format)
 
     def construct(self, x: Tensor) -> Any:

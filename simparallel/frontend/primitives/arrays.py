@@ -12,12 +12,12 @@ from simparallel.dtypes import BOOL, is_float, limits
 from simparallel.errors import StrategyError, Unsupported
 from simparallel.frontend import sharding
 from simparallel.frontend.primitive import Primitive
-from simparallel.frontend.primitives.random import _Random
+from simparallel.frontend.primitives.random import Random
 from simparallel.operators import Operator, candidates, gather, joining, order, shape
 from simparallel.operators.fields import Field, FieldLookup
 from simparallel.operators.shape import one_int
-from simparallel.tracing.parameter import Parameter, is_given
-from simparallel.tracing.tensor import Tensor, apply, is_traced
+from simparallel.tracing.parameter import Parameter
+from simparallel.tracing.tensor import Tensor, apply, has_array, is_traced
 from simparallel.tracing.tracer import Tracer
 
 __all__ = [
@@ -143,7 +143,7 @@ class _Lookup(Primitive):
             ):
                 raise self._refusal("manual-strategy", "MindSpore needs a strategy with it")
             # A step gives any parameter values, so what counts is how it was made.
-            given = isinstance(table, Parameter) and is_given(table)
+            given = isinstance(table, Parameter) and has_array(table)
             op = FieldLookup(fields, third == "offset", vars(self).setdefault("_given", given))
         return super()._apply(tracer, op, args)
 
@@ -211,7 +211,7 @@ class UnsortedSegmentMin(_Extremes):
     _operator = gather.UnsortedSegmentMin
 
 
-class UniformCandidateSampler(_Random):
+class UniformCandidateSampler(Random):
     """Called with the true classes. Gives drawn classes, and the expected counts of both."""
 
     _operator = candidates.UniformCandidateSampler

@@ -19,7 +19,7 @@ from simparallel.host.sites import show_site, user_site
 from simparallel.host.types import Shape
 from simparallel.ranks.wire import dimension, shares
 from simparallel.tracing.comm import Comm, arrival, running, with_local_gradient
-from simparallel.tracing.tensor import Tensor
+from simparallel.tracing.tensor import Tensor, lift, traced
 from simparallel.tracing.tracer import Tracer
 
 __all__ = [
@@ -74,7 +74,7 @@ class _Collective(Primitive):
 
     def _planned(self, tracer: Tracer, x: Tensor | None, spec: Spec) -> Tensor:
         """A result that has a shape and no data, because there are no other ranks to ask."""
-        graph, sent = tracer.graph, None if x is None else x._lift(tracer)
+        graph, sent = tracer.graph, None if x is None else lift(x, tracer)
 
         def load() -> NoReturn:
             raise Unsupported(
@@ -88,7 +88,7 @@ class _Collective(Primitive):
             return arrival(graph, self.name, dout, Spec(sent.shape, sent.dtype), load, None)
 
         graph.site = user_site()
-        return Tensor._traced(arrival(graph, self.name, sent, spec, load, gradient), tracer)
+        return traced(arrival(graph, self.name, sent, spec, load, gradient), tracer)
 
 
 class _Reduction(_Collective):

@@ -12,7 +12,7 @@ from simparallel.frontend.primitive import Primitive
 from simparallel.graph import Result, Spec
 from simparallel.operators.base import int_tuple
 from simparallel.operators.shape import Fill
-from simparallel.tracing.tensor import Tensor
+from simparallel.tracing.tensor import Tensor, lift, traced
 from simparallel.tracing.tracer import Tracer
 
 __all__ = ["GetNext", "Print", "_VirtualDataset"]
@@ -57,7 +57,7 @@ class GetNext(Primitive):
             graph.leaf("input", f"GetNext {len(graph.leaves)}", spec, _no_queue)
             for spec in self._specs
         ]
-        return tuple(Tensor._traced(value, tracer) for value in values)
+        return tuple(traced(value, tracer) for value in values)
 
 
 def _no_queue() -> Any:
@@ -75,6 +75,6 @@ class Print(Primitive):
         for item in items:
             # The key is a position and the text to print; without one the value is printed.
             if isinstance(item, Tensor):
-                results.append(Result("print", (len(results), None), item._lift(tracer)))
+                results.append(Result("print", (len(results), None), lift(item, tracer)))
             else:
                 results.append(Result("print", (len(results), str(item)), Fill()()))

@@ -42,7 +42,7 @@ def free_name(path: str, taken: Container[str], numbers: dict[str, int]) -> str:
             return name
 
 
-class _Random(Primitive):
+class Random(Primitive):
     """If both seeds are 0, the count starts at a random number, which `set_seed` fixes.
 
     The count is state, named "<path>.draws". So a failed step leaves it as it was, a checkpoint
@@ -81,7 +81,11 @@ class _Random(Primitive):
         return dataclasses.replace(self._op, shape=int_tuple(shape, f"{self.name}'s shape"))
 
 
-class Dropout(_Random):
+def count_of(primitive: Random) -> Parameter:
+    return primitive._draws
+
+
+class Dropout(Random):
     """Keeps each element with `keep_prob`, divided by it. Returns that and a mask of booleans."""
 
     _operator = random.Dropout
@@ -90,7 +94,7 @@ class Dropout(_Random):
         return self._apply(tracer, self._op, (x, self._count(tracer)))
 
 
-class DropoutGenMask(_Random):
+class DropoutGenMask(Random):
     """Called with (shape, keep_prob). Gives the mask of booleans that DropoutDoMask takes."""
 
     _operator = random.DropoutGenMask
@@ -99,7 +103,7 @@ class DropoutGenMask(_Random):
         return self._apply(tracer, self._shaped(shape), (keep_prob, self._count(tracer)))
 
 
-class UniformReal(_Random):
+class UniformReal(Random):
     """Called with a shape. Gives float32 in [0, 1). Its strategy describes the output."""
 
     _operator = random.UniformReal
