@@ -78,7 +78,8 @@ def _ties(dimensions: list[_Dimension], sizes: dict[_Dimension, list[int]]) -> I
             if count == total and math.prod([len(sizes[x]) for x in some]) > _ATTEMPTS // 4:
                 yield from (dict.fromkeys(some, size) for size in sizes[some[0]])
             else:
-                yield from (dict(zip(some, x)) for x in itertools.product(*map(sizes.get, some)))
+                choices = itertools.product(*[sizes[x] for x in some])
+                yield from (dict(zip(some, chosen)) for chosen in choices)
 
 
 def _allowed(sizes: Sizes) -> bool:

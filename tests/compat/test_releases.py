@@ -134,3 +134,51 @@ def test_every_name_that_a_module_offers_exists():
     for info in pkgutil.iter_modules(mindspore2.__path__):
         module = importlib.import_module(f"{mindspore2.__name__}.{info.name}")
         assert [name for name in getattr(module, "__all__", ()) if not hasattr(module, name)] == []
+
+
+def semi_auto(ms, **options):
+    ms.set_auto_parallel_context(parallel_mode="semi_auto_parallel", device_num=4, **options)
+
+
+def test_attention_takes_dropouts_mask_as_bits_with_the_first_weight_lowest(ms):
+    zeros, values = ms.Tensor(np.zeros((1, 8, 1))), ms.Tensor(2.0 ** np.arange(8).reshape(1, 8, 1))
+    bits = ms.Tensor(np.full((1, 1, 8, 1), 0b101, np.uint8))
+    attend = ms.ops.FlashAttentionScore(1, keep_prob=0.5)
+    assert set(attend(zeros, zeros, values, None, bits)[3].asnumpy().flat) == {(1 + 4) / 8 / 0.5}
+
+    def drawn():
+        mask = ms.ops.DropoutGenMask(1, 2)((2, 8), 0.5)
+        return mask, ms.ops.Reshape()(mask, (2, 1))
+
+    mask, packed = (x.asnumpy() for x in ms.jit(drawn)())
+    np.testing.assert_array_equal(packed, np.packbits(mask, 1, "little"))
+
+
+def test_a_reshape_and_a_manual_split_of_a_vector_take_strategies_in_the_newer_rules(ms):
+    table = sp.Parameter(ms.common.initializer.initializer("normal", (12,)))
+    gather = sp.ops.Gather().shard(((4,), (4,))).add_prim_attr("manual_split", (1, 2, 3, 6))
+    reshape, indices = sp.ops.Reshape().shard(((2,),)), np.array([0, 2, 3, 9])
+
+    def net(indices):
+        return reshape(gather(table, indices, 0), (2, 2))
+
+    run = sp.simulate(net, indices, devices=4, rules="mindspore2")
+    np.testing.assert_array_equal(run.output.full().flat, table.asnumpy()[indices])
+    with pytest.raises(sp.StrategyError, match="manual-ndim"):
+        sp.plan(net, indices, devices=4)
+
+
+@pytest.mark.parametrize(("side", "tensor_map"), [("left", [0, -1]), ("right", [1, -1])])
+def test_the_datasets_copies_lie_on_the_side_that_it_is_told(ms, side, tensor_map):
+    semi_auto(ms, dataset_strategy=((2, 1),))
+    net = ms.nn.wrap.cell_wrapper._VirtualDatasetCell(ms.nn.Tanh())
+    net._virtual_dataset.add_prim_attr("repeat_dim_direct", side)
+    net.compile(ms.Tensor(np.ones((2, 2))))
+    assert next(iter(net.parameter_layout_dict.values()))[:2] == ([2, 2], tensor_map)
+
+
+def test_graph_mode_refuses_a_reducer_where_strategies_reduce_the_gradients(ms):
+    semi_auto(ms)
+    ms.set_context(mode=ms.GRAPH_MODE)
+    with pytest.raises(sp.StrategyError, match="grad-reducer"):
+        ms.nn.DistributedGradReducer([])
