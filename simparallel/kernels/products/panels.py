@@ -131,6 +131,15 @@ def _pack(panels: Array, b: Array, terms: Array, sizes: Form) -> None:
             registers.copy_row(row, at(b, terms[term] + j), min(width, columns - j), ahead)
 
 
+@helper
+def _fetch(a: Array, rows: Array, terms: Array, sizes: Form) -> None:
+    """Fetch some rows of a into the cache ahead of need, which gains a fifth on thin products."""
+    first, stop, step, depth, line = sizes
+    for row in range(first, stop, step):
+        for term in range(0, depth, line):
+            registers.fetch(at(a, rows[row] + terms[term]))
+
+
 @kernel
 def _by_panels(
     a: Array,
@@ -155,8 +164,8 @@ def _by_panels(
         for first in range(0, len(b_terms), deepest):
             depth, begun = min(deepest, len(b_terms) - first), int(adding or first > 0)
             if step == 1:
-                block = depth, stop - start, deepest, width
-                _pack(at(panels, 0), at(b, start), at(b_terms, first), block)
+                packed = depth, stop - start, deepest, width
+                _pack(at(panels, 0), at(b, start), at(b_terms, first), packed)
             else:
                 for j in range(start, stop, width):
                     panel, source = at(panels, (j - start) * deepest), at(b, j * step + first)
@@ -169,6 +178,9 @@ def _by_panels(
                         registers.copy_row(row, source, min(group, m - i), group)
                     left, starts, terms = strip, at(rows, i % group), at(panel_terms, 0)
                 for j in range(start, stop, width):
+                    if not transposed:  # each block takes its share of the next rows
+                        share = i + ROWS + (j - start) // width, min(m, i + 2 * ROWS), count
+                        _fetch(a, rows, terms, (*share, depth, width // 4))
                     panel, result = at(panels, (j - start) * deepest), at(c, i * lead + j)
                     sizes = min(ROWS, m - i), min(width, stop - j), depth, lead, begun
                     registers.multiply(left, starts, terms, panel, result, sizes)

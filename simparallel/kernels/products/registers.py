@@ -23,6 +23,8 @@ ROWS, _VECTORS = 6, 4
 ROW_BYTES = _VECTORS * BYTES
 # The side of a block that is transposed.
 _SIDE = 8
+# Where each vector starts in its row, and its mask if it may pass the row's end.
+Columns = list[tuple[Any, Any]]
 
 
 @cache
@@ -32,14 +34,23 @@ def suffice() -> bool:
     return "+avx512f" in features.split(",") and not config.DISABLE_JIT
 
 
-def _across(vectors: Vectors, wide: Any, emit: Callable[[list[Any], Any], None]) -> None:
-    """Cover a row: `emit(columns, mask)` for all its vectors if it is full, else for each."""
+def _across(vectors: Vectors, wide: Any, emit: Callable[[Columns], None], most: int = 1) -> None:
+    """Cover a row: `emit` all its vectors if it is full, else up to `most` of them at a time."""
     builder, index, lanes = vectors.builder, wide.type, vectors.lanes
     with builder.if_else(builder.icmp_signed("==", wide, index(_VECTORS * lanes))) as cases:
         with cases[0]:
-            emit([index(v * lanes) for v in range(_VECTORS)], None)
-        with cases[1], cgutils.for_range_slice(builder, index(0), wide, index(lanes)) as (j, _):
-            emit([j], vectors.first(builder.sub(wide, j)))
+            emit([(index(v * lanes), None) for v in range(_VECTORS)])
+        step = index(most * lanes)
+        with cases[1], cgutils.for_range_slice(builder, index(0), wide, step) as (first, _):
+            rest, done = builder.sub(wide, first), builder.append_basic_block("covered")
+            for count in range(most, 0, -1):
+                with builder.if_then(builder.icmp_signed(">", rest, index((count - 1) * lanes))):
+                    *whole, last = [builder.add(first, index(v * lanes)) for v in range(count)]
+                    mask = vectors.first(builder.sub(wide, last))
+                    emit([*[(j, None) for j in whole], (last, mask)])
+                    builder.branch(done)
+            builder.branch(done)
+            builder.position_at_end(done)
 
 
 @intrinsic
@@ -64,14 +75,14 @@ def _multiply(
         starts = [move(left, builder.load(move(row_table, i))) for i in numbered]
         ends = [move(result, builder.mul(i, lead)) for i in numbered]
 
-        def block(columns: list[Any], mask: Any) -> None:
+        def block(columns: Columns) -> None:
             zero = vectors.zero
             sums = [[cgutils.alloca_once_value(builder, zero) for _ in columns] for _ in ends]
-            for place in [move(end, j) for end in ends for j in columns]:
+            for place in [move(end, j) for end in ends for j, _ in columns]:
                 vectors.prefetch(place)
             with cgutils.for_range(builder, depth) as term:
                 line = move(right, builder.mul(term.index, index(_VECTORS * lanes)))
-                loaded = [vectors.load(move(line, j), mask) for j in columns]
+                loaded = [vectors.load(move(line, j), mask) for j, mask in columns]
                 offset = builder.load(move(left_table, term.index))
                 for start, row in zip(starts, sums):
                     factor = vectors.spread(builder.load(move(start, offset)))
@@ -82,13 +93,13 @@ def _multiply(
             for there, end, row in zip(present, ends, sums):
                 with builder.if_then(there):
                     with builder.if_then(builder.icmp_signed("!=", adding, index(0))):
-                        for j, total in zip(columns, row):
+                        for (j, mask), total in zip(columns, row):
                             held = vectors.load(move(end, j), mask)
                             builder.store(builder.fadd(builder.load(total), held), total)
-                    for j, total in zip(columns, row):
+                    for (j, mask), total in zip(columns, row):
                         vectors.store(builder.load(total), move(end, j), mask)
 
-        _across(vectors, wide, block)
+        _across(vectors, wide, block, _VECTORS - 1)
         return context.get_dummy_value()
 
     return types.void(a, rows, terms, b, c, types.UniTuple(types.intp, 5)), generate
@@ -129,8 +140,8 @@ def _copying(emit: Callable[..., None], lanes: int = 0) -> Any:
 def _emit_row(vectors: Vectors, target: Any, source: Any, wide: Any, ahead: Any) -> None:
     move = vectors.builder.gep
 
-    def copy(columns: list[Any], mask: Any) -> None:
-        for j in columns:
+    def copy(columns: Columns) -> None:
+        for j, mask in columns:
             place = move(source, [j])
             vectors.prefetch(move(place, [ahead]))
             vectors.store(vectors.load(place, mask), move(target, [j]), mask)
@@ -188,3 +199,16 @@ def transpose(
     for i in range(rows):
         for j in range(columns):
             target[j * target_lead + i] = source[i * source_lead + j]
+
+
+@intrinsic
+def _fetch(typing: Any, place: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        Vectors(context, builder, place.dtype).prefetch(arguments[0])
+        return context.get_dummy_value()
+
+    return types.void(place), generate
+
+
+# fetch(place) asks for a line of memory to be brought into the core's cache.
+fetch: Any = helper(lambda place: None) if CHECKED else _fetch
