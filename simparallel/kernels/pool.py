@@ -26,15 +26,6 @@ def _window(sweep: Sweep, index: int, held: int) -> tuple[int, int, int]:
     return max(low - origin, 0), min(high - origin, held), high - low
 
 
-@helper
-def _compete(best: Array, winners: Array, line: Array, place: int, stride: int, count: int) -> None:
-    for j in range(count):
-        value, held, winner = line[j * stride], best[j], winners[j]
-        wins = (held == held) & (not value <= held)
-        best[j] = value if wins else held
-        winners[j] = np.int32(place + j * stride) if wins else winner
-
-
 @kernel
 def maximum(x: Array, y: Array, argmax: Array, rows: Sweep, columns: Sweep) -> None:
     """The first maximum wins, and so does the first NaN."""
@@ -58,10 +49,11 @@ def maximum(x: Array, y: Array, argmax: Array, rows: Sweep, columns: Sweep) -> N
                     line = at(x, (plane * height + h) * width + w)
                     place = (h + rows[3]) * full + origin + w
                     best, winners = at(values, low), at(places, low)
-                    if stride == 2:  # LLVM vectorises only a stride that it knows
-                        _compete(best, winners, line, place, 2, high - low)
-                    else:
-                        _compete(best, winners, line, place, stride, high - low)
+                    for j in range(high - low):
+                        value, held, winner = line[j * stride], best[j], winners[j]
+                        wins = (held == held) & (not value <= held)
+                        best[j] = value if wins else held
+                        winners[j] = np.int32(place + j * stride) if wins else winner
 
 
 @kernel
