@@ -165,7 +165,7 @@ def test_a_reshape_and_a_manual_split_of_a_vector_take_strategies_in_the_newer_r
     run = sp.simulate(net, indices, devices=4, rules="mindspore2")
     np.testing.assert_array_equal(run.output.full().flat, table.asnumpy()[indices])
     with pytest.raises(sp.StrategyError, match="manual-ndim"):
-        sp.plan(net, indices, devices=4)
+        sp.plan(net, indices, devices=4, rules="mindspore")
 
 
 @pytest.mark.parametrize(("side", "tensor_map"), [("left", [0, -1]), ("right", [1, -1])])
