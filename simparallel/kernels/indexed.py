@@ -51,7 +51,7 @@ def take(table: Array, places: Array, out: Array) -> None:
 def scatter(scalar: Callable[..., Any], table: Array, places: Array, values: Array) -> None:
     """table[places] = scalar(table[places], values), one place after another."""
     loop = stretches.loop(scalar, table.dtype, values.dtype, table.dtype)
-    target, source = table.ravel().view(np.uint8), stretches.read(values)
+    target, source = table.ravel().view(np.uint8), frozen(values.ravel().view(np.uint8))
     _scatter(loop, target, table.shape[1], frozen(places.ravel()), source, *values.shape)
 
 

@@ -13,12 +13,12 @@ from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
 
+import numba
 import numpy as np
 
-from simparallel.host.buffers import frozen
 from simparallel.host.types import Array, Shape
 from simparallel.kernels import stretches
-from simparallel.kernels.jit import ALONE, at, helper, kernel
+from simparallel.kernels.jit import ALONE, at, compile_once, helper, kernel
 
 _BYTE = np.dtype(np.uint8)
 # A broadcast element is repeated so many times, and a reduction keeps so many running totals.
@@ -31,7 +31,6 @@ class _Spare(threading.local):
     def __init__(self) -> None:
         self.words = np.empty(3 * _LANES, np.uint64)
         self.bytes = self.words.view(_BYTE)
-        self.constant = frozen(self.words.view(_BYTE))
 
 
 _spare = _Spare()
@@ -49,11 +48,14 @@ def apply_in_turn(scalar: Callable[..., Any], picks: Array, *stacks: Array) -> N
 def _apply(
     scalar: Callable[..., Any], picks: Array, operands: tuple[Array, ...], stacked: int
 ) -> None:
-    *inputs, out = operands
-    loop = stretches.loop(scalar, *[x.dtype for x in operands])
-    walk = _walk(out.shape[stacked:], *[x.shape[stacked:] for x in inputs])
-    a, b, c, *_ = [stretches.read(x) for x in inputs] * 3
-    _map(loop, walk, picks, a, b, c, out.ravel().view(_BYTE), _spare.constant, _spare.words)
+    dtypes, shapes, flats = [], [], []
+    for operand in operands:
+        dtypes.append(operand.dtype)
+        shapes.append(operand.shape[stacked:])
+        flats.append(operand.ravel().view(_BYTE))
+    loop, walk, out = stretches.loop(scalar, *dtypes), _walk(shapes.pop(), *shapes), flats.pop()
+    a, b, c = (flats * 3)[:3]  # an input that the scalar lacks is not read
+    _map(loop, walk, picks, a, b, c, out, _spare.bytes, _spare.words)
 
 
 def reduce(
@@ -71,15 +73,13 @@ def reduce_in_turn(
     out.fill(start)
     if x.size:
         loop = stretches.loop(scalar, out.dtype, out.dtype, out.dtype)
-        terms, totals = stretches.read(x.astype(out.dtype, copy=False)), out.ravel().view(_BYTE)
+        terms, totals = x.astype(out.dtype, copy=False).ravel().view(_BYTE), out.ravel().view(_BYTE)
         _fold(loop, _walk(x.shape[1:], kept), picks, terms, totals, _spare.bytes)
 
 
 @lru_cache(maxsize=4096)
 def _walk(full: Shape, *shapes: Shape) -> Array:
     counts = [math.prod(full), *map(math.prod, shapes)]
-    if {counts[0], 1}.issuperset(counts):
-        return _one_run(*counts)
     columns: list[list[int]] = []
     strides = [1] * len(shapes)
     pattern = None
@@ -93,16 +93,8 @@ def _walk(full: Shape, *shapes: Shape) -> Array:
             columns.append([size, *[stride * move for stride, move in zip(strides, moves)]])
         strides = [stride * size if move else stride for stride, move in zip(strides, moves)]
         pattern = moves
-    return np.array(list(zip(*columns, counts)), np.int64)
-
-
-@lru_cache(maxsize=1024)
-def _one_run(size: int, *counts: int) -> Array:
-    """The walk of operands that have all elements, or just one."""
-    table = [size, size]
-    for count in counts:
-        table += int(count == size), count
-    return np.array(table, np.int64).reshape(-1, 2)
+    lone = [[1] * len(counts)]  # the walk of a single element
+    return np.array(list(zip(*(columns or lone), counts)), np.int64)
 
 
 @helper
@@ -188,3 +180,9 @@ def _fold(loop: Array, walk: Array, picks: Array, a: Array, out: Array, spare: A
             width -= half
             stretches.run(loop, half, totals, at(totals, width * size), x, totals)
         stretches.run(loop, 1, y, totals, x, y)
+
+
+_LOOP, _TABLE, _WRITTEN = numba.int64[::1], numba.int64[:, ::1], numba.uint8[::1]
+_READ = _WRITTEN.copy(readonly=True)
+compile_once(_map, _LOOP, _TABLE, _TABLE, _READ, _READ, _READ, _WRITTEN, _READ, numba.uint64[::1])
+compile_once(_fold, _LOOP, _TABLE, _TABLE, _READ, _WRITTEN, _WRITTEN)

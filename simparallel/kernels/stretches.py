@@ -17,7 +17,6 @@ from llvmlite import ir
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from simparallel.host.buffers import frozen
 from simparallel.host.types import Array
 from simparallel.kernels import compiler, stored, vectorised  # noqa: F401  (scalars may call it)
 from simparallel.kernels.compiler import CHECKED, EXACT
@@ -43,11 +42,6 @@ def loop(scalar: Callable[..., Any], *dtypes: np.dtype[Any]) -> Any:
     if numba.config.DISABLE_JIT:
         return [(scalar, dtypes), *sizes]
     return np.array([_address(scalar, dtypes), *sizes], np.int64)
-
-
-def read(x: Array) -> Array:
-    """An input's bytes. They are read-only whatever x is, so that one compiled walk serves all."""
-    return frozen(x.ravel().view(np.uint8))
 
 
 def _stretch(count: int, a: Any, b: Any, c: Any, out: Any) -> None:

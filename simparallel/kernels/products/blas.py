@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-from functools import lru_cache
 from typing import Any
 
 import numba
-import numpy as np
 from llvmlite import binding, ir
 from numba.core import cgutils, types
 from numba.extending import intrinsic
@@ -71,28 +69,27 @@ def _require_room(flat: Array, rows: int, columns: int, lead: int) -> None:
 
 
 @kernel
-def _by_blas(picks: Array, a: Array, b: Array, c: Array, form: Array) -> None:
-    ta, tb, m, n, k = form[0], form[1], form[2], form[3], form[4]
-    lda, ldb, ldc = form[6], form[8], form[11]
+def _by_blas(picks: Array, a: Array, b: Array, c: Array, form: Form) -> None:
+    ta, tb, m, n, k, a_at, lda, b_at, ldb, adding, c_at, ldc = form
     # Column-major BLAS sees each matrix transposed, so the factors change places.
     flags = (_TRANSPOSED if tb else _PLAIN, _TRANSPOSED if ta else _PLAIN)
     for turn in range(len(picks)):
-        left = at(a, form[5] + picks[turn, 0] * m * k)
-        right = at(b, form[7] + picks[turn, 1] * k * n)
-        out = at(c, form[10] + turn * m * n)
+        left = at(a, a_at + picks[turn, 0] * m * k)
+        right = at(b, b_at + picks[turn, 1] * k * n)
+        out = at(c, c_at + turn * m * n)
         if CHECKED:
             _require_room(left, k if ta else m, m if ta else k, lda)
             _require_room(right, n if tb else k, k if tb else n, ldb)
             _require_room(out, m, n, ldc)
-        _fortran_gemm(flags, (n, m, k, ldb, lda, ldc), right, left, form[9], out)
+        _fortran_gemm(flags, (n, m, k, ldb, lda, ldc), right, left, adding, out)
 
 
-def _by_numpy(picks: Array, a: Array, b: Array, c: Array, form: Array) -> None:
+def _by_numpy(picks: Array, a: Array, b: Array, c: Array, form: Form) -> None:
     def matrix(flat: Array, rows: int, columns: int, lead: int, transposed: int = 0) -> Array:
         steps = (lead * flat.itemsize, flat.itemsize)
         return as_strided(flat, (rows, columns), steps[::-1] if transposed else steps)
 
-    ta, tb, m, n, k, a_at, lda, b_at, ldb, adding, c_at, ldc = form.tolist()
+    ta, tb, m, n, k, a_at, lda, b_at, ldb, adding, c_at, ldc = form
     for turn, (left, right, *_) in enumerate(picks.tolist()):
         first = matrix(a[a_at + left * m * k :], m, k, lda, ta)
         found = first @ matrix(b[b_at + right * k * n :], k, n, ldb, tb)
@@ -100,16 +97,7 @@ def _by_numpy(picks: Array, a: Array, b: Array, c: Array, form: Array) -> None:
         out[...] = out + found if adding else found
 
 
-@lru_cache(maxsize=4096)
-def _prepared(form: Form) -> tuple[Any, Array]:
-    """BLAS takes no empty matrix, and no size beyond MOST."""
-    _, _, m, n, k, _, lda, _, ldb, _, _, ldc = form
-    fits = min(m, n, k) > 0 and max(m, n, k, lda, ldb, ldc) <= MOST
-    multiply = _by_blas if fits and not numba.config.DISABLE_JIT else _by_numpy
-    return multiply, np.array(form, np.int64)
-
-
 def products(picks: Array, a: Array, b: Array, c: Array, form: Form) -> None:
     """One product for each turn, on flat arrays that hold a matrix for each row of `picks`."""
-    multiply, table = _prepared(form)
-    multiply(picks, a, b, c, table)
+    fits = form[2] * form[3] * form[4] > 0 and max(form) <= MOST  # BLAS takes no empty matrix
+    (_by_blas if fits and not numba.config.DISABLE_JIT else _by_numpy)(picks, a, b, c, form)

@@ -24,7 +24,6 @@ def test_a_row_length_may_pass_32_bits(place, lead):
 def test_a_size_beyond_the_limit_never_reaches_blas(monkeypatch, sizes):
     monkeypatch.setattr(blas, "MOST", 4)
     monkeypatch.delattr(blas, "_by_blas")
-    monkeypatch.setattr(blas, "_prepared", blas._prepared.__wrapped__)
     (m, n, k), rng = sizes, np.random.default_rng(0)
     for ta, tb, beta in itertools.product([False, True], [False, True], [0, 1]):
         a, b, c = rng.normal(size=(m, k)), rng.normal(size=(k, n)), rng.normal(size=(m, n))
