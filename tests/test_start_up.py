@@ -54,6 +54,22 @@ def test_a_read_only_install_compiles_once_and_new_shapes_compile_nothing(tmp_pa
     assert sorted(package.rglob("*")) == before
 
 
+def test_results_are_the_same_bits_whichever_kernel_was_compiled_first(tmp_path):
+    code = """
+import numpy as np, simparallel as sp
+x = np.random.default_rng(0).standard_normal((8, 333), np.float32)
+networks = [sp.ops.Softmax(), lambda x: sp.ops.GeLU()(x).sum(1) % 0.3]
+runs = {i: sp.simulate(networks[i], x, devices=2).output.full() for i in %s}
+print(runs[0].tobytes().hex(), runs[1].tobytes().hex())
+"""
+    cold, warm = (
+        python(code.replace("%s", "[0, 1]"), env=os.environ | {"NUMBA_CACHE_DIR": str(tmp_path)})
+        for _ in range(2)
+    )
+    other = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path / "other")}
+    assert cold == warm == python(code.replace("%s", "[1, 0]"), env=other)
+
+
 def test_a_warm_start_loads_neither_numbas_compiler_nor_scipy_linalg():
     python(CHECK)
     loaded = python(CHECK + "import sys; print(*sys.modules)").split()
