@@ -39,6 +39,8 @@ Trace = Callable[[Known], Graph]
 
 # A trace that is given what the ranks saw flips again only if the new plan rounds otherwise.
 _MOST_FLIPS = 16
+# From this many bytes on, a check's simulation, comparisons and reference share recycled memory.
+_RECYCLED = 1 << 28
 
 
 @dataclass(frozen=True)
@@ -279,6 +281,11 @@ def _assembled(stepper: Stepper, kind: str) -> dict[str, Array]:
     return {name: array.full() for name, array in stepper.held(kind).items()}
 
 
+def _bytes_of(stepper: Stepper) -> int:
+    """About what its simulation holds at most, or 0 if that is not worth working out."""
+    return 0 if stepper.small else stepper.program.peak_bytes()
+
+
 def check(
     trace: Trace,
     settings: Settings,
@@ -313,8 +320,8 @@ def check(
             with collector.paused(), single_threaded_blas:
                 if checker is None or between_steps():
                     checker = retrace({})
-                if bus.buffers.pooling and checker.is_large:
-                    large.enter_context(memory.recycled())
+                if bus.buffers.pooling and (size := _bytes_of(checker.stepper)) > _RECYCLED:
+                    large.enter_context(memory.recycled(size))
                     bus.buffers.pooling = False
                 checker = _step(checker, retrace)[0]
                 if number == steps:

@@ -29,8 +29,6 @@ from simparallel.runtime import Outcome, Stepper
 
 # The reference and the comparisons need about this much memory again as the simulation.
 _SPARE_MEMORY = 1.0
-# The bytes of a simulation from which a check is large.
-_LARGE = 1 << 26
 # A result that is further off than rounding explains is probed up to this many times. Where
 # rounding tips a ReLU or a maximum, a probe tips it the same way about one time in three.
 _PROBES, _MARGIN = 48, 8
@@ -67,11 +65,6 @@ class Checker:
         self._evidence = _evidence(self.graph)
         # The steps committed with this graph, and with earlier traces.
         self._steps = self._steps_before = 0
-
-    @property
-    def is_large(self) -> bool:
-        """Whether fresh memory would cost a large share of its time."""
-        return not self.stepper.small and self.stepper.program.peak_bytes() > _LARGE
 
     def load(self, *, randomize: bool | None, positive: bool = False) -> None:
         """Fetch the leaves. Replace all that can be (True), none (False) or the constant ones.

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import os
 import re
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -15,6 +16,8 @@ from simparallel.errors import TooLarge
 _ALWAYS_FITS = 1 << 20
 # The settings of glibc's allocator, by their numbers.
 _TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4
+# How often recycled memory is looked at, and by how many bytes it may exceed what is in use.
+_WATCH_SECONDS, _SLACK = 0.01, 1 << 26
 _C_LIBRARY: Any = ctypes.CDLL(None) if os.name == "posix" else None
 
 
@@ -53,25 +56,42 @@ def give_back() -> None:
 
 
 @contextmanager
-def recycled() -> Iterator[None]:
-    """Have glibc use the memory of large arrays again, and return it to the system only at the end.
+def recycled(size: int) -> Iterator[None]:
+    """Have glibc use the memory of large arrays again, in a block that needs about `size` bytes.
 
-    It would map each of them afresh, and in a large check that takes a third of the time. Unlike a
-    pool of buffers it joins free neighbours, so arrays of all sizes share the same memory.
+    It would map each of them afresh, which adds a fifth to the time of a large check. Unlike a pool
+    of buffers it joins free neighbours, so arrays of all sizes share the same memory.
     """
     if not hasattr(_C_LIBRARY, "malloc_trim"):
         yield
         return
+    done = threading.Event()
+    keeper = threading.Thread(target=_keep_below, args=(_resident() + size, done), daemon=True)
+    keeper.start()
     _C_LIBRARY.mallopt(_MMAP_MAX, 0)
     _C_LIBRARY.mallopt(_TRIM_THRESHOLD, -1)
     try:
         yield
     finally:
+        done.set()
+        keeper.join()
         # The default, and the thresholds on which glibc settles by itself among large arrays.
         _C_LIBRARY.mallopt(_MMAP_MAX, 1 << 16)
         _C_LIBRARY.mallopt(_MMAP_THRESHOLD, 1 << 25)
         _C_LIBRARY.mallopt(_TRIM_THRESHOLD, 1 << 26)
         _C_LIBRARY.malloc_trim(0)
+
+
+def _keep_below(ceiling: int, done: threading.Event) -> None:
+    """Return the free gaps whenever the process outgrows what it needs, as when no gap fits."""
+    while not done.wait(_WATCH_SECONDS):
+        if _resident() > ceiling:
+            _C_LIBRARY.malloc_trim(0)
+            ceiling = max(ceiling, _resident() + _SLACK)
+
+
+def _resident() -> int:
+    return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
 
 
 def show_bytes(size: float) -> str:

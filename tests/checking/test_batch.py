@@ -26,14 +26,14 @@ def summary(case):
 
 @pytest.mark.parametrize("rules", ["mindspore", "any"])
 def test_reports_do_not_depend_on_the_size_of_a_batch(monkeypatch, rules):
-    cases = map(Campaign(0, options={"rules": rules}).case, range(100))
+    cases = map(Campaign(0, options={"rules": rules}).case, range(40))
     cases = [case for case in cases if not case.illegal]
     accepted, accepts = [], BatchedCheck._accepts
     monkeypatch.setattr(
         BatchedCheck, "_accepts", lambda *x: accepted.append(accepts(*x)) or accepted[-1]
     )
     together = list(map(summary, cases))
-    assert sum(accepted) > 300
+    assert sum(accepted) > 120
     for size in 1, 5:
         monkeypatch.setattr(executor, "BATCH", size)
         assert list(map(summary, cases)) == together

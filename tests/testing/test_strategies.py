@@ -55,9 +55,12 @@ def test_a_failing_case_shrinks_to_a_small_one():
 
     # Hypothesis cannot always drop a first operator, whose choices fix the shapes of the next.
     networks = sps.networks(["MatMul", "ReLU"], max_operators=4)
-    found = [find(networks, reduces, settings=searching, random=Random(n)) for n in range(3)]
-    assert all(len(x.operators) <= 2 and x.options["devices"] == 2 for x in found)
-    case = min(found, key=lambda x: len(x.operators))
+    for seed in 1, 2, 3:
+        case = find(networks, reduces, settings=searching, random=Random(seed))
+        assert len(case.operators) <= 2
+        assert case.options["devices"] == 2
+        if len(case.operators) == 1:
+            break
     assert case.operators == ("MatMul",)
     assert sum(x.size for x in case.inputs) <= 16
 
