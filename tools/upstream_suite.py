@@ -15,6 +15,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+import pytest
 import upstream_recorder as recorder
 import upstream_tally as tally
 
@@ -94,9 +95,12 @@ def forget(options: argparse.Namespace, labels: list[tally.Label]) -> None:
     recorder.forget(options.results, [record["id"] for record in chosen if stale(record)])
 
 
+def waiting(options: argparse.Namespace) -> list[str]:
+    return [test for test, x in gather(options).items() if x["outcome"] == recorder.NOT_RUN]
+
+
 def pending(options: argparse.Namespace) -> list[str]:
-    waiting = [test for test, x in gather(options).items() if x["outcome"] == recorder.NOT_RUN]
-    return sorted({test.partition("::")[0] for test in waiting})
+    return sorted({test.partition("::")[0] for test in waiting(options)})
 
 
 def run(options: argparse.Namespace, root: Path) -> None:
@@ -127,9 +131,17 @@ def run(options: argparse.Namespace, root: Path) -> None:
         before = recorder.load(options.results)
         with log.open("a") as output:
             batch = [str(SUITE / name) for name in files[:BATCH]]
-            subprocess.run(command + batch, cwd=root, env=environment, stdout=output, stderr=output)
-        if recorder.load(options.results) == before:
+            done = subprocess.run(
+                command + batch, cwd=root, env=environment, stdout=output, stderr=output
+            )
+        if recorder.load(options.results) != before:
+            continue
+        if done.returncode != pytest.ExitCode.NO_TESTS_COLLECTED:
             raise SystemExit(f"pytest ran no test of {files[0]}. See {log}.")
+        for test in waiting(options):
+            if test.partition("::")[0] in files[:BATCH]:
+                error = "pytest does not collect it."
+                recorder.store(options.results, {"id": test, "outcome": "failed", "error": error})
 
 
 def describe_commit() -> str:

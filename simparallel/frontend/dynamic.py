@@ -76,7 +76,7 @@ def _ties(dimensions: list[_Dimension], sizes: dict[_Dimension, list[int]]) -> I
     for count in dict.fromkeys([1, total, *range(2, total)]):
         for some in itertools.combinations(dimensions, count):
             if count == total and math.prod([len(sizes[x]) for x in some]) > _ATTEMPTS // 4:
-                yield from (dict.fromkeys(some, size) for size in sizes[some[0]])
+                yield from (dict.fromkeys(some, size) for size in sizes[some[0]] if size > 1)
             else:
                 choices = itertools.product(*[sizes[x] for x in some])
                 yield from (dict(zip(some, chosen)) for chosen in choices)

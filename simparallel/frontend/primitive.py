@@ -11,7 +11,7 @@ from types import MappingProxyType
 from typing import Any, ClassVar, TypeVar
 
 from simparallel.arguments import one_of
-from simparallel.errors import Unsupported, missing_name
+from simparallel.errors import StrategyError, Unsupported, missing_name
 from simparallel.frontend import interleaving, launch
 from simparallel.frontend.layouts import Interleaved, of_one_turn
 from simparallel.operators import Operator
@@ -126,6 +126,10 @@ class Primitive:
         if args and type(op).__name__ in VIEWS:
             mark_views(args[0], found)
         return found
+
+    def _refusal(self, rule: str, reason: str) -> StrategyError:
+        message = f"{self.name} {reason} (rule {rule})."
+        return StrategyError(message, rule=rule, operator=self.name, name=self._label or self.name)
 
     def _targets(self) -> Collection[int]:
         """The arguments that a call changes."""

@@ -182,3 +182,12 @@ def test_graph_mode_refuses_a_reducer_where_strategies_reduce_the_gradients(ms):
     ms.set_context(mode=ms.GRAPH_MODE)
     with pytest.raises(sp.StrategyError, match="grad-reducer"):
         ms.nn.DistributedGradReducer([])
+
+
+def test_a_layout_describes_tiles_input_and_that_of_its_output_the_repeats(ms):
+    layout, x = ms.Layout((2, 2), ("dp", "mp")), np.arange(8.0).reshape(4, 2)
+    tile = ms.ops.Tile().shard((layout("dp", "None"),), (layout("dp", "mp"),))
+    run = sp.simulate(lambda x: tile(x, (1, 2)), x, devices=4, dataset_strategy="as_used")
+    np.testing.assert_array_equal(run.output.shard(3), x[2:])
+    with pytest.raises(sp.StrategyError, match="unsplit-axis"):
+        sp.plan(lambda x: tile(x, (2, 2)), x, devices=4)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 from simparallel.dtypes import INT64
-from simparallel.errors import StrategyError, Unsupported
+from simparallel.errors import Unsupported
 from simparallel.frontend import ops, sharding
 from simparallel.frontend.mindspore2 import functional, mint, primitives
 from simparallel.frontend.mindspore2.mint.arguments import axes_of, counted, in_dtype
@@ -26,10 +26,6 @@ class _Extended(Primitive):
 
     def _trace(self, tracer: Tracer, *args: Any, **kwargs: Any) -> Any:
         return type(self)._call(self._lend, *args, **kwargs)
-
-    def _refusal(self, rule: str, reason: str) -> StrategyError:
-        message = f"{self.name} {reason} (rule {rule})."
-        return StrategyError(message, rule=rule, operator=self.name, name=self._label)
 
     def _lend(self, primitive: Primitive, order: tuple[int, ...] | None = None) -> Any:
         """`order` says which of this one's tuples each of the other's inputs takes."""

@@ -13,7 +13,6 @@ from simparallel.frontend.primitive import Primitive
 from simparallel.frontend.primitives import arrays, criteria
 from simparallel.layout import Layout
 from simparallel.operators import REGISTRY
-from simparallel.planner import given_layouts
 from simparallel.tracing.tensor import Tensor, is_traced
 from simparallel.tracing.tracer import Tracer
 
@@ -30,6 +29,7 @@ __all__ = [
     "Maximum",
     "Minimum",
     "SmoothL1Loss",
+    "Tile",
 ]
 
 
@@ -150,6 +150,30 @@ class Gather(arrays.Gather):
         return super()._apply(tracer, op, (table, indices))
 
 
+class Tile(Primitive):
+    """Called with (x, multiples). A layout describes x, and that of the output its repeats."""
+
+    _operator = REGISTRY["Tile"]
+
+    def _apply(self, tracer: Tracer, op: Any, args: tuple[Any, ...]) -> Any:
+        inputs, outputs = self.strategies()
+        given = inputs[0] if inputs and len(inputs) == 1 else None
+        if not (isinstance(given, Layout) and len(given.dims) == args[0].ndim <= len(op.multiples)):
+            return super()._apply(tracer, op, args)
+        dims = ((),) * (len(op.multiples) - len(given.dims)) + given.dims
+        repeated = [multiple > 1 for multiple in op.multiples]
+        if any(axes and again for axes, again in zip(dims, repeated)):
+            raise self._refusal("unsplit-axis", "cannot split a dimension of x that it repeats")
+        wanted = outputs[0] if outputs else given.with_dims(dims)
+        if not isinstance(wanted, Layout) or any(
+            before != after and not again
+            for before, after, again in zip(dims, wanted.dims, repeated)
+        ):
+            raise self._refusal("out_strategy", "must leave the other dimensions as they lie")
+        tile = ops.Tile().shard((wanted,)).set_prim_instance_name(self._label)
+        return tile(*args, op.multiples)
+
+
 class MatMul(Primitive):
     """Matrix product. It also takes operands that lie as 2-D and 3-D tensor parallelism has them.
 
@@ -167,11 +191,10 @@ class MatMul(Primitive):
 
     def _trace(self, tracer: Tracer, a: Any, b: Any) -> Any:  # type: ignore[override]
         op: Any = self._op
-        given = self._layouts.get(given_layouts.INPUTS)
-        if given and self._any_layouts:
+        given, _ = self.strategies()
+        if self._any_layouts and given and isinstance(given[0], Layout):
             agreed: Any = _agreed(*given, transpose_a=op.transpose_a, transpose_b=op.transpose_b)
         elif self._is_square_grid(tracer.settings.stage_devices):
-            given = self.in_strategy
             agreed = given[0], (given[0][1], 1)
         else:
             return self._apply(tracer, op, (a, b))

@@ -160,8 +160,7 @@ class _Lookup(Primitive):
         return tuple(Field(*pair) for pair in pairs)
 
     def _refusal(self, rule: str, reason: str) -> StrategyError:
-        message = f"{self.name} cannot take its manual split: {reason} (rule {rule})."
-        return StrategyError(message, rule=rule, operator=self.name, name=self._label or self.name)
+        return super()._refusal(rule, f"cannot take its manual split: {reason}")
 
 
 def _all_ints(items: Any) -> bool:

@@ -56,6 +56,12 @@ def _whole_rows(node: Node, strategy: Strategy, devices: int) -> Iterator[Refusa
     yield from _whole_indices(node, strategy, devices)
 
 
+def _whole_points(node: Node, strategy: Strategy, devices: int) -> Iterator[Refusal]:
+    yield from _whole_indices(node, strategy, devices)
+    if max(strategy[0][: node.inputs[1].shape[-1]], default=1) > 1:
+        yield Refusal("unsplit-axis", "cannot split the dimensions that its indices address")
+
+
 def _is_taken_whole(node: Node, letter: str) -> bool:
     """Whether a dimension of the input goes into the output as it is."""
     rule = node.rule
@@ -71,6 +77,12 @@ def _fetched_in_part(node: Node, strategy: Strategy, devices: int) -> Iterator[R
                 f"cannot split dimension {dim} {count} ways: MindSpore splits only dimensions that "
                 "are taken whole (rules='any' splits others)",
             )
+
+
+def _strided_slice(node: Node, strategy: Strategy, devices: int) -> Iterator[Refusal]:
+    if node.op.ellipsis_mask:
+        yield Refusal("slice-mask", "cannot have an ellipsis mask")
+    yield from _fetched_in_part(node, strategy, devices)
 
 
 def _batch_if_taken_whole(node: Node) -> str:
@@ -113,8 +125,11 @@ def revised(older: dict[str, Entry]) -> dict[str, Entry]:
         found[kind] = older[kind]._replace(limits=_gather, out_limits=no_limits)
     for kind in REGISTRY:
         if kind.startswith(("Scatter", "TensorScatter")) and kind != "ScatterNd":
-            by_rows = kind in ("ScatterUpdate", "ScatterMax", "ScatterMin")
-            found[kind] = Entry(_whole_rows if by_rows else _whole_indices, batch=lambda node: "1")
+            limits = _whole_indices
+            if kind.endswith(("Update", "Max", "Min")):
+                by_rows = kind in ("ScatterUpdate", "ScatterMax", "ScatterMin")
+                limits = _whole_rows if by_rows else _whole_points
+            found[kind] = Entry(limits, batch=lambda node: "1")
     return found | {
         "BatchMatMul": Entry(out_strategy=True),
         "Concat": Entry(batch=_batch_if_taken_whole),
@@ -126,7 +141,7 @@ def revised(older: dict[str, Entry]) -> dict[str, Entry]:
         "RmsNorm": Entry(no_limits),
         "Slice": Entry(_fetched_in_part, batch=_batch_if_taken_whole),
         "Split": Entry(batch=_batch_if_taken_whole),
-        "StridedSlice": Entry(_fetched_in_part, batch=_batch_if_taken_whole),
+        "StridedSlice": Entry(_strided_slice, batch=_batch_if_taken_whole),
         "Tile": older["Tile"]._replace(out_strategy=True, hazards=None),
         "Transpose": Entry(out_strategy=True),
     }
