@@ -57,8 +57,9 @@ class _Routing(Operator):
             start += count
 
     @staticmethod
-    def _counts(draw: Draw) -> Shape:
-        return tuple([draw.integer(1, 3) for _ in range(draw.choice([2, 4, 1, 3]))])
+    def _counts(draw: Draw, experts: int) -> Shape:
+        pattern = [draw.integer(1, 3) for _ in range(3)]
+        return tuple(itertools.islice(itertools.cycle(pattern), experts))
 
 
 class ToSlots(_Routing):
@@ -84,7 +85,7 @@ class ToSlots(_Routing):
 
     @classmethod
     def sample(cls, draw: Draw, shape: Shape) -> Sample:
-        counts = cls._counts(draw)
+        counts = cls._counts(draw, draw.size())
         return cls(counts), [(shape[0], sum(counts), shape[1])]
 
 
@@ -107,5 +108,5 @@ class FromSlots(_Routing):
 
     @classmethod
     def sample(cls, draw: Draw, shape: Shape) -> Sample:
-        counts = cls._counts(draw)
-        return cls(counts), [(len(counts), shape[0], max(counts), shape[1])]
+        counts = cls._counts(draw, shape[0])
+        return cls(counts), [(*shape, max(counts), draw.size())]

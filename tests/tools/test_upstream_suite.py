@@ -19,6 +19,7 @@ def compile(strategy, size=8):
         def construct(self, x):
             return VirtualLoss()(ops.Neg().shard(strategy)(x))
     context.set_auto_parallel_context(parallel_mode="semi_auto_parallel", device_num=8)
+    context.set_auto_parallel_context(full_batch=True)
     _cell_graph_executor.compile(Net().set_auto_parallel(), Tensor(shape=(size, size)))
 
 def test_runs():
@@ -77,6 +78,7 @@ def test_a_run_outlives_a_crash_counts_honestly_and_resumes(tool, tmp_path, monk
     assert tool.main(arguments) == 0
     table = capsys.readouterr().out
     assert table.startswith("8 tests: 5 pass, 3 count, 0 mismatch.")
+    assert "7 functions: 2 count, and 1 of those are executed on several ranks." in table
     for row in ("| checked | 1 |", "| planned | 1 |", "| refused | 1 |", "Neg G3 | 1 |"):
         assert row in table
     assert "The process died. | 1 |" in table
