@@ -7,6 +7,7 @@ from dataclasses import asdict, dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 from simparallel.errors import CollectiveError, Inconclusive, Mismatch
+from simparallel.report.words import counted
 from simparallel.torch.declarations import Declaration
 from simparallel.torch.twin.records import Findings
 
@@ -64,10 +65,10 @@ def _of_outcome(outcome: Outcome, declarations: Sequence[Declaration]) -> Verdic
     ranks, calls = outcome.log.ranks, outcome.log.total
     findings: Findings = outcome.findings or Findings()
     notes = (*findings.notes, *([_STREAMS] if outcome.streams else []))
-    done = f"{_counted(calls, 'call')} matched"
+    done = f"{counted(calls, 'call')} matched"
     if findings.steps:
         done = (
-            f"{_counted(findings.steps, 'step')} of {_counted(findings.parameters, 'parameter')} "
+            f"{counted(findings.steps, 'step')} of {counted(findings.parameters, 'parameter')} "
             f"compared with the unsharded twin (worst error {findings.worst_error:.1e}), and {done}"
         )
     error = outcome.error
@@ -116,7 +117,3 @@ def _word(error: Exception | None) -> str:
     if isinstance(error, Mismatch | CollectiveError):
         return "mismatch"
     return "inconclusive" if isinstance(error, Inconclusive) else "refused"
-
-
-def _counted(count: int, noun: str) -> str:
-    return f"{count} {noun}{'' if count == 1 else 's'}"
