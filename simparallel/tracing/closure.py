@@ -7,6 +7,7 @@ unseen, such as NumPy, `print` or an import, makes it unknown.
 from __future__ import annotations
 
 import builtins
+import dataclasses
 import dis
 import functools
 import numbers
@@ -17,6 +18,7 @@ from typing import Any
 import numpy as np
 
 from simparallel.tracing.parameter import Parameter
+from simparallel.tracing.recipes import Initializer
 from simparallel.tracing.snapshot import RECORDS
 from simparallel.tracing.tensor import Tensor, edition
 
@@ -60,6 +62,13 @@ def same(first: list[Any] | None, second: list[Any] | None) -> bool:
     )
 
 
+def effects(reached: list[Any] | None) -> tuple[Any, ...]:
+    """It differs after a call that has drawn an initial value, or set a parameter's data."""
+    _, key, position, *_ = np.random.get_state()
+    editions = [edition(item) for item in reached or () if isinstance(item, Parameter)]
+    return np.asarray(key).tobytes(), position, editions
+
+
 def _is_ours(module: str | None) -> bool:
     return (module or "").partition(".")[0] in _PACKAGES
 
@@ -92,9 +101,11 @@ def _inside(item: Any) -> list[Any]:
         return _of_class(item)
     if not hasattr(item, "__dict__"):
         raise _Unknown
-    holds_code = hasattr(kind, "construct") or hasattr(kind, "add_prim_attr")
-    if _is_ours(kind.__module__) and not holds_code:  # an operator, a layout or an initializer
-        return []
+    if _is_ours(kind.__module__) and not hasattr(kind, "construct"):
+        if dataclasses.is_dataclass(kind) or isinstance(item, Initializer):  # such as an operator
+            return []
+        if not hasattr(kind, "add_prim_attr"):  # such as a dataset or a metric
+            raise _Unknown
     return [kind, *[x for name, x in vars(item).items() if name not in RECORDS]]
 
 

@@ -98,12 +98,16 @@ def test_a_gradient_function_that_may_act_unseen_runs_at_every_call(ms):
         return x.sum()
 
     scaled, logging = ms.grad(lambda x: x.sum() * float(factors[0])), ms.grad(logged)
+    scale = ms.Parameter(0.0)
+    resetting = ms.grad(lambda x: (scale.set_data(5.0) * x).sum())
     for factor in (1, 2, 3):
         factors[0] = factor
         log.clear()
         assert scaled(ms.Tensor(X)).asnumpy()[0, 0] == factor
         logging(ms.Tensor(X))
         assert log == [X.shape]
+        scale.set_data(np.array(factor))
+        assert resetting(ms.Tensor(X)).asnumpy()[0, 0] == 5
 
 
 @pytest.mark.parametrize("as_dict", [False, True])

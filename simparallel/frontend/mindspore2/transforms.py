@@ -6,8 +6,6 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-
 from simparallel.errors import Unsupported
 from simparallel.frontend import context, launch
 from simparallel.frontend.calling import Caller
@@ -60,10 +58,11 @@ def jit(function: Function | None = None, **options: Any) -> Any:
     return compiled
 
 
-class _LineByLine:
-    """In PyNative mode each call of `fn` sees what its free variables hold by then.
+class _Calls:
+    """The calls of a gradient function outside any trace.
 
-    So a trace serves another call only if all that `fn` reaches is known, and is unchanged.
+    In PyNative mode each sees what the free variables of `fn` hold by then. So there a trace serves
+    another call only if all that `fn` reaches is known, and is unchanged.
     """
 
     def __init__(self, fn: Function) -> None:
@@ -71,21 +70,19 @@ class _LineByLine:
         self._traced_with: list[Any] | None = None
 
     def call(self, function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        run = functools.partial(self._caller.call_nested, function, args, kwargs, _settings())
+        if context._compiles():
+            with release.compiling():
+                return run(reuse=True)
         roots = [self._fn, *[x for x in flatten((args, kwargs)) if not is_data(x)]]
-        before, draws = closure.reach(roots), _draws()
+        before = closure.reach(roots)
         if not closure.same(before, self._traced_with):
             self._caller.settle()
-        self._traced_with, known = None, before is not None
-        found = self._caller.call_nested(function, args, kwargs, _settings(), reuse=known)
-        if known and draws == _draws() and closure.same(before, closure.reach(roots)):
+        self._traced_with, effects = None, closure.effects(before)
+        found = run(reuse=before is not None)
+        if closure.same(before, closure.reach(roots)) and effects == closure.effects(before):
             self._traced_with = before
         return found
-
-
-def _draws() -> tuple[bytes, int]:
-    """The state of the generator that seeds initializers."""
-    _, key, position, *_ = np.random.get_state()
-    return np.asarray(key).tobytes(), int(position)
 
 
 def value_and_grad(
@@ -107,7 +104,7 @@ def value_and_grad(
     listed = [weights] if isinstance(weights, Parameter) else list(weights or ())
     if not all(isinstance(weight, Parameter) for weight in listed):
         raise TypeError("weights must be Parameters, such as net.trainable_params().")
-    caller, line_by_line = Caller(), _LineByLine(fn)
+    calls = _Calls(fn)
 
     def traced(tracer: Tracer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         args = tuple(map(as_tensor, args))
@@ -132,10 +129,7 @@ def value_and_grad(
     def gradient(*args: Any, **kwargs: Any) -> Any:
         if tracer := active():
             return traced(tracer, args, kwargs)
-        if context._compiles():
-            with release.compiling():
-                return caller.call_nested(gradient, args, kwargs, _settings(), reuse=True)
-        return line_by_line.call(gradient, args, kwargs)
+        return calls.call(gradient, args, kwargs)
 
     return gradient
 
