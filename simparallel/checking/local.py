@@ -9,6 +9,7 @@ import numpy as np
 from simparallel import reference
 from simparallel.checking import bands
 from simparallel.checking.bands import Errors
+from simparallel.checking.products import least_magnitudes
 from simparallel.checking.shards import ShardCheck, Where
 from simparallel.checking.tolerance import (
     could_hide_a_term,
@@ -40,7 +41,7 @@ class LocalCheck(ShardCheck):
         # The sums of every relative tolerance and of every floor so far.
         self.budget = self.floor = 0.0
         self.tolerances: dict[Value, Tolerance] = {}
-        # The size of the largest sum of terms behind each value.
+        # The size of the largest sum of terms behind each value, or for a large product less.
         self.scales: dict[Value, float] = {}
         # The elements of a value of which rounding decides whether they are NaN or infinite.
         self.undecided: dict[Value, Array] = {}
@@ -173,10 +174,16 @@ class LocalCheck(ShardCheck):
         where: Where,
     ) -> Errors:
         outputs, errors = reference.evaluate(node, inputs), []
+        # In a narrower dtype the true sizes are needed, since they say whether it is too coarse.
+        least = least_magnitudes(node, inputs, outputs) if self._float64 and not sizes else None
         for index, slot in enumerate(slots):
             shards, expected, bound = held[slot], outputs[index], allowed[index]
             stored, dissent = self.gather(slot, shards, where)
             actual = stored if self._float64 else reference.wide(stored)
+            if least is not None and bound is not EXACT and not dissent:
+                error, scale, difference = within(actual, expected, least, bound)
+                if not difference:
+                    return [(error, scale)]
             error, scale, difference = 0.0, 0.0, None
             if bound is not EXACT:
                 sizes = sizes or magnitudes(node, inputs, outputs)

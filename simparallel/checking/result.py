@@ -14,11 +14,11 @@ class Report:
     """The result of `sp.check`. It is true only if the verdict is "checked".
 
     The report of an `Inconclusive` is "inconclusive", with a `reason`. `worst_error` is the largest
-    difference, as a fraction of the terms summed into its tensor. `compared` counts tensors,
-    `randomized` names those whose values were replaced, and `trace` is the last step's. `unproven`
-    names the results whose end-to-end comparison showed nothing in some step: they were all zero,
-    infinite or NaN, or rounding alone can move them by their own size. A check of per-rank code
-    has no `plan`.
+    difference, as a fraction of the terms summed into its tensor (of an eighth of them, in a large
+    product). `compared` counts tensors, `randomized` names those whose values were replaced, and
+    `trace` is the last step's. `unproven` names the results whose end-to-end comparison showed
+    nothing in some step: they were all zero, infinite or NaN, or rounding alone can move them by
+    their own size. A check of per-rank code has no `plan`.
     """
 
     verdict: str

@@ -17,7 +17,7 @@ _ALWAYS_FITS = 1 << 20
 # The settings of glibc's allocator, by their numbers.
 _TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4
 # How often recycled memory is looked at, and by how many bytes it may exceed what is in use.
-_WATCH_SECONDS, _SLACK = 0.01, 1 << 26
+_WATCH_SECONDS, _SLACK = 0.01, 1 << 28
 _C_LIBRARY: Any = ctypes.CDLL(None) if os.name == "posix" else None
 
 
@@ -65,8 +65,8 @@ def recycled(size: int) -> Iterator[None]:
     if not hasattr(_C_LIBRARY, "malloc_trim"):
         yield
         return
-    done = threading.Event()
-    keeper = threading.Thread(target=_keep_below, args=(_resident() + size, done), daemon=True)
+    done, ceiling = threading.Event(), _resident() + size + _SLACK
+    keeper = threading.Thread(target=_keep_below, args=(ceiling, done), daemon=True)
     keeper.start()
     _C_LIBRARY.mallopt(_MMAP_MAX, 0)
     _C_LIBRARY.mallopt(_TRIM_THRESHOLD, -1)

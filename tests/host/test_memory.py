@@ -11,7 +11,7 @@ import resource, time
 import numpy as np
 from simparallel.host import memory
 
-MB = 1 << 20
+MB, memory._SLACK = 1 << 20, 0
 
 def resident():
     with open("/proc/self/statm") as file:
