@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from simparallel.dtypes import INT32, DType, computable
+from simparallel.dtypes import FLOAT64, INT32, DType, computable
 from simparallel.graph import Rule, Value, letters
 from simparallel.host.types import Array, Shape
 from simparallel.operators.activations import Sigmoid, logistic
@@ -23,6 +23,11 @@ from simparallel.operators.shape import Cast, Fill, Reshape, one_int, same_shape
 
 def _silu(x: Value) -> Value:
     return x * Sigmoid()(x)
+
+
+def _exact_silu(x: Value) -> Value:
+    """In float32 the sigmoid underflows first, and the other factors magnify the lost digits."""
+    return _silu(Cast(FLOAT64)(x))
 
 
 def _silu_slope(x: Value) -> Value:
@@ -45,7 +50,7 @@ class SiLU(Operator):
         return x * logistic(x)
 
     def expand(self, x: Value) -> Value:
-        return Cast(x.dtype)(_silu(widest(x)))
+        return Cast(x.dtype)(_exact_silu(x))
 
     def gradient(self, x: Value, out: Value, dout: Value) -> Value:
         return dout * _silu_slope(widest(x))
@@ -82,8 +87,8 @@ class Swiglu(Operator):
         return gate * logistic(gate) * value
 
     def expand(self, x: Value) -> Value:
-        gate, value = Split(self.dim, 2)(widest(x))
-        return Cast(x.dtype)(_silu(gate) * value)
+        gate, value = Split(self.dim, 2)(x)
+        return Cast(x.dtype)(_exact_silu(gate) * value)
 
     def gradient(self, x: Value, out: Value, dout: Value) -> Value:
         gate, value = Split(self.dim, 2)(widest(x))

@@ -191,3 +191,9 @@ def test_a_layout_describes_tiles_input_and_that_of_its_output_the_repeats(ms):
     np.testing.assert_array_equal(run.output.shard(3), x[2:])
     with pytest.raises(sp.StrategyError, match="unsplit-axis"):
         sp.plan(lambda x: tile(x, (2, 2)), x, devices=4)
+
+
+def test_a_gate_keeps_its_digits_where_the_sigmoid_alone_underflows():
+    x = np.float32([[-101, 990]] * 2)
+    found = sp.simulate(lambda x: sp.ops.Swiglu()(x), x, devices=2).output.full()
+    np.testing.assert_allclose(found, -101 * np.exp(-101) * 990, rtol=1e-5)
