@@ -57,6 +57,8 @@ class Step:
     and so on are its `operands`. The result is `then` moved to another layout, if one is given.
 
     An `earlier` call comes first and is thrown away, so that a stale entry in a cache shows.
+    If the operator is `trusting`, it does not check that its operands' sizes agree, so sizes that
+    are equal must stay so.
     """
 
     operator: str
@@ -65,6 +67,7 @@ class Step:
     then: Placing | None = None
     in_place: bool = False
     earlier: str = ""
+    trusting: bool = False
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,7 @@ def read(path: str | os.PathLike[str]) -> frozenset[str]:
             raise ValueError(f"{path} has {entry}, and this release reads {VERSION_LINE}.")
         if entry not in ("", VERSION_LINE):
             against, _, cause = entry.partition(":")
-            if against.strip() not in FRAMEWORKS or not cause:
+            if against.strip() not in FRAMEWORKS or not cause or not cause.isprintable():
                 raise ValueError(
                     f"Line {number} of {path} is no cause: {entry!r}. A cause is written as a "
                     "failure prints it, such as 'dtensor: aten.gather'."

@@ -147,6 +147,8 @@ def _smaller(case: Case, _: Result) -> Iterator[Case]:
                 sources = [samples.with_sizes(x.source, {size: less}) for x in cut.steps]
                 steps = [replace(x, source=source) for x, source in zip(cut.steps, sources)]
                 yield replace(cut, steps=tuple(steps))
+    if any(step.trusting for step in case.steps):
+        return
     for (operand, dim, size), less in itertools.product(dims, (1, 2)):
         if less < size:
             alike = [(x, dim) for x in operands if x.array.shape == operand.array.shape]

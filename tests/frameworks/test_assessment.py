@@ -65,6 +65,12 @@ def test_an_index_that_is_wrong_without_a_tie_fails():
     assert outcome(chain(X, "np.maximum($t0, 0)", "$t0.argmax()"), 2).verdict == "failed"
 
 
+def test_labels_that_a_loss_compares_exactly_are_no_tie():
+    labels = Operand(np.array([1.0, -1, -1, 1]), Placing.whole(1))
+    case = replace(chain(X), steps=(Step("loss", "y = np.where($t1 == 1, $t0, 0)", (labels,)),))
+    assert outcome(case, X).verdict == "failed"
+
+
 def test_the_rounding_of_what_cancels_is_no_failure_and_no_proof():
     assert outcome(chain(X, "$t0 - $t0.mean()", "$t0.sum()"), 4e-16).verdict == "inconclusive"
 
@@ -89,6 +95,31 @@ def test_shrinking_leaves_what_a_fault_needs():
     assert [step.source for step in small.steps] == ["y = $t0.mean(0)"]
     assert (small.mesh.size, small.first.array.shape) == (2, (3, 1))
     assert sorted(small.first.array.flat) == [1, 2, 3]
+
+
+@pytest.mark.parametrize(("needed", "left"), [("sum(1)", "$t0.sum(1)"), ("sum(0)", "")])
+def test_an_earlier_call_stays_only_if_the_fault_needs_it(needed, left):
+    step = Step("sum", "y = $t0.sum(0)", earlier="$t0.sum(1)")
+    case = replace(chain(X.reshape(2, 2)), steps=(step,))
+    small = shrinking.shrunk(
+        case, shrinking.ESSENTIAL, lambda x: needed in x.arguments(), lambda x: unsharded(x)[0], 9
+    )
+    assert small.steps[0].earlier == left
+
+
+def test_shrinking_keeps_sizes_equal_for_an_operator_that_does_not_check_them():
+    step = Step("add", "y = $t0.sum(0)[0] + $t1", (Operand(X, Placing.whole(1)),), trusting=True)
+    case = replace(chain(np.stack([X, X, X])), steps=(step,))
+
+    def has_four_weights(case):
+        x, weights = (operand.array for operand in case.operands.values())
+        assert x.shape[1] == len(weights)
+        return len(weights) == 4
+
+    small = shrinking.shrunk(
+        case, shrinking.THOROUGH, has_four_weights, lambda x: unsharded(x)[0], 99
+    )
+    assert small.first.array.shape == (1, 4)
 
 
 def test_shrinking_keeps_indices_distinct_and_in_range():

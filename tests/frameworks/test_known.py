@@ -23,6 +23,7 @@ def test_adding_causes_keeps_the_remarks(tmp_path):
     [
         (b"version 2\n", "has version 2"),
         (b"jax: pad\naten.gather\n", "Line 2 .* is no cause"),
+        (b"jax: pad\0\n", "Line 1 .* is no cause"),
         ("jax: pad".encode("utf-16"), "not text in UTF-8"),
     ],
 )

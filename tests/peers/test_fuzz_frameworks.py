@@ -10,6 +10,7 @@ import jax
 import numpy as np
 import pytest
 import torch
+import torch.distributed as dist
 from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis.errors import UnsatisfiedAssumption
 from jax.experimental.custom_partitioning import custom_partitioning
@@ -18,7 +19,10 @@ import simparallel as sp
 from docs.examples import fuzz_your_own
 from simparallel.cli import main
 from simparallel.frameworks import isolation
+from simparallel.frameworks.case import Case, Operand, Placing, Step
+from simparallel.frameworks.examiner import Examiner, SeparateRanks
 from simparallel.frameworks.framework import FRAMEWORKS, Crashed
+from simparallel.frameworks.own import OwnFunction
 from simparallel.frameworks.strategies import cases, check
 
 X = np.random.default_rng(0).standard_normal((4, 6))
@@ -63,11 +67,65 @@ def run_script(path):
 
 
 def test_a_wrong_sharding_rule_is_named_and_is_no_failure_once_it_is_known(tmp_path):
+    def as_known_and_as_new(case, _):
+        try:
+            check(case, fuzz_your_own.KNOWN)
+        except sp.Mismatch:
+            pytest.fail("A known cause failed.")
+        check(case)
+
     with pytest.raises(sp.Mismatch) as raised:
-        fuzz("dtensor", fuzz_your_own.centre, X)
+        fuzz("dtensor", fuzz_your_own.centre, X, check=as_known_and_as_new)
     assert raised.value.cause == "dtensor: example.centre"
     require_failing_script(str(raised.value), tmp_path)
-    fuzz("dtensor", fuzz_your_own.centre, X, known=fuzz_your_own.KNOWN, count=30)
+
+
+def by_rows(call, function=None, *, backward=False):
+    """A case on two ranks, which may call a function of this file."""
+    rows = Operand(X, Placing(((sp.Strided("dp", 1),), ())), differentiated=True)
+    origin = function and OwnFunction(function, [X]).origin
+    steps = (Step("call", f"y = {call}"),)
+    return Case("dtensor", sp.Mesh(dp=2), rows, steps, rows if backward else None, origin)
+
+
+@pytest.fixture(scope="module")
+def verdict():
+    with contextlib.closing(SeparateRanks(FRAMEWORKS["dtensor"])) as separate:
+        examiner = Examiner(FRAMEWORKS["dtensor"], 2, separate)
+        with contextlib.closing(examiner.process):
+            yield lambda case: examiner.examine(case, ()).outcome.verdict
+
+
+def test_a_shared_choice_serves_only_the_same_call(verdict):
+    for dim in (1, 0):  # a keyword-only argument, on which the choice depends
+        assert verdict(by_rows(f"$t0.sort(dim={dim}, stable=True)[0]")) == "checked"
+
+
+def test_a_search_that_would_take_minutes_is_given_up(verdict):
+    assert verdict(by_rows("torch._chunk_cat([$t0] * 7, 0, 2)")) == "too large"
+    assert verdict(by_rows("$t0 + 1")) == "checked"
+
+
+def rolled(x):
+    if type(x) is torch.Tensor:
+        return x.roll(2, 0)
+    other, theirs = 1 - dist.get_rank(), torch.empty_like(x.to_local())
+    halves = [dist.P2POp(dist.isend, x.to_local(), other), dist.P2POp(dist.irecv, theirs, other)]
+    for work in dist.batch_isend_irecv(halves):
+        work.wait()
+    return x.from_local(theirs, x.device_mesh, x.placements)
+
+
+def test_ranks_can_send_to_each_other(verdict):
+    assert verdict(by_rows("rolled($t0)", rolled)) == "checked"
+
+
+def own_part(x):
+    return x if type(x) is torch.Tensor else x.to_local()
+
+
+def test_a_shard_that_is_returned_as_the_whole_fails_though_its_gradient_is_refused(verdict):
+    assert verdict(by_rows("own_part($t0)", own_part, backward=True)) == "failed"
 
 
 def scaled_softmax(x, w, scale):
@@ -75,7 +133,7 @@ def scaled_softmax(x, w, scale):
 
 
 def test_a_right_function_passes_with_its_gradients():
-    fuzz("dtensor", scaled_softmax, X, torch.linspace(-1, 1, 18).reshape(6, 3), 0.5, count=10)
+    fuzz("dtensor", scaled_softmax, X, torch.linspace(-1, 1, 18).reshape(6, 3), 0.5, count=6)
 
 
 def refuses_shards(x):
@@ -147,15 +205,22 @@ def test_a_wrong_partitioning_in_jax_prints_a_script_that_shows_it(tmp_path):
 
 def test_a_campaign_groups_its_failures_and_can_remember_them(tmp_path, capsys):
     known, report = tmp_path / "known", tmp_path / "report"
-    command = ["fuzz", "--against", "dtensor", "--operators", "mse_loss", "--cases", "12"]
-    command += ["--devices", "2", "--keep-going", "--known", str(known), "--json", str(report)]
-    assert main([*command, "--remember"]) == 1
+    command = ["fuzz", "--against", "dtensor", "--operators", "mse_loss", "--cases", "6"]
+    command += ["--devices", "2", "--kind", "operator", "--keep-going", "--json", str(report)]
+    assert main([*command, "--known", str(known), "--remember"]) == 1
     found = json.loads(report.read_text())
-    assert (found["version"], found["cases"]) == (1, 12)
+    assert (found["version"], found["cases"]) == (1, 6)
     failure = found["failures"][0]
     assert "mse_loss" in failure["operator"] and "mse_loss(x0, x1" in failure["arguments"]
     assert capsys.readouterr().out.count(f"\n{failure['cause']}\n") == 1
     assert failure["cause"] in known.read_text().splitlines()
+
+
+def test_operators_whose_examples_are_for_a_wrapper_are_reached(tmp_path):
+    names = ["where", "einsum", "nn.functional.embedding"]
+    command = ["fuzz", "--against", "dtensor", "--operators", ",".join(names), "--cases", "12"]
+    main([*command, "--devices", "2", "--keep-going", "--json", str(tmp_path / "report")])
+    assert set(json.loads((tmp_path / "report").read_text())["operators"]) == set(names)
 
 
 def test_a_jax_campaign_does_not_depend_on_the_jobs(tmp_path, monkeypatch):

@@ -7,6 +7,7 @@ import functools
 import itertools
 import math
 import operator
+import re
 import warnings
 from collections.abc import Sequence
 from dataclasses import replace
@@ -29,6 +30,8 @@ from simparallel.testing.cases.draws import Source
 
 # The results of these depend on what lies in memory, which sharding rightly changes.
 _OF_STORAGE = ("as_strided", "resize_")
+# Internal operators leave it to their callers to check sizes, and would read beyond an operand.
+_INTERNAL = re.compile("_[^_]|native_")
 _MOST_SAMPLES = 96
 
 
@@ -54,7 +57,8 @@ def names() -> Sequence[str]:
 
 def step(draw: Source, name: str, value: Array | None, dtype: Any) -> tuple[Array, Step]:
     fitting = [x for x in _samples(name) if value is None or x.arrays[0].ndim == value.ndim]
-    if not fitting:
+    trusting = bool(_INTERNAL.match(name))
+    if not fitting or (trusting and value is not None):
         raise Invalid(name)
     # Scalars and empty arrays leave nothing to split.
     splittable = [x for x in fitting if x.arrays[0].size > 1 and all(a.size for a in x.arrays)]
@@ -63,9 +67,12 @@ def step(draw: Source, name: str, value: Array | None, dtype: Any) -> tuple[Arra
     sample = draw.choice([x for x in pool for _ in range(3 if x.arrays[0].ndim > 1 else 1)])
     if value is None and is_float(np.dtype(dtype)) and draw.one_in(5):
         sample = samples.as_given(sample, dtype)
+    elif trusting:
+        sample = samples.resized(draw, sample, dtype)
     else:
         sample = samples.varied(draw, sample, None if value is None else value.shape, dtype)
     array, made = sample.step(name)
+    made = replace(made, trusting=trusting)
     head = f"{_function(name)}($t0"
     if _is_view(name) and draw.one_in(4):
         source = f"y = $t0.clone(); {sample.call.replace('$t0', 'y')}.mul_(2)"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -51,7 +52,9 @@ class Shadow(TorchDispatchMode):
 
 def first_wrong(shadows: Sequence[Shadow]) -> str:
     """The first operator that is wrong on any rank, or ""."""
-    by_turn = list(zip(*[shadow.calls for shadow in shadows]))
+    # When one rank meets an error, the others may not have come as far.
+    lists = [shadow.calls for shadow in shadows]
+    by_turn = [[call for call in calls if call] for calls in itertools.zip_longest(*lists)]
     for calls in by_turn:
         if not all(call.right for call in calls):
             return calls[0].name
