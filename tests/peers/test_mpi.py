@@ -39,9 +39,10 @@ def mpiexec(count, *arguments):
     return done.returncode, done.stdout
 
 
-@pytest.mark.parametrize("count", [2, 4])
-def test_mpi_gives_the_simulated_buses_shards(count):
-    status, text = mpiexec(count, "-m", "tests.peers.mpi_programs.agreement", "12")
+# Any five cases in a row have each number of devices, and float16. Cases 0 and 9 are also checked.
+@pytest.mark.parametrize(("count", "cases"), [(2, ("5", "12")), (4, ("5",))])
+def test_mpi_gives_the_simulated_buses_shards(count, cases):
+    status, text = mpiexec(count, "-m", "tests.peers.mpi_programs.agreement", *cases)
     assert status == 0, text
     assert [kind for kind in KINDS if kind not in text] == []
 

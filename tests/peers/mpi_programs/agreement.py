@@ -1,6 +1,6 @@
 """Runs programs on the MPI bus and on the simulated one, and compares them rank by rank.
 
-mpiexec -n 4 python -m tests.peers.mpi_programs.agreement 200
+mpiexec -n 4 python -m tests.peers.mpi_programs.agreement [FIRST] STOP
 """
 
 import sys
@@ -63,9 +63,9 @@ def model(net, *inputs, **options):
     agree(lambda **bus: sp.simulate(net, *inputs, **options, **bus))
 
 
-def main(count):
+def main(indices):
     sp.set_seed(0)
-    for index in range(count):
+    for index in indices:
         rules, devices = [("any", 4), ("mindspore", 8), ("any", 12), ("any", 64)][index % 4]
         dtype = "float16" if index % 5 == 4 else "float32"
         options = {"rules": rules, "devices": devices}
@@ -89,4 +89,4 @@ def main(count):
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]))
+    main(range(*map(int, sys.argv[1:])))
