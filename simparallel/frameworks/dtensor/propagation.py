@@ -106,7 +106,7 @@ def _set_unchecked(spec: Any, name: str, value: Any) -> None:
 def _key(schema: Any, of_spec: Callable[[Any], Hashable]) -> Hashable:
     """Unlike DTensor's own key it holds every argument, with its type."""
 
-    def frozen(item: Any) -> Hashable:
+    def frozen(item: Any) -> Any:
         if isinstance(item, DTensorSpec):
             return of_spec(item)
         if isinstance(item, list | tuple):
