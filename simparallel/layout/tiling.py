@@ -13,22 +13,16 @@ from simparallel.host.types import Shape
 
 
 class Tiling:
-    """A tensor of `shape` as blocks of shape `local`, `stacked` in the order of `Layout.boxes`.
+    """A tensor of `shape` as blocks of shape `local`, `stacked` in the order of `Layout.boxes`."""
 
-    Unless several dimensions after the first are split, `across` blocks lie side by side, and take
-    turns in the tensor's memory with `run` elements each. Otherwise `run` is 0.
-    """
-
-    __slots__ = ("across", "in_place", "local", "run", "shape", "size", "splits", "stacked")
+    __slots__ = ("in_place", "local", "shape", "size", "splits", "stacked")
 
     def __init__(self, shape: Shape, splits: Shape) -> None:
-        count, self.across, inner = _grid(splits)
         self.shape, self.splits, self.size = shape, splits, math.prod(shape)
         self.local: Shape = tuple(map(floordiv, shape, splits))
-        self.stacked = (count, *self.local)
+        self.stacked = (math.prod(splits), *self.local)
         # Blocks along dimension 0 follow one another in the tensor's memory as it is.
-        self.in_place = self.across == 1
-        self.run = 0 if inner is None else math.prod(self.local[inner:])
+        self.in_place = math.prod(splits[1:]) == 1
 
     def split(self, whole: NDArray[Any]) -> NDArray[Any]:
         """The tensor with its elements, in row-major order, one block after another."""
@@ -43,13 +37,6 @@ class Tiling:
             grid = blocks.reshape(self.splits + self.local)
             blocks = grid.transpose(_orders(len(self.shape))[1]).copy()
         return blocks.reshape(self.shape)
-
-
-@lru_cache(maxsize=1024)
-def _grid(splits: Shape) -> tuple[int, int, int | None]:
-    """The blocks in all and side by side, and the only dimension in which they are, if one is."""
-    inner = [dim for dim, count in enumerate(splits) if dim and count > 1] or [0]
-    return math.prod(splits), math.prod(splits[1:]), inner[0] if len(inner) == 1 else None
 
 
 @lru_cache(maxsize=4096)
