@@ -67,6 +67,16 @@ class _Compiled(_Inlined):
         builder = binding.create_pass_builder(self._codegen._tm, tuning)
         builder.getModulePassManager().run(self._final_module, builder)
 
+    def _get_module_for_linking(self) -> Any:
+        """Its functions' names alone, because no kernel calls another.
+
+        The cache stores this beside the machine code. The real code would double the time to load.
+        """
+        names = [x.name for x in self._final_module.functions if not x.is_declaration]
+        return binding.parse_assembly(
+            "".join([f'define void @"{x}"() {{ret void}}' for x in names])
+        )
+
 
 class Pipeline(compiler.CompilerBase):
     """The `pipeline_class` of kernels."""

@@ -13,6 +13,8 @@ from typing import Any
 from simparallel.checking import Report
 from simparallel.errors import Mismatch, StrategyError
 from simparallel.graph import Graph
+from simparallel.host import collector
+from simparallel.host.threads import single_threaded_blas
 from simparallel.testing import coverage
 from simparallel.testing.cases import Case, build, catalogue, products, scales, setting
 from simparallel.testing.cases.case import attempt
@@ -93,7 +95,8 @@ class Campaign:
         """Check these cases. With `stop_early` the first failure is the last case."""
         tally = Tally()
         for index in indices:
-            failure = self._attempt(index, self._source(index), tally)
+            with collector.paused(), single_threaded_blas:
+                failure = self._attempt(index, self._source(index), tally)
             if failure:
                 tally.verdicts["failed"] += 1
                 tally.failures.append(failure)

@@ -52,6 +52,7 @@ def _begin(cores: int, records: Any) -> None:
     _LOG.handlers = [QueueHandler(records)]
     _LOG.setLevel(logging.INFO)
     gc.freeze()  # or the collector would copy every page that is shared with the parent
+    gc.set_threshold(700, 10, 100)  # full collections walk the caches, which took 6% of the time
 
 
 def _end_with_parent() -> None:
