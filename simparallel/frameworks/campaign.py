@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import functools
 import queue
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
@@ -16,6 +14,7 @@ from simparallel.frameworks.drawing import DEVICES, Invalid, Scope, draw_case, s
 from simparallel.frameworks.examiner import Examined, Examiner, SeparateRanks
 from simparallel.frameworks.framework import FRAMEWORKS, Crashed
 from simparallel.testing.cases.draws import Seeded
+from simparallel.testing.tally import Counts
 
 
 @dataclass(frozen=True)
@@ -41,25 +40,11 @@ class Failure:
 
 
 @dataclass
-class Tally:
-    """What cases did. The counters count cases, and tallies add up."""
+class Tally(Counts):
+    """What cases did, and those that failed or crashed."""
 
-    verdicts: Counter[str] = field(default_factory=Counter)
-    operators: Counter[str] = field(default_factory=Counter)
-    collectives: Counter[str] = field(default_factory=Counter)
-    splits: Counter[str] = field(default_factory=Counter)
-    features: Counter[str] = field(default_factory=Counter)
-    communicating: int = 0
     failures: list[Failure] = field(default_factory=list)
     crashes: list[Failure] = field(default_factory=list)
-
-    def __add__(self, other: Tally) -> Tally:
-        names = [item.name for item in dataclasses.fields(self)]
-        return Tally(*[getattr(self, name) + getattr(other, name) for name in names])
-
-    @property
-    def cases(self) -> int:
-        return sum(self.verdicts.values())
 
     def by_cause(self) -> dict[str, list[Failure]]:
         groups: dict[str, list[Failure]] = {}

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import math
 import traceback
 from collections import Counter
@@ -20,6 +19,7 @@ from simparallel.testing.cases import Case, build, catalogue, products, scales, 
 from simparallel.testing.cases.case import attempt
 from simparallel.testing.cases.draws import Replayed, Seeded, Source, Tape
 from simparallel.testing.derivatives import compare_with_differences
+from simparallel.testing.tally import Counts
 
 KINDS = ("operator", "network", "illegal")
 _CYCLE = (*KINDS[:2] * 10, *[KINDS[1]] * 4, KINDS[2])
@@ -48,26 +48,12 @@ class Failure:
 
 
 @dataclass
-class Tally:
-    """What cases did. The counters count cases, and tallies add up."""
+class Tally(Counts):
+    """What cases did, and those that went wrong."""
 
-    verdicts: Counter[str] = field(default_factory=Counter)
-    operators: Counter[str] = field(default_factory=Counter)
-    collectives: Counter[str] = field(default_factory=Counter)
-    splits: Counter[str] = field(default_factory=Counter)
-    features: Counter[str] = field(default_factory=Counter)
-    communicating: int = 0
     failures: list[Failure] = field(default_factory=list)
     # Of the small cases that have gradients, whether finite differences could confirm them.
     confirmed: Counter[bool] = field(default_factory=Counter)
-
-    def __add__(self, other: Tally) -> Tally:
-        names = [item.name for item in dataclasses.fields(self)]
-        return Tally(*[getattr(self, name) + getattr(other, name) for name in names])
-
-    @property
-    def cases(self) -> int:
-        return sum(self.verdicts.values())
 
     def count(self, case: Case, report: Report) -> None:
         self.verdicts[report.verdict] += 1
