@@ -10,7 +10,6 @@ from typing import Any
 from rich.console import Console
 from rich.table import Table
 
-from simparallel.arguments import require_positive
 from simparallel.frameworks import known
 from simparallel.frameworks.campaign import Campaign, Failure, Tally
 from simparallel.frameworks.drawing import Scope
@@ -24,8 +23,8 @@ def campaign_of(
 ) -> Campaign:
     if arguments.rules or arguments.kind == "illegal":
         raise ValueError("--rules and --kind illegal are for our own engine, not for --against.")
-    if arguments.devices is not None:
-        require_positive(devices=arguments.devices)
+    if arguments.json and arguments.known and arguments.json.resolve() == arguments.known.resolve():
+        raise ValueError("--json would overwrite the --known FILE. Give it another name.")
     if arguments.remember and not (arguments.known and arguments.known.parent.is_dir()):
         raise ValueError("--remember needs --known FILE, in a folder that exists.")
     causes: frozenset[str] = frozenset()

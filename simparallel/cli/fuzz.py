@@ -50,7 +50,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--cases", type=int, default=1000, metavar="N", help="how many (default: 1000)")
     add("--seed", type=int, default=0, metavar="S", help="the same seed gives the same cases")
     add("--rules", choices=RULEBOOKS, help="one rulebook (default: each in turn)")
-    add("--devices", type=int, metavar="N", help="one device count (default: mostly 2 to 16)")
+    add("--devices", type=int, metavar="N", help="one device count (default: drawn for each case)")
     add("--operators", metavar="A,B", help="only these operators")
     add("--kind", choices=KINDS, help="only single operators, networks or illegal strategies")
     add(
@@ -58,7 +58,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         choices=("float32", "float16", "bfloat16"),
         help="run in this precision (default: mostly float64)",
     )
-    add("--jobs", type=int, metavar="J", help="processes (default: one a core; with --against, 1)")
+    add("--jobs", type=int, metavar="J", help="processes (default: one a core, up to 8)")
     add("--bus", choices=BUSES, default="simulated", help="mpi: deal the cases to MPI's processes")
     add("--keep-going", action="store_true", help="run all cases, and show each kind of failure")
     add("--json", type=Path, metavar="FILE", help="write the counts and the failures to FILE")
@@ -68,8 +68,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace, console: Console) -> int:
     if arguments.jobs is None:
-        alone = arguments.against or arguments.bus == "mpi"
-        arguments.jobs = 1 if alone else workers.worthwhile(arguments.cases)
+        arguments.jobs = 1 if arguments.bus == "mpi" else workers.worthwhile(arguments.cases)
     require_positive(cases=arguments.cases, jobs=arguments.jobs)
     if arguments.json and (arguments.json.is_dir() or not arguments.json.parent.is_dir()):
         raise ValueError(f"--json cannot write a file at {arguments.json}.")

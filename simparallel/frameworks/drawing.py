@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from simparallel.arguments import require_positive
 from simparallel.dtypes import is_float
 from simparallel.frameworks import values
 from simparallel.frameworks.case import Case, Operand, Origin, Placing
@@ -42,6 +43,12 @@ class Scope:
     devices: int | None = None
     dtype: Any = None
     origin: Origin | None = None
+
+    def __post_init__(self) -> None:
+        if self.devices is not None:
+            require_positive(devices=self.devices)
+        if self.devices == 1:
+            raise ValueError("devices must be at least 2: on one device nothing is sharded.")
 
 
 def selected(catalogue: Catalogue, wanted: Sequence[str] | None) -> Sequence[str]:

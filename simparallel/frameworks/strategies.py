@@ -11,7 +11,7 @@ import hypothesis
 import numpy as np
 from hypothesis import strategies as st
 
-from simparallel.arguments import one_of, require_positive
+from simparallel.arguments import one_of
 from simparallel.errors import Mismatch
 from simparallel.frameworks import isolation
 from simparallel.frameworks import known as known_file
@@ -49,8 +49,10 @@ def cases(
     """
     one_of("against", against, tuple(FRAMEWORKS))
     FRAMEWORKS[against].require_installed()
-    if devices is not None:
-        require_positive(devices=devices)
+    if function is None and examples:
+        raise TypeError("Examples of arguments need a function.")
+    if isinstance(operators, str):
+        operators = [operators]
     catalogue: Catalogue
     if function is None:
         catalogue = FRAMEWORKS[against].catalogue()

@@ -61,6 +61,8 @@ def test_a_failure_gives_a_reproducer_and_status_1(monkeypatch, capsys):
         (["--against", "jax", "--rules", "any"], "for our own engine"),
         (["--against", "jax", "--kind", "illegal"], "for our own engine"),
         (["--against", "jax", "--devices", "0"], "devices"),
+        (["--against", "jax", "--devices", "1"], "nothing is sharded"),
+        (["--against", "jax", "--known", "a", "--remember", "--json", "./a"], "would overwrite"),
         (["--against", "jax", "--remember"], "needs --known"),
         (["--against", "jax", "--known", "no_such_file.txt"], "no_such_file.txt"),
     ],

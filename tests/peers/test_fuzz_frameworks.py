@@ -5,6 +5,7 @@ import json
 import multiprocessing.forkserver
 import os
 import runpy
+from unittest.mock import Mock
 
 import jax
 import numpy as np
@@ -173,12 +174,18 @@ def noisy(x):
         (("dtensor", scaled_softmax, X, X, 1), RuntimeError, "cannot be multiplied"),
         (("dtensor", lambda x: x, X), TypeError, "a name at the top level"),
         (("dtensor", noisy, object()), TypeError, "Example 0"),
+        (("dtensor", None, X), TypeError, "need a function"),
         (("dtensor", noisy, 1), ValueError, "at least one array"),
     ],
 )
 def test_a_mistake_is_raised_where_the_strategy_is_made(arguments, error, words):
     with pytest.raises(error, match=words):
         cases(*arguments)
+
+
+def test_one_operator_may_be_named_without_a_list():
+    with pytest.raises(ValueError, match="no operator named 'transpos'"):
+        cases("jax", operators="transpos")
 
 
 @custom_partitioning
@@ -234,3 +241,12 @@ def test_a_jax_campaign_does_not_depend_on_the_jobs(tmp_path, monkeypatch):
 def test_an_unknown_operator_is_a_mistake(capsys):
     assert main(["fuzz", "--against", "jax", "--operators", "transpos"]) == 2
     assert "Did you mean transpose" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("bus", "jobs"), [("simulated", 3), ("mpi", 1)])
+def test_a_long_campaign_takes_a_process_for_each_core_unless_mpi_deals(monkeypatch, bus, jobs):
+    monkeypatch.setenv("SIMPARALLEL_THREADS", "3")
+    monkeypatch.setattr("simparallel.cli.fuzz.processes", Mock(**{"world.return_value.index": 0}))
+    monkeypatch.setattr("simparallel.cli._against.Campaign", made := Mock(side_effect=ValueError))
+    main(["fuzz", "--against", "dtensor", "--bus", bus])
+    assert made.call_args.args[-1] == jobs
