@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import multiprocessing
 from collections import Counter
 from collections.abc import Callable, Iterable
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,6 +15,7 @@ from simparallel import api
 from simparallel.bus import Event
 from simparallel.checking import Report
 from simparallel.host.memory import show_bytes
+from simparallel.testing import workers
 
 
 @dataclass(frozen=True)
@@ -33,11 +33,14 @@ def train_and_check(build: Callable[[], Demo], steps: int | None, console: Conso
     """The check has a process of its own. It is in float64, so it compiles other kernels than the
     training does, and on a first run the two do that side by side.
     """
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+    with workers.pool(1) as pool:
         checking = pool.submit(_check, build)
         _train(build(), steps, console)
         with console.status("checking two steps against the unsharded run"):
-            report = checking.result()
+            try:
+                report = checking.result()
+            except BrokenProcessPool:
+                raise OSError("The process of the check died, perhaps out of memory.") from None
     console.print(f"Against the unsharded run, {str(report).splitlines()[0]}", style="bold green")
     for hazard in {hazard.kind: hazard for hazard in reversed(report.hazards)}.values():
         console.print(f"On real MindSpore, beware of {hazard}", style="dim")

@@ -1,4 +1,4 @@
-"""The processes among which a campaign deals its cases."""
+"""The processes among which a command deals its work."""
 
 from __future__ import annotations
 
@@ -9,11 +9,11 @@ import os
 import signal
 import sys
 import threading
-from collections.abc import Iterator
-from concurrent.futures import ProcessPoolExecutor
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ProcessPoolExecutor
+from contextlib import contextmanager, suppress
 from logging.handlers import QueueHandler, QueueListener
-from typing import Any
+from typing import Any, cast
 
 from simparallel.host import threads
 
@@ -31,22 +31,62 @@ def worthwhile(cases: int) -> int:
 
 @contextmanager
 def pool(count: int) -> Iterator[ProcessPoolExecutor]:
-    """On Linux they start with all that this process has imported. What they log arrives here."""
+    """On Linux they start with all that this process has imported. What they log arrives here.
+
+    An error or Ctrl-C in the block interrupts their tasks.
+    """
+    others = set(multiprocessing.active_children())
     context: Any = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
     records, cores = context.Queue(), max(1, threads.count() // count)
-    executor = ProcessPoolExecutor(count, context, _begin, (cores, records))
+    executor = _Pool(count, context, _begin, (cores, records))
     executor.submit(int)  # which forks them all, before the listener's thread is there
     listener = QueueListener(records, *_LOG.handlers)
     listener.start()
     try:
         yield executor
+    except (Exception, KeyboardInterrupt):
+        for worker in set(multiprocessing.active_children()) - others:
+            with suppress(ProcessLookupError):
+                os.kill(cast(int, worker.pid), signal.SIGINT)
+        raise
     finally:
         executor.shutdown(cancel_futures=True)
         listener.stop()
 
 
+class _Pool(ProcessPoolExecutor):
+    def submit(self, task: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Future[Any]:
+        return super().submit(_Tasks.run, task, *arguments, **keywords)
+
+
+class _Tasks:
+    """In a worker, SIGINT ends the task at hand and all later ones.
+
+    It raises nothing between tasks, since that would leave half a message in the pool's queues.
+    """
+
+    running = interrupted = False
+
+    @classmethod
+    def run(cls, task: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
+        cls.running = True
+        try:
+            if cls.interrupted:
+                raise KeyboardInterrupt
+            return task(*arguments, **keywords)
+        finally:
+            cls.running = False
+
+    @classmethod
+    def interrupt(cls, *_: Any) -> None:
+        cls.interrupted = True
+        if cls.running:
+            cls.running = False
+            raise KeyboardInterrupt
+
+
 def _begin(cores: int, records: Any) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGINT, _Tasks.interrupt)
     threading.Thread(target=_end_with_parent, daemon=True).start()
     os.environ["SIMPARALLEL_THREADS"] = str(cores)
     _LOG.handlers = [QueueHandler(records)]
@@ -56,7 +96,7 @@ def _begin(cores: int, records: Any) -> None:
 
 
 def _end_with_parent() -> None:
-    """A campaign that is killed must leave no process behind."""
+    """A command that is killed must leave no process behind."""
     parent = multiprocessing.parent_process()
     assert parent is not None
     parent.join()

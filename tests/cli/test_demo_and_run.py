@@ -1,9 +1,10 @@
+import os
 import re
 
 import pytest
 
-from simparallel import __version__
-from simparallel.cli import main
+from simparallel import Mismatch, __version__
+from simparallel.cli import _training, main
 
 SCRIPT = """
 import sys
@@ -35,6 +36,24 @@ def test_the_demo_learns_communicates_and_is_checked(capsys):
     assert losses[-1] < losses[0] / 2
     assert "neighbor_exchange" in text
     assert "Against the unsharded run, checked" in text
+
+
+def find_a_fault(build):
+    raise Mismatch("a seeded fault", operator="MatMul")
+
+
+def die(build):
+    os._exit(9)
+
+
+@pytest.mark.parametrize(
+    ("check", "status", "message"), [(find_a_fault, 1, "a seeded fault"), (die, 2, "check died")]
+)
+def test_the_demo_fails_as_its_check_does(monkeypatch, capsys, check, status, message):
+    monkeypatch.setattr(_training, "_train", lambda *_: None)
+    monkeypatch.setattr(_training, "_check", check)
+    assert main(["demo"]) == status
+    assert message in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
