@@ -77,8 +77,9 @@ def _measure(
                 continue
             runs[workload, contestant].append(found)
             sound &= found.verified
-            verdict = f"error {found.error:.1e}" + ("" if found.verified else " WRONG")
-            console.print(f"{workload:14} {contestant:12} {_cell(found):20} {verdict}")
+            console.print(
+                f"{workload:14} {contestant:12} {_cell(found):20} error {found.error:.1e}"
+            )
     medians = {
         key: Measurement(
             statistics.median(run.seconds for run in found),
@@ -96,7 +97,10 @@ def _time(seconds: float) -> str:
 
 
 def _cell(found: Measurement | None) -> str:
-    return f"{_time(found.seconds)}, {found.peak_bytes / 1e9:.1f} GB" if found else "-"
+    if not found:
+        return "-"
+    text = f"{_time(found.seconds)}, {found.peak_bytes / 1e9:.1f} GB"
+    return text if found.verified else f"{text} WRONG"
 
 
 def _ratios(workloads: list[str], roots: Roots, medians: Medians, console: Console) -> bool:

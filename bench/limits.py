@@ -56,10 +56,11 @@ class Demands(NamedTuple):
 
 def machine() -> Machine:
     cores = threads.count()
-    torch.set_num_threads(1)
     probes = [_probes() for _ in range(cores)]
     times: dict[str, list[float]] = {name: [] for name in probes[0]}
-    with ThreadPoolExecutor(cores) as pool, threads.single_threaded_blas:
+    # MKL keeps a count for each thread. Otherwise every probe would spread over all the cores.
+    pool = ThreadPoolExecutor(cores, initializer=torch.set_num_threads, initargs=(1,))
+    with pool, threads.single_threaded_blas:
 
         def on_every_core(name: str) -> None:
             list(pool.map(lambda probe: probe[name](), probes))
