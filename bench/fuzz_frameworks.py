@@ -1,33 +1,42 @@
-"""The rate of `simparallel fuzz --against`: python -m bench.fuzz_frameworks dtensor|jax [CASES]
+"""The rate of `simparallel fuzz --against`: python -m bench.fuzz_frameworks dtensor|jax [FLAGS]
 
-A whole campaign is timed on 2 jobs, with its start, confirmations and shrinking. For JAX the first
-cases' sharded programs are then only lowered and compiled, with JAX's defaults, for comparison.
+The command is timed on Linux from its start to its exit, with --keep-going and any other of its
+flags, such as --json FILE. For JAX the first cases' sharded programs are then only lowered and
+compiled, with JAX's defaults, for comparison.
 """
 
 from __future__ import annotations
 
 import argparse
 import contextlib
-import io
-import multiprocessing.forkserver
-import resource
+import ctypes
+import os
+import subprocess
+import sys
 import time
 
-from simparallel.cli import main as simparallel
 from simparallel.frameworks.campaign import numbered
 from simparallel.frameworks.drawing import DEVICES, Invalid, Scope
 from simparallel.frameworks.framework import Crashed
 from simparallel.frameworks.isolation import Isolated
 
 CASES = {"dtensor": 20_000, "jax": 2_000}
-JOBS, COMPILED = 2, 100
+COMPILED = 100
+PR_SET_CHILD_SUBREAPER = 36
 
 
-def processor_seconds() -> float:
-    """Of this process and all that it started. Those count only once they have been waited for."""
-    multiprocessing.forkserver._forkserver._stop()
-    usages = map(resource.getrusage, (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
-    return sum(usage.ru_utime + usage.ru_stime for usage in usages)
+def timed(command: list[str]) -> tuple[str, float, float]:
+    """Its output, its seconds, and the processor seconds of all that it started."""
+    # The fork server outlives the command for a moment. It counts only if it is waited for here.
+    ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    start = time.perf_counter()
+    output = subprocess.run(command, stdout=subprocess.PIPE, text=True).stdout
+    wall = time.perf_counter() - start
+    with contextlib.suppress(ChildProcessError):
+        while True:
+            os.wait()
+    used = os.times()
+    return output, wall, used.children_user + used.children_system
 
 
 def compile_seconds(index: int) -> float:
@@ -53,17 +62,16 @@ def compiler_rate() -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("against", choices=CASES)
-    parser.add_argument("cases", type=int, nargs="?")
+    parser.add_argument("--cases", type=int)
     arguments, passed_on = parser.parse_known_args()
-    cases = arguments.cases or CASES[arguments.against]
-    command = ["fuzz", "--against", arguments.against, "--cases", str(cases), "--keep-going"]
-    start, used = time.perf_counter(), processor_seconds()
-    with contextlib.redirect_stdout(io.StringIO()) as report:
-        status = simparallel([*command, "--jobs", str(JOBS), *passed_on])
-    wall, used = time.perf_counter() - start, processor_seconds() - used
-    if status not in (0, 1):
-        raise SystemExit(status)
-    print(report.getvalue().splitlines()[-1])
+    cases = CASES[arguments.against] if arguments.cases is None else arguments.cases
+    flags = ["--against", arguments.against, "--cases", str(cases), "--keep-going", *passed_on]
+    output, wall, used = timed([sys.executable, "-m", "simparallel", "fuzz", *flags])
+    summary = output.rstrip().rpartition("\n")[2]
+    if not summary.startswith(f"{cases} cases on "):
+        raise SystemExit("The campaign did not run to its end.")
+    print(summary)
+    print(f"{wall:.0f} s on {len(os.sched_getaffinity(0))} cores")
     print(f"{cases / wall:.1f} cases a second, and {cases / used:.1f} a processor second")
     if arguments.against == "jax":
         print(f"The compiler alone: {compiler_rate():.1f} programs a processor second")
