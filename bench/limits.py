@@ -47,9 +47,11 @@ class Demands(NamedTuple):
     unfused: float
 
     def seconds(self, host: Machine) -> tuple[float, float]:
-        """The limit, at the best library's rate, and the unfused limit, at NumPy's."""
+        """The limit, in which products at the best library's rate overlap the least traffic, and
+        the unfused limit, in which products at NumPy's rate and all other traffic take turns.
+        """
         return (
-            self.flops / max(host.flops.values()) + self.least / host.bytes,
+            max(self.flops / max(host.flops.values()), self.least / host.bytes),
             self.flops / host.flops["NumPy"] + self.unfused / host.bytes,
         )
 
