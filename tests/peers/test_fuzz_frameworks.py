@@ -238,6 +238,14 @@ def test_a_jax_campaign_does_not_depend_on_the_jobs(tmp_path, monkeypatch):
     assert (tmp_path / "1").read_text() == (tmp_path / "2").read_text()
 
 
+def test_a_scalar_in_bfloat16_is_checked_and_not_taken_for_a_refusal():
+    rows = Operand(X.astype(jax.numpy.bfloat16), Placing(((sp.Strided("dp", 1),), ())))
+    case = Case("jax", sp.Mesh(dp=2), rows, (Step("max", "y = $t0.max()"),))
+    examiner = Examiner(FRAMEWORKS["jax"], 2, SeparateRanks(FRAMEWORKS["jax"]))
+    with contextlib.closing(examiner.process):
+        assert examiner.examine(case, ()).outcome.verdict == "checked"
+
+
 def test_an_unknown_operator_is_a_mistake(capsys):
     assert main(["fuzz", "--against", "jax", "--operators", "transpos"]) == 2
     assert "Did you mean transpose" in capsys.readouterr().err

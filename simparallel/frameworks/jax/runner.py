@@ -100,18 +100,18 @@ def as_scripted(case: Case) -> Sharded:
 def _sharded(case: Case, options: dict[str, Any]) -> Sharded:
     try:
         compiled = lowered(case).compile(options)
-        results = [_by_device(x, case.mesh.size) for x in compiled(*_arrays(case))]
+        results = jax.block_until_ready(compiled(*_arrays(case)))
     except Exception as error:
         raise Refused(f"{type(error).__name__}: {error}") from None
     kinds = {name.replace("-", "_") for name in _COLLECTIVE.findall(compiled.as_text())}
-    return Sharded(results, frozenset(kinds))
+    return Sharded([_by_device(x, case.mesh.size) for x in results], frozenset(kinds))
 
 
 def _by_device(array: Any, count: int) -> list[Array]:
     """The whole array with each device's own shard in it, since replicas may differ."""
     seen = [np.array(array) for _ in range(count)]
     for shard in array.addressable_shards:
-        seen[shard.device.id][shard.index] = shard.data
+        seen[shard.device.id][shard.index] = np.asarray(shard.data)
     return seen
 
 
