@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import argparse
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -45,6 +46,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("python", nargs="?", default=sys.executable)
     python = parser.parse_args().python
+    if not shutil.which(python):
+        parser.error(f"There is no interpreter at {python}.")
     for framework, package in PACKAGES.items():
         version = run(python, "-c", f"import {package}; print({package}.__version__)")
         print(package, version.stdout.strip() or "is not installed")
