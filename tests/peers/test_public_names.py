@@ -14,8 +14,11 @@ from pathlib import Path
 
 import simparallel as sp
 from simparallel import cli
+from simparallel.frontend.cell_modes import Modes
+from simparallel.frontend.cell_tree import Holder
 from simparallel.frontend.lacking import Lacking
 from simparallel.planner import Settings
+from simparallel.tracing.tensor_methods import TensorMethods
 
 PINNED = Path(__file__).parents[1] / "fixtures" / "public_names.txt"
 MODULES = """
@@ -58,6 +61,12 @@ def signature(function):
     return re.sub(r"<[^>]*>", "...", str(inspect.Signature(bare)))
 
 
+def own_attributes(kind):
+    """A class's attributes, with those of the parts that it is made of."""
+    parts = {sp.Tensor: [TensorMethods], sp.nn.Cell: [Holder, Modes]}.get(kind, [])
+    return {name: value for part in (*parts, kind) for name, value in vars(part).items()}
+
+
 def public_items():
     """(dotted name, object) for every public name, and every attribute that a class adds."""
     for path in MODULES:
@@ -65,7 +74,9 @@ def public_items():
             yield f"{path}.{name}", item
             if inspect.isclass(item) and ours(item):
                 fields = dataclasses.fields(item) if dataclasses.is_dataclass(item) else ()
-                for key, value in (vars(item) | {field.name: None for field in fields}).items():
+                for key, value in (
+                    own_attributes(item) | {field.name: None for field in fields}
+                ).items():
                     hidden = key[0] == "_" or isinstance(value, Lacking)
                     if not (hidden or INTERNAL.fullmatch(f"{path}.{name}.{key}")):
                         yield f"{path}.{name}.{key}", getattr(value, "__func__", value)
