@@ -22,7 +22,7 @@ _NEWER_NAMES = {
     "nn* nn.utils nn.utils.init": "layers wrappers",
     "ops* ops._primitive_cache ops.function ops.auto_generate ops.auto_generate.gen_ops_def "
     "ops.auto_generate.gen_ops_prim": "primitives extended fused functions transforms parallel "
-    "absent",
+    "composite absent",
     "parallel parallel.shard parallel.auto_parallel": "parallel",
     "parallel.nn parallel.nn.parallel_cell_wrapper": "wrappers",
     "runtime": "devices",
@@ -52,6 +52,7 @@ RELEASES = {
         bprop_stops_parameters=True,
         refuses_needless_reducer=True,
         strategies_spread=True,
+        freezes_line_by_line=True,
     ),
     "1.7": Release(name="1.7"),
 }

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from functools import partial
 from typing import Any
 
@@ -10,11 +10,12 @@ import numpy as np
 
 from simparallel import autodiff
 from simparallel.dtypes import INT32, is_float
-from simparallel.frontend import launch
+from simparallel.frontend import context, launch
 from simparallel.frontend.cell import Cell
 from simparallel.graph import Graph, Result, Spec, Value
 from simparallel.operators.shape import Cast, Identity, Reshape, filled
 from simparallel.operators.state import MeanOverCopies
+from simparallel.tracing import release
 from simparallel.tracing.job import flatten
 from simparallel.tracing.parameter import Parameter
 from simparallel.tracing.tensor import Tensor, as_tensor, before_writes, lift, mark_views, traced
@@ -59,7 +60,9 @@ class GradOperation:
             if not self.get_all:
                 positions = [] if self.get_by_list else positions[:1]
             call = traced_call(tracer, fn, args, positions)
-            of_inputs, of_weights = differentiate(tracer, call, positions, listed, sens)
+            of_inputs, of_weights = differentiate(
+                tracer, call, positions, listed, sens, frozen=frozen_among(listed)
+            )
             if self.get_by_list:
                 return (of_inputs, of_weights) if self.get_all else of_weights
             return of_inputs if self.get_all or not of_inputs else of_inputs[0]
@@ -133,12 +136,21 @@ def _take_back_writes(graph: Graph, call: TracedCall) -> None:
             versions.pop()
 
 
+def frozen_among(weights: Sequence[Parameter]) -> set[str]:
+    """The names of the weights whose gradient is zero, although it is asked for."""
+    if not release.current.freezes_line_by_line or release.compiled.get() or context._compiles():
+        return set()
+    return {weight.name for weight in weights if not weight.requires_grad}
+
+
 def differentiate(
     tracer: Tracer,
     call: TracedCall,
     positions: Sequence[int],
     weights: Sequence[Parameter],
     sens: Any = None,
+    *,
+    frozen: Container[str] = (),
 ) -> tuple[tuple[Tensor, ...], tuple[Tensor, ...]]:
     """The gradients of a call's inputs at `positions`, and of `weights`. Both become results."""
     graph, nodes = tracer.graph, tracer.graph.nodes[call.start : call.stop]
@@ -149,7 +161,10 @@ def differentiate(
     seeds = [(x, _seed(tracer, x, s)) for x, s in zip(outputs, given) if is_float(x.dtype)]
     inputs = [before_writes(call.args[position], tracer, nodes) for position in positions]
     held = [graph.state_of(weight) for weight in weights]
-    sources = [[value] for value in inputs] + [graph.versions[weight.name] for weight in weights]
+    sources = [[value] for value in inputs]
+    for weight, value in zip(weights, held):
+        # Nothing depends on a new tensor, so its gradient is zero.
+        sources.append([filled(value, 0)] if weight.name in frozen else graph.versions[weight.name])
     found = autodiff.gradients(graph, nodes, seeds, sources)
     of_inputs, of_weights = found[: len(inputs)], found[len(inputs) :]
     if tracer.settings.gradients_mean and tracer.settings.partitions:

@@ -32,6 +32,8 @@ _PURE = frozenset([id(getattr(builtins, name)) for name in _PURE_NAMES.split()])
 # What a class has that a trace does not run.
 _INERT = frozenset(["__init__", "__dict__", "__weakref__", "__annotations__", "__doc__"])
 _UNBOUND = object()
+# What a tensor has without a user's doing.
+_TENSOR_FIELDS = frozenset([*dir(Parameter), *vars(Parameter(0.0))])
 
 
 class _Unknown(Exception):
@@ -78,13 +80,13 @@ def _inside(item: Any) -> list[Any]:
     if item is _UNBOUND or id(item) in _PURE:
         return []
     if isinstance(item, Parameter):  # whose values are state
-        return [item.name, item.requires_grad]
+        return [item.name, item.requires_grad, *_added(item)]
     if isinstance(item, Tensor):  # to which an operator may give another array
-        return [edition(item)]
+        return [edition(item), *_added(item)]
     if isinstance(item, list | tuple):
-        return [len(item), *item]
+        return [len(item), *item, *_added(item)]
     if isinstance(item, dict):
-        return [len(item), *item, *item.values()]
+        return [len(item), *item, *item.values(), *_added(item)]
     if kind is MethodType:
         return [item.__func__, item.__self__]
     if kind is functools.partial:
@@ -109,6 +111,16 @@ def _inside(item: Any) -> list[Any]:
     return [kind, *[x for name, x in vars(item).items() if name not in RECORDS]]
 
 
+def _added(item: Any) -> list[Any]:
+    """What a user may have added to a tensor or a container: a subclass, and attributes."""
+    kind, own = type(item), getattr(item, "__dict__", {})
+    if isinstance(item, Tensor):
+        own = {name: x for name, x in own.items() if name not in _TENSOR_FIELDS}
+    if kind.__module__ in ("builtins", "collections"):
+        return [*own.values()]
+    return [kind, *own.values()]
+
+
 def _of_class(kind: type) -> list[Any]:
     if _is_ours(kind.__module__) or issubclass(kind, np.generic):
         return []
@@ -120,7 +132,8 @@ def _of_function(function: FunctionType) -> list[Any]:
         return [x for x in _free(function) if callable(x)]
     names, space = _global_names(function.__code__), function.__globals__
     used = [space.get(name, getattr(builtins, name, _UNBOUND)) for name in names]
-    return [*used, *_free(function), function.__defaults__, function.__kwdefaults__]
+    defaults = function.__defaults__, function.__kwdefaults__
+    return [*used, *_free(function), *defaults, *vars(function).values()]
 
 
 def _free(function: FunctionType) -> Iterator[Any]:

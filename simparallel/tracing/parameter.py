@@ -10,11 +10,11 @@ from simparallel.errors import Unsupported
 from simparallel.graph import Graph, Value
 from simparallel.host.types import Array
 from simparallel.layout import Layout
-from simparallel.operators.shape import Cast, Identity
+from simparallel.operators.shape import Cast, Identity, StopGradient
 from simparallel.operators.state import Assign
 from simparallel.planner import given_layouts
 from simparallel.tracing.recipes import initializer
-from simparallel.tracing.tensor import Tensor, hold, lift, load, made_in_a_trace, take
+from simparallel.tracing.tensor import Tensor, apply, hold, lift, load, made_in_a_trace, take
 from simparallel.tracing.tracer import Tracer, active
 
 UNNAMED = "Parameter"
@@ -115,8 +115,16 @@ class Parameter(Tensor):
     def add_pipeline_stage(self, stage: int) -> None:
         """Accepted as in MindSpore. A parameter lies on the first stage that uses it."""
 
-    def clone(self, init: Any = "same") -> Parameter:
-        """A new parameter of this shape, with these values or those of an initializer."""
+    def clone(self, init: Any = "same") -> Any:
+        """A new parameter of this shape, with these values or those of an initializer.
+
+        In a run, a copy is a tensor with the values of that step, through which no gradient passes.
+        """
+        if active() and isinstance(init, str) and init == "same":
+            return apply(StopGradient(), self)
+        return self._twin(init)
+
+    def _twin(self, init: Any) -> Parameter:
         twin = object.__new__(type(self))
         vars(twin).update(vars(self))
         vars(twin).pop("_planned", None)
@@ -231,7 +239,7 @@ class ParameterTuple(tuple[Parameter, ...]):
 
     def clone(self, prefix: str, init: Any = "same") -> ParameterTuple:
         """A twin of each parameter, named "prefix.name", that lies on the ranks as it does."""
-        twins = [parameter.clone(init) for parameter in self]
+        twins = [parameter._twin(init) for parameter in self]
         for twin, parameter in zip(twins, self):
             twin.name, twin.follows = f"{prefix}.{parameter.name}", parameter
         return ParameterTuple(twins)

@@ -38,6 +38,8 @@ class Release:
     refuses_needless_reducer: bool = False
     # Within a cell that has a strategy, operators without one follow their operands.
     strategies_spread: bool = False
+    # Line by line, the gradient of a weight that does not require one is zero.
+    freezes_line_by_line: bool = False
 
 
 OWN = current = Release()

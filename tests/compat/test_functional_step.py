@@ -273,3 +273,49 @@ def test_a_model_trains_a_pipeline_that_autoparallel_wraps_and_calls_the_newer_h
         ms.Model(net, optimizer=ms.nn.SGD(net.trainable_params(), 0.25)).train(2, data, counter)
     assert (watch.summary()["devices"], counter.steps) == (4, 2)
     np.testing.assert_allclose(layers[0].weight.asnumpy(), descended(2), atol=1e-6)
+
+
+@pytest.mark.parametrize("kind", ["function", "parameter", "tensor", "dict", "list"])
+def test_a_gradient_function_sees_an_attribute_that_was_added_to_anything(ms, kind):
+    holder = {
+        "function": lambda: None,
+        "parameter": ms.Parameter(0.0),
+        "tensor": ms.Tensor(0.0),
+        "dict": type("Options", (dict,), {})(),
+        "list": type("Items", (list,), {})(),
+    }[kind]
+    gradient = ms.grad(lambda x: x * holder.factor)
+    for holder.factor in (2.0, 3.0):
+        assert gradient(ms.Tensor(1.0)).asnumpy() == holder.factor
+
+
+def test_a_clone_in_a_step_has_that_steps_values_and_no_gradient(ms):
+    w = ms.Parameter(1.0, "w")
+    gradient = ms.jit(ms.grad(lambda x: x * w * w.clone(), None, w))
+    for value in (2.0, 3.0):
+        w.set_data(np.array(value))
+        assert gradient(ms.Tensor(1.0)).asnumpy() == value
+
+
+def test_a_frozen_weight_has_a_gradient_only_in_compiled_code(ms):
+    """The values are those of MindSpore 2.10."""
+    semi_auto(ms)
+    net, optimizer, gradient = parts(ms)
+    net.weight.requires_grad = False
+    inputs = ms.Tensor(X), ms.Tensor(Y)
+    with Watch():
+        stepping(optimizer, gradient)(*inputs)
+    np.testing.assert_array_equal(net.weight.asnumpy(), W)
+    ms.jit(stepping(optimizer, gradient))(*inputs)
+    np.testing.assert_allclose(net.weight.asnumpy(), descended(1), atol=1e-6)
+
+
+def test_grad_operation_outside_a_cell_is_sharded_and_checked(ms):
+    semi_auto(ms)
+    net, optimizer, _ = parts(ms)
+    operation = ms.ops.GradOperation(get_by_list=True)
+    gradient = operation(lambda x, y: ((net(x) - y) ** 2).mean(), optimizer.parameters)
+    with Watch() as watch:
+        (found,) = gradient(ms.Tensor(X), ms.Tensor(Y))
+    assert [(x["verdict"], x["devices"]) for x in watch.records] == [("checked", 4)]
+    np.testing.assert_allclose(W - found.asnumpy() / 2, descended(1), atol=1e-6)

@@ -10,7 +10,7 @@ from simparallel.errors import Unsupported
 from simparallel.frontend import context, launch
 from simparallel.frontend.calling import Caller
 from simparallel.frontend.cell import Cell
-from simparallel.frontend.grad import differentiate, traced_call
+from simparallel.frontend.grad import differentiate, frozen_among, traced_call
 from simparallel.frontend.options import require_known
 from simparallel.operators.base import int_tuple
 from simparallel.planner import Settings
@@ -58,7 +58,7 @@ def jit(function: Function | None = None, **options: Any) -> Any:
     return compiled
 
 
-class _Calls:
+class GradientCalls:
     """The calls of a gradient function outside any trace.
 
     In PyNative mode each sees what the free variables of `fn` hold by then. So there a trace serves
@@ -74,7 +74,11 @@ class _Calls:
         if context._compiles():
             with release.compiling():
                 return run(reuse=True)
-        roots = [self._fn, *[x for x in flatten((args, kwargs)) if not is_data(x)]]
+        roots = [
+            self._fn,
+            context.get_context("device_target"),
+            *[x for x in flatten((args, kwargs)) if not is_data(x)],
+        ]
         before = closure.reach(roots)
         if not closure.same(before, self._traced_with):
             self._caller.settle()
@@ -104,7 +108,7 @@ def value_and_grad(
     listed = [weights] if isinstance(weights, Parameter) else list(weights or ())
     if not all(isinstance(weight, Parameter) for weight in listed):
         raise TypeError("weights must be Parameters, such as net.trainable_params().")
-    calls = _Calls(fn)
+    calls = GradientCalls(fn)
 
     def traced(tracer: Tracer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         args = tuple(map(as_tensor, args))
@@ -118,7 +122,9 @@ def value_and_grad(
         if has_aux and not (isinstance(output, tuple | list) and len(output) > 1):
             raise ValueError("With has_aux=True the function must return more than one output.")
         loss = call._replace(output=output[0]) if has_aux else call
-        of_inputs, of_weights = differentiate(tracer, loss, positions, listed)
+        of_inputs, of_weights = differentiate(
+            tracer, loss, positions, listed, frozen=frozen_among(listed)
+        )
         found = []
         if grad_position is not None:
             found.append(of_inputs[0] if len(positions) == 1 else of_inputs)
