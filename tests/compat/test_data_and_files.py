@@ -101,3 +101,48 @@ def test_model_checkpoint_keeps_the_last_files_and_spares_an_earlier_runs(ms, tm
     names = ["net-3_2", "net-3_3", "net_1-3_2", "net_1-3_3"]
     assert sorted(path.stem for path in tmp_path.iterdir()) == names
     assert ms.load_checkpoint(saving.latest_ckpt_file_name)["bias"].tolist() == net.bias.tolist()
+
+
+def test_counting_a_generators_rows_does_not_use_them_up(ms):
+    data = ms.dataset.GeneratorDataset((np.int32(i) for i in range(3)), ["a"])
+    assert data.get_dataset_size() == 3
+    assert column(data) == [0, 1, 2]
+
+
+def test_one_hot_refuses_a_negative_label(ms):
+    with pytest.raises(ValueError, match="-1 is not one of 3 classes"):
+        ms.dataset.transforms.OneHot(3)(np.array(-1))
+
+
+def test_a_string_is_saved_as_mindspore_saves_it(ms, tmp_path):
+    ms.save_checkpoint({}, tmp_path / "a.ckpt", append_dict={"s": "hi"})
+    real = "0a160a01731211080012037374721a086800000069000000"
+    assert (tmp_path / "a.ckpt").read_bytes().hex() == real
+    with pytest.raises(sp.Unsupported, match="'s' is a string"):
+        ms.save_checkpoint({}, tmp_path / "a", append_dict={"s": "hi"}, format="safetensors")
+
+
+@pytest.mark.parametrize(
+    "kind, options, expected",
+    [
+        ("Adam", {}, {"beta1_power": 0.81, "beta2_power": 0.998001}),
+        ("SGD", {"momentum": 0.9}, {"stat.p": [[0, 0], [0, 0]]}),
+        ("AdaFactor", {}, {"afactor_step": [2], "exp_avg_sq_row_p": [2.5, 12.5]}),
+    ],
+)
+def test_an_optimizers_checkpoint_has_the_state_that_mindspore_resumes_from(
+    ms, tmp_path, kind, options, expected
+):
+    """The names and values are those that MindSpore 2.10 saves."""
+    start = np.float32([[1, 2], [3, 4]])
+    first, second = [getattr(ms.nn, kind)([ms.Parameter(start, "p")], **options) for _ in "12"]
+    for _ in range(2):
+        first((ms.Tensor(start),))
+    ms.save_checkpoint(first, tmp_path / "a.ckpt")
+    saved = ms.load_checkpoint(tmp_path / "a.ckpt")
+    for name, values in expected.items():
+        np.testing.assert_allclose(saved[name].asnumpy(), np.float32(values), 1e-6, strict=True)
+    assert ms.load_param_into_net(second, saved) == ([], [])
+    for optimizer in (first, second):
+        optimizer((ms.Tensor(start.T),))
+    np.testing.assert_array_equal(*[x.parameters[0].asnumpy() for x in (first, second)])

@@ -29,13 +29,17 @@ def _field(number: int, value: int | bytes) -> bytes:
     return _varint(number << 3 | _BYTES) + _varint(len(value)) + value
 
 
-def encode(arrays: Mapping[str, Array]) -> bytes:
+def encode(arrays: Mapping[str, Array | str]) -> bytes:
     values = []
     for name, array in arrays.items():
-        if array.dtype.name not in _BY_DTYPE:
+        if isinstance(array, str):
+            shape, kind, content = [0], "str", array.encode("utf-32-le")
+        elif array.dtype.name in _BY_DTYPE:
+            shape, kind, content = [*array.shape], _BY_DTYPE[array.dtype.name], array.tobytes()
+        else:
             raise Unsupported(f"{name!r} is {array.dtype}, which needs format='safetensors'.")
-        dims = b"".join([_field(1, size) for size in array.shape])
-        tensor = dims + _field(2, _BY_DTYPE[array.dtype.name].encode()) + _field(3, array.tobytes())
+        dims = b"".join([_field(1, size) for size in shape])
+        tensor = dims + _field(2, kind.encode()) + _field(3, content)
         values.append(_field(1, _field(1, name.encode()) + _field(2, tensor)))
     return b"".join(values)
 

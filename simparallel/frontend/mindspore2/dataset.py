@@ -144,6 +144,7 @@ class Dataset:
         """The first rows, or all for -1."""
         if count == -1:
             return self
+        at_least("count", count, 1)
         return self._then(
             lambda rows: itertools.islice(rows, count), size=lambda: min(self._size(), count)
         )

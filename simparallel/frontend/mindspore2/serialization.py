@@ -13,9 +13,10 @@ import numpy as np
 
 from simparallel.arguments import at_least, one_of
 from simparallel.dtypes import is_float
+from simparallel.errors import Unsupported
 from simparallel.frontend.callback import Callback, RunContext
 from simparallel.frontend.cell import Cell
-from simparallel.frontend.mindspore2 import ckpt
+from simparallel.frontend.mindspore2 import ckpt, saved_state
 from simparallel.host import tensor_files
 from simparallel.host.files import write_atomically
 from simparallel.tracing.parameter import Parameter
@@ -45,7 +46,7 @@ def save_checkpoint(
 ) -> None:
     """Write a cell, a dict of tensors by name, or a list of {"name": ..., "data": ...}."""
     if isinstance(save_obj, Cell):
-        save_obj = save_obj.parameters_dict()
+        save_obj = saved_state.to_save(save_obj)
     elif not isinstance(save_obj, Mapping):
         save_obj = {
             x.name if isinstance(x, Parameter) else x["name"]: (
@@ -54,10 +55,15 @@ def save_checkpoint(
             for x in save_obj
         }
     chosen = {name: x for name, x in save_obj.items() if choice_func is None or choice_func(name)}
-    arrays = {name: Tensor(x).asnumpy() for name, x in {**chosen, **(append_dict or {})}.items()}
+    arrays: dict[str, Any] = {
+        name: x if isinstance(x, str) else Tensor(x).asnumpy()
+        for name, x in {**chosen, **(append_dict or {})}.items()
+    }
     path = _path(ckpt_file_name, format)
     if format == "ckpt":
         write_atomically(path, ckpt.encode(arrays))
+    elif texts := [name for name, x in arrays.items() if isinstance(x, str)]:
+        raise Unsupported(f"{texts[0]!r} is a string, which needs format='ckpt'.")
     else:
         tensor_files.write(path, arrays)
 
@@ -101,7 +107,7 @@ def load_param_into_net(
 
     Unless it is strict, a name may have a prefix that the network's has not.
     """
-    parameters = net.parameters_dict()
+    parameters, parameter_dict = net.parameters_dict(), saved_state.to_load(net, parameter_dict)
     sources = {name: name for name in parameters if name in parameter_dict}
     for name in () if strict_load else [x for x in parameters if x not in sources]:
         prefixes = [key.removesuffix(name) for key in parameter_dict if key.endswith(f".{name}")]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -78,6 +78,9 @@ class GeneratorDataset(Dataset):
         return np.resize(order, padded)[self._shard :: self._shards]
 
     def _count(self) -> int:
+        if isinstance(self._source, Generator):  # which has one pass, so its rows must be kept
+            self._source, ahead = itertools.tee(self._source)
+            return sum(1 for _ in itertools.islice(ahead, self._limit))
         if not hasattr(self._source, "__len__"):
             return sum(1 for _ in self._read())
         count = math.ceil(len(self._source) / self._shards)

@@ -100,6 +100,8 @@ class OneHot:
     num_classes: int
 
     def __call__(self, label: Array) -> Array:
+        if np.min(label) < 0 or np.max(label) >= self.num_classes:
+            raise ValueError(f"The label {label} is not one of {self.num_classes} classes, from 0.")
         return np.eye(self.num_classes, dtype=np.asarray(label).dtype)[np.squeeze(label)]
 
 
