@@ -69,6 +69,16 @@ def _passed_on(script: Script, arguments: argparse.Namespace) -> list[str]:
 
 def run(script: Script, arguments: argparse.Namespace, console: Console) -> int:
     script = dataclasses.replace(script, arguments=_passed_on(script, arguments))
+    try:
+        return _run(script, arguments, console)
+    except (Mismatch, Inconclusive) as verdict:
+        label = f"[MindSpore {arguments.mindspore or DEFAULT}]"
+        if "mindspore" in _scouting.words_in(script) and label not in str(verdict):
+            verdict.args = (f"{verdict} {label}",)
+        raise
+
+
+def _run(script: Script, arguments: argparse.Namespace, console: Console) -> int:
     if script.is_module:
         raise Unsupported("-m is not supported for a MindSpore script. Give its file.")
     world, words = _launching.world(arguments), _scouting.words_in(script)

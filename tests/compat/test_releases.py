@@ -197,3 +197,10 @@ def test_a_gate_keeps_its_digits_where_the_sigmoid_alone_underflows():
     x = np.float32([[-101, 990]] * 2)
     found = sp.simulate(lambda x: sp.ops.Swiglu()(x), x, devices=2).output.full()
     np.testing.assert_allclose(found, -101 * np.exp(-101) * 990, rtol=1e-5)
+
+
+@pytest.mark.parametrize("release", ["2", "1.7"])
+def test_an_inconclusive_run_names_its_release(tmp_path, capsys, release):
+    (tmp_path / "idle.py").write_text("import mindspore")
+    assert main(["run", "--mindspore", release, str(tmp_path / "idle.py")]) == 3
+    assert f"[MindSpore {release}]" in " ".join(capsys.readouterr().err.split())
