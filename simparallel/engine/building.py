@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from contextvars import ContextVar
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,7 @@ from simparallel.frontend.primitives.backward import BACKWARD
 from simparallel.host.types import Array
 from simparallel.planner import Settings
 from simparallel.tracing.parameter import Parameter
-from simparallel.tracing.tensor import Tensor
+from simparallel.tracing.tensor import Tensor, load, traced
 from simparallel.tracing.tracer import Tracer, active
 
 _open: ContextVar[Graph | None] = ContextVar("explicit graph", default=None)
@@ -149,7 +150,7 @@ def Data(name: str, shape: tuple[int, ...], dtype: Any = FLOAT32) -> Tensor:
     if any(leaf.key == ("input", name) for leaf in tracer.graph.leaves):
         raise ValueError(f"This graph already has an input named {name!r}.")
     spec = ir.Spec(form.shape, form.dtype)
-    return Tensor._traced(tracer.graph.leaf("input", name, spec, form._load), tracer)
+    return traced(tracer.graph.leaf("input", name, spec, partial(load, form)), tracer)
 
 
 def Constant(value: Any, dtype: Any = None) -> Tensor:

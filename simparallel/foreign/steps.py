@@ -20,7 +20,7 @@ from simparallel.host.types import Array, Shape
 from simparallel.planner import Settings
 from simparallel.tracing.evaluate import Values
 from simparallel.tracing.parameter import Parameter
-from simparallel.tracing.tensor import Tensor
+from simparallel.tracing.tensor import Tensor, lift, traced
 from simparallel.tracing.tracer import Tracer
 
 
@@ -122,9 +122,9 @@ class Steps:
         for name, versions in graph.versions.items():
             # Even a parameter that this side leaves alone, because the other side may write it.
             if len(versions) > 1 or name in self.parameters:
-                found["state", name] = Tensor._traced(versions[-1], tracer)
+                found["state", name] = traced(versions[-1], tracer)
         return {
-            key: values.of(x._lift(tracer)) if isinstance(x, Tensor) else x
+            key: values.of(lift(x, tracer)) if isinstance(x, Tensor) else x
             for key, x in found.items()
         }
 
@@ -136,7 +136,7 @@ class Steps:
         if not (is_float(array.dtype) or self.problem.cells or isinstance(operand.source, Tensor)):
             return array.copy()
         spec = Spec(array.shape, operand.dtype)
-        return Tensor._traced(tracer.graph.leaf("input", name, spec, lambda: array), tracer)
+        return traced(tracer.graph.leaf("input", name, spec, lambda: array), tracer)
 
     def _gradients(
         self, tracer: Tracer, step: int, items: Mapping[str, Any], outputs: Mapping[Any, Any]
@@ -153,9 +153,9 @@ class Steps:
             if isinstance(x, Tensor) and is_float(x.dtype):
                 array = self.side.upstream(step, name, x.shape)
                 seed = graph.leaf("upstream", str(name), Spec(x.shape, x.dtype), array.view)
-                seeds.append((x._lift(tracer), seed))
+                seeds.append((lift(x, tracer), seed))
         sources = {
-            x.name: [items[x.name]._lift(tracer)]
+            x.name: [lift(items[x.name], tracer)]
             for x in problem.operands
             if isinstance(x.source, Tensor)
             and not isinstance(x.source, Parameter)
@@ -166,5 +166,5 @@ class Steps:
             graph.read(parameter)
             sources[parameter.name] = graph.versions[parameter.name]
         found = autodiff.gradients(graph, list(graph.nodes), seeds, list(sources.values()))
-        gradients = {name: Tensor._traced(value, tracer) for name, value in zip(sources, found)}
+        gradients = {name: traced(value, tracer) for name, value in zip(sources, found)}
         return self.side.synced(graph, gradients)

@@ -14,6 +14,7 @@ from simparallel.frontend.initializer import Normal, initializer
 from simparallel.frontend.nn.dropout import Dropout
 from simparallel.frontend.nn.schedules import number
 from simparallel.frontend.nn.wrap import sum_over_micro_batches
+from simparallel.models.decoder import assign_stages, require_batches, require_divisor
 from simparallel.tracing.parameter import Parameter
 from simparallel.tracing.tensor import Tensor
 
@@ -190,21 +191,15 @@ class GPT(nn.Cell):
         require_positive(vocabulary=vocabulary, context=context, layers=layers, width=width)
         require_positive(heads=heads, data=data, tensor=tensor, pipeline=pipeline)
         require_positive(micro_batches=self.micro_batches)
-        if width % heads or heads % tensor:
-            raise ValueError(
-                f"heads={heads} must divide width={width}, and tensor={tensor} must divide heads."
-            )
-        if pipeline > layers:
-            raise ValueError(f"{layers} layers cannot fill {pipeline} pipeline stages.")
+        require_divisor(heads=heads, width=width)
+        require_divisor(tensor=tensor, heads=heads)
         keep = 1 - number("dropout", dropout, below=1)
         design = _Design(context, width, heads, keep, dtype, data, tensor, sequence_parallel)
         self._design, self._stages = design, pipeline
         self.embedding = _Embedding(design, vocabulary)
         self.blocks = nn.SequentialCell([_Block(design) for _ in range(layers)])
         self.head = _Head(design)
-        self.embedding.pipeline_stage, self.head.pipeline_stage = 0, pipeline - 1
-        for index, block in enumerate(self.blocks):
-            block.pipeline_stage = index * pipeline // layers
+        assign_stages(self.embedding, self.blocks, self.head, pipeline)
 
     @property
     def options(self) -> dict[str, Any]:
@@ -217,12 +212,7 @@ class GPT(nn.Cell):
         }
 
     def construct(self, tokens: Tensor, targets: Tensor | None = None) -> Any:
-        context = self._design.context
-        for given in (tokens, tokens if targets is None else targets):
-            if given.shape != (*tokens.shape[:1], context):
-                raise ValueError(
-                    f"Tokens and targets must be (batch, {context}), not {given.shape}."
-                )
+        require_batches(self._design.context, tokens, targets)
 
         def forward(x: Tensor, y: Tensor | None) -> Any:
             stream = self.blocks(self.embedding(x))

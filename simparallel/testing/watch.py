@@ -15,7 +15,7 @@ from simparallel.graph import Graph
 from simparallel.operators.adaptive import ScheduleEnded
 from simparallel.tracing import release, stepping
 from simparallel.tracing.job import Job
-from simparallel.tracing.tensor import Tensor
+from simparallel.tracing.tensor import traced
 from simparallel.tracing.tracer import active
 
 Record = dict[str, Any]
@@ -157,7 +157,7 @@ def _with_losses(job: Job) -> Job:
     def function(*args: Any) -> Any:
         output, tracer = job.function(*args), active()
         assert tracer is not None
-        return output, [Tensor._traced(loss, tracer) for loss in tracer.graph.losses]
+        return output, [traced(loss, tracer) for loss in tracer.graph.losses]
 
     return dataclasses.replace(job, function=function)
 
