@@ -204,3 +204,8 @@ def test_an_inconclusive_run_names_its_release(tmp_path, capsys, release):
     (tmp_path / "idle.py").write_text("import mindspore")
     assert main(["run", "--mindspore", release, str(tmp_path / "idle.py")]) == 3
     assert f"[MindSpore {release}]" in " ".join(capsys.readouterr().err.split())
+
+
+def test_a_choice_between_two_python_integers_is_int64(ms):
+    chosen = ms.ops.where(ms.Tensor(X) > 2, 1, 0).asnumpy()
+    np.testing.assert_array_equal(chosen, np.where(X > 2, 1, 0), strict=True)

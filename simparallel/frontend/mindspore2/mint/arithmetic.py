@@ -93,7 +93,8 @@ def isclose(
 
 
 def where(condition: Any, input: Any, other: Any) -> Any:
-    return ops.Select()(condition, input, other)
+    chosen = ops.Select()(condition, input, other)
+    return chosen.astype("int64") if type(input) is type(other) is int else chosen
 
 
 def masked_fill(input: Any, mask: Any, value: Any) -> Any:
