@@ -254,6 +254,5 @@ def _show_coverage(campaign: Campaign, tally: Tally, console: Console) -> None:
 
 def _save(arguments: argparse.Namespace, cases: int, counts: dict[str, Any]) -> None:
     document = {"version": FORMAT_VERSION, "seed": arguments.seed, "cases": cases, **counts}
-    write_atomically(
-        arguments.json, (json.dumps(document, indent=1, sort_keys=True) + "\n").encode()
-    )
+    text = json.dumps(document, indent=1, sort_keys=True)
+    write_atomically(arguments.json, f"{text}\n".encode())
