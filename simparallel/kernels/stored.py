@@ -33,10 +33,15 @@ def attach(dispatcher: Any) -> None:
         dispatcher._cache = _Cache(dispatcher.py_func)
     except RuntimeError:  # no cache folder is writable
         return
-    # Two processes that add signatures to one cache index would lose each other's entries.
-    lock = os.path.join(dispatcher.stats.cache_path, f"{dispatcher.py_func.__qualname__}.lock")
+    cache, compile = dispatcher._cache, dispatcher.compile
+
+    def alone(signature: Any) -> Any:
+        """A process waits for another that compiles the same, but not for other dtypes."""
+        with _locked(f"{cache.stem}.{digest(signature)}.lock"):
+            return compile(signature)
+
     # Inside Numba's own lock, a wait for another process counts as compilation.
-    dispatcher.compile = global_compiler_lock(_locked(lock)(dispatcher.compile))
+    dispatcher.compile = global_compiler_lock(alone)
 
 
 class _Files(IndexDataCacheFile):
@@ -71,6 +76,7 @@ class _Cache(FunctionCache):
         super().__init__(function)
         stamp = self._impl.locator.get_source_stamp()
         self._cache_file = _Files(self.cache_path, self._impl.filename_base, stamp)
+        self.stem = os.path.join(self.cache_path, function.__qualname__)
 
     def load_overload(self, signature: Any, context: Any) -> Any:
         """Numba would first import every implementation that it has, and `scipy.linalg`.
@@ -81,7 +87,9 @@ class _Cache(FunctionCache):
         return self._load_overload(signature, context)
 
     def save_overload(self, signature: Any, compiled: Any) -> None:
-        with suppress(OSError):  # a full or read-only disk costs only the next run's time
+        # Two processes that add to one index at once would lose each other's entries. A full or
+        # read-only disk costs only the next run's time.
+        with _locked(f"{self.stem}.lock"), suppress(OSError):
             super().save_overload(signature, compiled)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import gc
 import logging
 import multiprocessing
@@ -35,6 +36,8 @@ def pool(count: int) -> Iterator[ProcessPoolExecutor]:
 
     An error or Ctrl-C in the block interrupts their tasks.
     """
+    # A last collection would walk all that Numba has made, which is a tenth of a cold demo.
+    atexit.register(gc.freeze)
     others = set(multiprocessing.active_children())
     context: Any = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
     records, cores = context.Queue(), max(1, threads.count() // count)

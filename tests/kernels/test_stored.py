@@ -78,4 +78,13 @@ def test_waiting_for_another_process_counts_as_compilation(started, monkeypatch)
 
         monkeypatch.setattr(fcntl, "flock", wait)
         assert double(2) == 4
-    assert open_events == [1]
+    assert len(open_events) == 2 and all(open_events)  # to compile, and to save
+
+
+def test_only_the_same_types_of_a_kernel_wait_for_each_other(started, monkeypatch):
+    waited = []
+    monkeypatch.setattr(fcntl, "flock", lambda file, _: waited.append(os.fstat(file).st_ino))
+    assert (started()(2), started()(0.25), started()(3)) == (4, 0.5, 6)
+    integers, index, floats, same_index, integers_again = waited
+    assert integers == integers_again != floats
+    assert index == same_index
