@@ -1,4 +1,4 @@
-"""Judges a large result a band at a time, so that its temporaries stay in cache."""
+"""Judges a large result in bands, on all threads, so that its temporaries stay in cache."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from simparallel import reference
 from simparallel.checking.tolerance import magnitudes
 from simparallel.dtypes import widened
 from simparallel.graph import Node
+from simparallel.host import threads
 from simparallel.host.types import Array
 from simparallel.judging.compare import identical, within
 from simparallel.judging.tolerance import EXACT, Tolerance
@@ -19,7 +20,7 @@ from simparallel.operators.batch_norm import BatchNorm, BatchNormGrad
 from simparallel.operators.pool import MaxPool
 
 # A band has about this many elements. A result is large from this many bands on.
-BAND, LARGE = 1 << 14, 8
+BAND, LARGE = 1 << 16, 2
 # For operators that expand or are told their offsets, a factor whose indices they treat alike.
 _ALIKE: dict[type, str] = {BatchNorm: "b", BatchNormGrad: "b", MaxPool: "n"}
 
@@ -69,32 +70,48 @@ def errors(
     bands: Banding,
 ) -> Errors | None:
     """None if anything is amiss, which is left to a comparison of the whole to confirm."""
-    rule, worst = node.rule, [(0.0, 0.0)] * len(actuals)
-    for start in range(0, rule.sizes[bands.factor], bands.width):
+    starts = range(0, node.rule.sizes[bands.factor], bands.width)
+    found: list[Errors | None] = []
+
+    def judge(start: int) -> None:
         band = slice(start, start + bands.width)
-        given = _cut(inputs, rule.inputs, bands.factor, band)
-        results = _cut(actuals, rule.outputs, bands.factor, band)
-        try:
-            found = node.op.reference(*given)
-        except ValueError:  # an attribute holds the whole shape
-            return None
-        found = found if isinstance(found, (tuple, list)) else [found]
-        outputs = [np.asarray(x, widened(actual.dtype)) for x, actual in zip(found, actuals)]
-        if [x.shape for x in outputs] != [x.shape for x in results]:
-            return None
-        sizes: Sequence[Array] = ()
-        for index, (stored, expected, bound) in enumerate(zip(results, outputs, allowed)):
-            actual = reference.wide(stored)
-            if bound is EXACT:
-                if not identical(actual, expected):
-                    return None
-                continue
+        given = _cut(inputs, node.rule.inputs, bands.factor, band)
+        results = _cut(actuals, node.rule.outputs, bands.factor, band)
+        with np.errstate(all="ignore"):  # threads do not inherit it
+            found.append(_errors_of_band(node, given, results, allowed))
+
+    threads.run_all(judge, [(start,) for start in starts], sum([x.size for x in actuals]))
+    passed = [errors for errors in found if errors is not None]
+    if len(passed) < len(starts):
+        return None
+    return [(max(x[0] for x in each), max(x[1] for x in each)) for each in zip(*passed)]
+
+
+def _errors_of_band(
+    node: Node, given: list[Array], results: list[Array], allowed: list[Tolerance]
+) -> Errors | None:
+    try:
+        found = node.op.reference(*given)
+    except ValueError:  # an attribute holds the whole shape
+        return None
+    found = found if isinstance(found, (tuple, list)) else [found]
+    outputs = [np.asarray(x, widened(stored.dtype)) for x, stored in zip(found, results)]
+    if [x.shape for x in outputs] != [x.shape for x in results]:
+        return None
+    sizes: Sequence[Array] = ()
+    errors: Errors = []
+    for index, (stored, expected, bound) in enumerate(zip(results, outputs, allowed)):
+        actual = reference.wide(stored)
+        if bound is EXACT:
+            error, scale, wrong = 0.0, 0.0, not identical(actual, expected)
+        else:
             sizes = sizes or magnitudes(node, given, outputs)
-            error, scale, wrong = within(actual, expected, sizes[index], bound, stored.dtype)
-            if wrong:
-                return None
-            worst[index] = max(worst[index][0], error), max(worst[index][1], scale)
-    return worst
+            error, scale, difference = within(actual, expected, sizes[index], bound, stored.dtype)
+            wrong = difference is not None
+        if wrong:
+            return None
+        errors.append((error, scale))
+    return errors
 
 
 def _cut(arrays: Sequence[Array], letters: Sequence[str], factor: str, band: slice) -> list[Array]:

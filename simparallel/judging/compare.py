@@ -11,6 +11,7 @@ from numpy import ndarray
 from simparallel import kernels
 from simparallel.bus import Shards
 from simparallel.dtypes import FLOAT64, DType, limits
+from simparallel.host import threads
 from simparallel.host.types import Array, Shape
 from simparallel.judging.tolerance import Tolerance, largest_finite
 from simparallel.layout import Layout, part
@@ -54,7 +55,7 @@ def assemble(
     boxes, shards = layout.boxes(shape), list(shards)
     whole = np.empty(shape, dtype) if len(boxes) > 1 else None
     holders: dict[int, int] = {}
-    dissent = None
+    dissent, copies = None, []
     for rank, block in zip(layout.ranks, layout.blocks):
         first, shard = holders.setdefault(block, rank), shards[rank]
         if first == rank:
@@ -65,10 +66,13 @@ def assemble(
                     f"rank {rank} holds {shard.dtype}{list(shard.shape)}, not {dtype}{list(wanted)}"
                 )
             if whole is not None:
-                place[...] = shard
+                copies.append((place, shard))
         elif shards[first] is not shard and not identical(shards[first], shard):
             dissent = dissent or Dissent(first, rank)
-    return shards[layout.ranks[0]] if whole is None else whole, dissent
+    if whole is None:
+        return shards[layout.ranks[0]], dissent
+    threads.run_all(np.copyto, copies, whole.size)
+    return whole, dissent
 
 
 def misplaced(whole: Array, layout: Layout, shards: Shards) -> list[int]:
