@@ -30,7 +30,7 @@ COMMANDS = {
     "cold-demo": Command("simparallel demo", cold=True),
     "cold-fuzz": Command(f"{_FUZZ} 300", cold=True),
     "warm-fuzz": Command(f"{_FUZZ} 1000", rehearsal=f"{_FUZZ} 1000"),
-    "check-resnet50": Command(f"{_CHECK} 32", rehearsal=f"{_CHECK} 2"),
+    "check-resnet50": Command(f"{_CHECK} 32", rehearsal=f"{_CHECK} 8"),
 }
 
 
