@@ -283,7 +283,9 @@ def test_the_demo_passes_the_right_script_and_finds_the_fault(command):
 
 
 def test_ctrl_c_leaves_no_process_behind(write, tmp_path):
-    write(HEAD + "if not os.fork(): print(os.getpid(), os.getppid(), flush=True)\nwhile True: pass")
+    # Only one rank spins, or the others could take every core before it has printed.
+    forks = "if not os.fork(): print(os.getpid(), os.getppid(), flush=True)\n"
+    write(HEAD + forks + "while (rank, world) == (0, 2): pass\nimport time; time.sleep(1000)")
     words = [sys.executable, "-m", "simparallel", "run", "--ranks", "2", "train.py"]
     with subprocess.Popen(words, cwd=tmp_path, stdout=subprocess.PIPE, text=True) as host:
         processes = host.stdout.readline().split()
