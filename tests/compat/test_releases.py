@@ -154,13 +154,22 @@ def test_attention_takes_dropouts_mask_as_bits_with_the_first_weight_lowest(ms):
     np.testing.assert_array_equal(packed, np.packbits(mask, 1, "little"))
 
 
-def test_a_reshape_and_a_manual_split_of_a_vector_take_strategies_in_the_newer_rules(ms):
+def test_in_the_newer_rules_only_a_reshape_of_a_parameter_takes_a_strategy():
+    reshape, weight = sp.ops.Reshape().shard(((2,),)), sp.Parameter(np.arange(4.0), "weight")
+    x, options = np.ones(4), {"devices": 4, "rules": "mindspore2"}
+    run = sp.simulate(lambda x: reshape(weight, (2, 2)) * x.sum(), x, **options)
+    np.testing.assert_array_equal(run.output.full(), [[0, 4], [8, 12]])
+    with pytest.raises(sp.StrategyError, match="reshape-strategy"):
+        sp.plan(lambda x: reshape(-x, (2, 2)), x, **options)
+
+
+def test_a_manual_split_of_a_vector_takes_a_strategy_in_the_newer_rules(ms):
     table = sp.Parameter(ms.common.initializer.initializer("normal", (12,)))
     gather = sp.ops.Gather().shard(((4,), (4,))).add_prim_attr("manual_split", (1, 2, 3, 6))
-    reshape, indices = sp.ops.Reshape().shard(((2,),)), np.array([0, 2, 3, 9])
+    indices = np.array([0, 2, 3, 9])
 
     def net(indices):
-        return reshape(gather(table, indices, 0), (2, 2))
+        return gather(table, indices, 0)
 
     run = sp.simulate(net, indices, devices=4, rules="mindspore2")
     np.testing.assert_array_equal(run.output.full().flat, table.asnumpy()[indices])

@@ -43,13 +43,14 @@ def _with(op: Any, **fields: Any) -> Any:
 
 
 class Reshape(Primitive):
-    """Called with (x, shape). Where the rules take a strategy for it, that lays out x."""
+    """Called with (x, shape). Where the rules take a strategy for it, that lays out a weight."""
 
     _operator = shape.Reshape
 
     def _apply(self, tracer: Tracer, op: Operator, args: tuple[Any, ...]) -> Any:
         strategy, _ = self.strategies()
-        if strategy is None or not tracer.settings.rulebook.reshape_takes_strategy:
+        takes = tracer.settings.rulebook.reshape_takes_strategy and isinstance(args[0], Parameter)
+        if strategy is None or not takes:
             return super()._apply(tracer, op, args)
         if args[0].ndim and tracer.settings.mode != "auto_parallel":  # whose search ignores it
             args = sharding.laid_out(args, strategy, "strategy of Reshape")

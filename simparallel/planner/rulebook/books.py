@@ -54,7 +54,7 @@ class Rulebook:
     without_layouts: tuple[str, ...] = ()
     # A table that is split by hand into fields needs a strategy as well.
     manual_split_needs_strategy: bool = False
-    # A Reshape's strategy lays out its input. Otherwise it is refused.
+    # A Reshape's strategy lays out a parameter. For any other input it is refused.
     reshape_takes_strategy: bool = False
     # Some operators and layouts cannot have a dynamic dimension.
     limits_dynamic_shapes: bool = False
