@@ -68,19 +68,12 @@ class SharedChoices:
             return self._search(schema)
         key = _key(schema, _laid_out)
         if key not in self._chosen:
-            try:
-                chosen = self._search(schema)
-            except (Exception, SearchTooLong) as error:
-                # A refused case runs again without its backward pass, and would search again.
-                self._chosen[key] = error
-                raise
+            chosen = self._search(schema)
             # A rank's own shape or mask is of no use to others.
             if chosen.use_val_from_redistribute_schema or _masked(_specs(chosen.output_spec)):
                 return chosen
             self._chosen[key] = chosen
-        if isinstance(found := self._chosen[key], BaseException):
-            raise found.with_traceback(None)
-        return _on_mesh(found, given[0].mesh)
+        return _on_mesh(self._chosen[key], given[0].mesh)
 
     def _search(self, schema: Any) -> Any:
         self._searching, self._combined = True, 0

@@ -38,7 +38,7 @@ _GLOO_PATIENCE = datetime.timedelta(seconds=20)
 def prepare(devices: int) -> None:
     _quiet()
     threads.install()
-    gc.set_threshold(20_000, 10, 100)  # at the usual rate, collecting takes a tenth of the time
+    gc.set_threshold(700, 10, 1000)  # full collections walk the caches, which took 6% of the time
 
 
 def _quiet() -> None:
