@@ -77,10 +77,9 @@ def errors(
         band = slice(start, start + bands.width)
         given = _cut(inputs, node.rule.inputs, bands.factor, band)
         results = _cut(actuals, node.rule.outputs, bands.factor, band)
-        with np.errstate(all="ignore"):  # threads do not inherit it
-            found.append(_errors_of_band(node, given, results, allowed))
+        found.append(_errors_of_band(node, given, results, allowed))
 
-    threads.run_all(judge, [(start,) for start in starts], sum([x.size for x in actuals]))
+    threads.for_each(judge, starts, sum([x.size for x in actuals]))
     passed = [errors for errors in found if errors is not None]
     if len(passed) < len(starts):
         return None

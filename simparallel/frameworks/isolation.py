@@ -18,6 +18,7 @@ from pathlib import Path
 from typing import Any
 
 from simparallel.frameworks.framework import Crashed
+from simparallel.testing.workers import end_with_parent
 
 # The seconds after which a call is taken to hang.
 PATIENCE = 60
@@ -76,13 +77,7 @@ def _start(log: Path) -> None:
         os.dup2(file.fileno(), 1)
         os.dup2(file.fileno(), 2)
     faulthandler.enable(2)
-    threading.Thread(target=_end_with_parent, daemon=True).start()
-
-
-def _end_with_parent() -> None:
-    if parent := multiprocessing.parent_process():
-        parent.join()
-        os._exit(1)
+    threading.Thread(target=end_with_parent, daemon=True).start()
 
 
 def _call(setup: tuple[str, tuple[Any, ...]], function: str, arguments: tuple[Any, ...]) -> Any:

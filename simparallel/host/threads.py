@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import os
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from functools import cache
 from typing import Any
+
+import numpy as np
 
 from simparallel.host import scipy_blas
 
@@ -66,6 +68,16 @@ def run_all(function: Callable[..., Any], tasks: Sequence[Sequence[Any]], work: 
         wait(started)
     for helper in started:
         helper.result()
+
+
+def for_each(function: Callable[[Any], None], items: Iterable[Any], work: int) -> None:
+    """`run_all` without NumPy's warnings, whose setting other threads would not inherit."""
+
+    def quietly(item: Any) -> None:
+        with np.errstate(all="ignore"):
+            function(item)
+
+    run_all(quietly, [(item,) for item in items], work)
 
 
 class _SingleThreadedBlas:

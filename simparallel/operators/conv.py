@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Callable, Iterable
 from functools import reduce
 from operator import iadd
 from typing import Any
@@ -140,16 +139,6 @@ class _Convolution(Operator):
         return found.reshape(self.group, -1, len(x) * rows.count * columns.count)
 
 
-def _for_each(function: Callable[[Any], None], items: Iterable[Any], work: int) -> None:
-    """On all threads, which do not inherit NumPy's silence about overflow."""
-
-    def quietly(item: Any) -> None:
-        with np.errstate(all="ignore"):
-            function(item)
-
-    threads.run_all(quietly, [(item,) for item in items], work)
-
-
 class Conv2D(_Convolution):
     """Cross-correlation of NCHW images. Splitting height or width exchanges halos."""
 
@@ -167,7 +156,7 @@ class Conv2D(_Convolution):
             else:
                 place[...] = (self.filters(w) @ patches).reshape(place.shape)
 
-        _for_each(fill, self.batches(x.shape, y.shape), x.size + y.size)
+        threads.for_each(fill, self.batches(x.shape, y.shape), x.size + y.size)
         return y
 
     def kernel(self, x: Array, w: Array, y: Array, at: Site) -> None:
@@ -219,7 +208,7 @@ class Conv2DBackpropInput(_Convolution):
                 view += shares[:, i, j]
             place[...] = sliding.cropped(total, rows, columns)
 
-        _for_each(fill, self.batches(dx.shape, dy.shape), dx.size + dy.size)
+        threads.for_each(fill, self.batches(dx.shape, dy.shape), dx.size + dy.size)
         return dx
 
     def kernel(self, dy: Array, w: Array, dx: Array, at: Site) -> None:
@@ -255,7 +244,7 @@ class Conv2DBackpropFilter(_Convolution):
             )
             parts[part] = reduce(iadd, products)
 
-        _for_each(add_up, range(len(parts)), x.size + dy.size)
+        threads.for_each(add_up, range(len(parts)), x.size + dy.size)
         dw: Array = reduce(iadd, parts)
         return dw.reshape(self.filter_sizes)
 

@@ -90,7 +90,7 @@ class _Tasks:
 
 def _begin(cores: int, records: Any) -> None:
     signal.signal(signal.SIGINT, _Tasks.interrupt)
-    threading.Thread(target=_end_with_parent, daemon=True).start()
+    threading.Thread(target=end_with_parent, daemon=True).start()
     os.environ["SIMPARALLEL_THREADS"] = str(cores)
     _LOG.handlers = [QueueHandler(records)]
     _LOG.setLevel(logging.INFO)
@@ -98,7 +98,7 @@ def _begin(cores: int, records: Any) -> None:
     gc.set_threshold(700, 10, 100)  # full collections walk the caches, which took 6% of the time
 
 
-def _end_with_parent() -> None:
+def end_with_parent() -> None:
     """A command that is killed must leave no process behind."""
     parent = multiprocessing.parent_process()
     assert parent is not None
