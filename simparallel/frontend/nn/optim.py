@@ -18,6 +18,7 @@ from simparallel.graph import Value
 from simparallel.operators.reduce import ReduceMean
 from simparallel.operators.shape import Cast
 from simparallel.operators.state import ApplyMomentum, Choose
+from simparallel.tracing import release
 from simparallel.tracing.parameter import Parameter, ParameterTuple
 from simparallel.tracing.tensor import Tensor
 from simparallel.tracing.tracer import Tracer, active
@@ -314,7 +315,7 @@ class Momentum(Optimizer):
             for index, update in enumerate(self._updates(gradients, l2=True)):
                 self._apply(op, index, update.rate, update.gradient)
             return True
-        # Nothing depends on the step, so one kernel does it all and no step is counted.
+        # Nothing depends on the step, so one kernel does it all.
         graph = tracing().graph
         for index, (gradient, (rate, decay, _)) in enumerate(zip(gradients, self._groups)):
             assert isinstance(rate, Parameter)
@@ -323,6 +324,9 @@ class Momentum(Optimizer):
             op = ApplyMomentum(self.use_nesterov, False, 1 / self.loss_scale, decay)
             self._apply(op, index, value_of(rate), value_of(gradient))
         graph.label = ""
+        # The count adds a tenth to the step of a tiny network, so only MindSpore's programs pay.
+        if release.current is not release.OWN:
+            self._count()
         return True
 
     def _apply(self, op: ApplyMomentum, index: int, rate: Value, gradient: Value) -> None:
