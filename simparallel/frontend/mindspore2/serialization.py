@@ -1,24 +1,26 @@
-"""Checkpoints in MindSpore's own files. They hold whole parameters, whatever the strategies."""
+"""Checkpoints in MindSpore's own files: of whole parameters, or of one rank's slices."""
 
 from __future__ import annotations
 
 import os
+import re
+import warnings
 from collections import deque
 from collections.abc import Callable, Mapping
-from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
 from typing import Any
-
-import numpy as np
 
 from simparallel.arguments import at_least, one_of
 from simparallel.dtypes import is_float
 from simparallel.errors import Unsupported
+from simparallel.frontend import launched
 from simparallel.frontend.callback import Callback, RunContext
 from simparallel.frontend.cell import Cell
 from simparallel.frontend.mindspore2 import ckpt, saved_state
+from simparallel.frontend.mindspore2.slices import PROCESSES, Slices
 from simparallel.host import tensor_files
 from simparallel.host.files import write_atomically
+from simparallel.host.types import Array
 from simparallel.tracing.parameter import Parameter
 from simparallel.tracing.tensor import Tensor
 
@@ -26,6 +28,47 @@ _NAMES = "CheckpointConfig ModelCheckpoint load_checkpoint load_param_into_net s
 __all__ = _NAMES.split()
 
 _FORMATS = ("ckpt", "safetensors")
+# The options of MindSpore's that are taken only at their defaults.
+_OF_SAVING = {
+    "enc_key": None,
+    "enc_mode": "AES-GCM",
+    "crc_check": False,
+    "remove_redundancy": False,
+}
+_OF_LOADING = {
+    "filter_prefix": None,
+    "specify_prefix": None,
+    "dec_key": None,
+    "dec_mode": "AES-GCM",
+    "crc_check": False,
+    "remove_redundancy": False,
+}
+_OF_CONFIG = _OF_SAVING | {
+    "save_checkpoint_seconds": 0,
+    "keep_checkpoint_per_n_minutes": 0,
+    "append_info": None,
+    "exception_save": False,
+}
+
+
+def _require_defaults(taker: str, given: Mapping[str, Any], defaults: Mapping[str, Any]) -> None:
+    for name, value in given.items():
+        if name not in defaults:
+            raise TypeError(f"{taker} has no argument {name!r}.")
+        if value != defaults[name]:
+            raise Unsupported(f"{taker} supports only {name}={defaults[name]!r}.")
+
+
+def _require_flags(**flags: Any) -> None:
+    for name, value in flags.items():
+        if not isinstance(value, bool):
+            raise TypeError(f"{name} must be True or False, not {value!r}.")
+
+
+def _require_async(async_save: Any) -> None:
+    """Whichever it is, the file is complete when the call returns."""
+    if not isinstance(async_save, bool):
+        one_of("async_save", async_save, ("process", "thread"))
 
 
 def _path(name: Any, format: str) -> Path:
@@ -38,34 +81,54 @@ def save_checkpoint(
     save_obj: Any,
     ckpt_file_name: Any,
     integrated_save: bool = True,
-    async_save: bool = False,
+    async_save: bool | str = False,
     append_dict: Mapping[str, Any] | None = None,
     *,
     choice_func: Callable[[str], bool] | None = None,
     format: str = "ckpt",
+    **others: Any,
 ) -> None:
-    """Write a cell, a dict of tensors by name, or a list of {"name": ..., "data": ...}."""
-    if isinstance(save_obj, Cell):
-        save_obj = saved_state.to_save(save_obj)
-    elif not isinstance(save_obj, Mapping):
-        save_obj = {
-            x.name if isinstance(x, Parameter) else x["name"]: (
-                x if isinstance(x, Parameter) else x["data"]
-            )
-            for x in save_obj
+    """Write a cell, a dict of tensors by name, or a list of {"name": ..., "data": ...}.
+
+    With `integrated_save=False`, a rank writes only what it holds of each Parameter.
+    """
+    _require_defaults("save_checkpoint", others, _OF_SAVING)
+    _require_flags(integrated_save=integrated_save)
+    _require_async(async_save)
+    path, state = _path(ckpt_file_name, format), _by_name(save_obj)
+    net = save_obj if isinstance(save_obj, Cell) else None
+    if not integrated_save:
+        slices = Slices([x for x in state.values() if isinstance(x, Parameter)], net)
+        slices.require_savable()
+        slices.claim(path)
+        state = {
+            name: slices.cut(x, x.asnumpy()) if isinstance(x, Parameter) else x
+            for name, x in state.items()
+            if slices.holds(x)
         }
-    chosen = {name: x for name, x in save_obj.items() if choice_func is None or choice_func(name)}
+    if net is not None:
+        state = saved_state.to_save(net, state)
+    chosen = {name: x for name, x in state.items() if choice_func is None or choice_func(name)}
     arrays: dict[str, Any] = {
         name: x if isinstance(x, str) else Tensor(x).asnumpy()
         for name, x in {**chosen, **(append_dict or {})}.items()
     }
-    path = _path(ckpt_file_name, format)
     if format == "ckpt":
         write_atomically(path, ckpt.encode(arrays))
     elif texts := [name for name, x in arrays.items() if isinstance(x, str)]:
         raise Unsupported(f"{texts[0]!r} is a string, which needs format='ckpt'.")
     else:
         tensor_files.write(path, arrays)
+
+
+def _by_name(save_obj: Any) -> dict[str, Any]:
+    if isinstance(save_obj, Cell):
+        return save_obj.parameters_dict()
+    if isinstance(save_obj, Mapping):
+        return dict(save_obj)
+    return dict(
+        (x.name, x) if isinstance(x, Parameter) else (x["name"], x["data"]) for x in save_obj
+    )
 
 
 def load_checkpoint(
@@ -75,8 +138,10 @@ def load_checkpoint(
     *,
     choice_func: Callable[[str], bool] | None = None,
     format: str = "ckpt",
+    **others: Any,
 ) -> dict[str, Any]:
     """The Parameters of a file by name. They are also loaded into `net`, if there is one."""
+    _require_defaults("load_checkpoint", others, _OF_LOADING)
     path = _path(ckpt_file_name, format)
     if not path.is_file():
         raise ValueError(f"There is no checkpoint at {path}.")
@@ -101,46 +166,95 @@ def load_checkpoint(
 
 
 def load_param_into_net(
-    net: Cell, parameter_dict: Mapping[str, Any], strict_load: bool = False
+    net: Cell,
+    parameter_dict: Mapping[str, Any],
+    strict_load: bool = False,
+    remove_redundancy: bool = False,
 ) -> tuple[list[str], list[str]]:
     """The names that the network had and was not given, and those that it was given and lacks.
 
-    Unless it is strict, a name may have a prefix that the network's has not.
+    A value is whole, or this rank's slice. Unless it is strict, a name may have a prefix that the
+    network's has not, and a number may have another width.
     """
-    parameters, parameter_dict = net.parameters_dict(), saved_state.to_load(net, parameter_dict)
-    sources = {name: name for name in parameters if name in parameter_dict}
-    for name in () if strict_load else [x for x in parameters if x not in sources]:
-        prefixes = [key.removesuffix(name) for key in parameter_dict if key.endswith(f".{name}")]
-        if len(prefixes) == 1 and prefixes[0] + name not in sources.values():
-            sources[name] = prefixes[0] + name
-    for name, key in sources.items():  # first, so that a refusal changes nothing
-        ours, theirs = parameters[name], parameter_dict[key]
-        converts = not strict_load and is_float(ours.dtype) and is_float(theirs.dtype)
-        fits = ours.shape == theirs.shape or ours.size == theirs.size == 1
-        if not fits or not (ours.dtype == theirs.dtype or converts):
-            raise RuntimeError(f"The network has {ours!r}, but the checkpoint has {theirs!r}.")
-    for name, key in sources.items():
-        parameters[name].set_data(np.reshape(parameter_dict[key].asnumpy(), parameters[name].shape))
-    unused = [key for key in parameter_dict if key not in sources.values()]
-    return [name for name in parameters if name not in sources], unused
+    _require_flags(strict_load=strict_load)
+    if remove_redundancy:
+        raise Unsupported("load_param_into_net supports only remove_redundancy=False.")
+    parameters, given = net.parameters_dict(), saved_state.to_load(net, parameter_dict)
+    slices = Slices(parameters.values(), net)
+    sources = {name: name for name in parameters if name in given}
+    missing = [
+        name
+        for name, x in parameters.items()
+        if name not in given and slices.holds(x) and not name.startswith("accu_grads")
+    ]
+    if not strict_load:
+        sources |= _prefixed(missing, list(given))
+    arrays = {  # first, so that a refusal changes nothing
+        name: _fitting(parameters[name], given[key], slices, strict=strict_load)
+        for name, key in sources.items()
+    }
+    for name, array in slices.joined(arrays).items():
+        parameters[name].set_data(array)
+    if missing := [name for name in missing if name not in sources]:
+        warnings.warn(f"The checkpoint lacks {missing}, which keep their values.", stacklevel=2)
+    return missing, [key for key in given if key not in parameters]
 
 
-@dataclass(frozen=True)
+def _prefixed(names: list[str], keys: list[str]) -> dict[str, str]:
+    """For names that are no keys, their keys. The first prefix that fits one is tried on all."""
+    found, known = dict[str, str](), set(keys)
+    for name in names:
+        fitting = [] if name in found else [key for key in keys if key.endswith(name)]
+        # "accum.net.w" is an optimizer's state for "net.w", and may come first in a file.
+        if key := next((x for x in fitting if x.partition(".")[2] not in fitting), None):
+            prefix = key.removesuffix(name)
+            found = {x: prefix + x for x in names if prefix + x in known} | found
+    return found
+
+
+def _fitting(ours: Parameter, theirs: Tensor, slices: Slices, *, strict: bool) -> Array:
+    """A checkpoint's values, in the dtype of a parameter, and in its shape or its slice's."""
+    problem = f"The network has {ours!r}, but the checkpoint has {theirs!r}."
+    dtypes = ours.dtype, theirs.dtype
+    alike = all(map(is_float, dtypes)) or all(x.kind == "i" for x in dtypes)
+    if ours.dtype != theirs.dtype and (strict or not alike):
+        raise RuntimeError(problem)
+    array = theirs.asnumpy().astype(ours.dtype, copy=False)
+    if ours.size == theirs.size == 1:
+        return array.reshape(ours.shape)
+    if theirs.shape in (ours.shape, slices.shape(ours)):
+        return array
+    if slices.shape(ours) != ours.shape:
+        problem += f" This rank's slice has the shape {slices.shape(ours)}."
+    elif theirs.ndim == ours.ndim and 0 < theirs.size < ours.size:
+        problem += " A rank's slices fit only a cell that has been compiled or trained."
+        problem += "" if launched.rank else f" {PROCESSES}"
+    raise RuntimeError(problem)
+
+
 class CheckpointConfig:
-    """How often ModelCheckpoint saves, and how many of its files it keeps."""
+    """How often ModelCheckpoint saves, what, and how many of its files it keeps."""
 
-    save_checkpoint_steps: int = 1
-    _: KW_ONLY
-    keep_checkpoint_max: int = 5
-    integrated_save: bool = True
-    async_save: bool = False
-    saved_network: Cell | None = None
-    format: str = "ckpt"
-
-    def __post_init__(self) -> None:
-        at_least("save_checkpoint_steps", self.save_checkpoint_steps, 1)
-        at_least("keep_checkpoint_max", self.keep_checkpoint_max, 1)
-        one_of("format", self.format, _FORMATS)
+    def __init__(
+        self,
+        save_checkpoint_steps: int = 1,
+        *,
+        keep_checkpoint_max: int = 5,
+        integrated_save: bool = True,
+        async_save: bool | str = False,
+        saved_network: Cell | None = None,
+        format: str = "ckpt",
+        **others: Any,
+    ) -> None:
+        _require_defaults("CheckpointConfig", others, _OF_CONFIG)
+        at_least("save_checkpoint_steps", save_checkpoint_steps, 1)
+        at_least("keep_checkpoint_max", keep_checkpoint_max, 1)
+        _require_flags(integrated_save=integrated_save)
+        _require_async(async_save)
+        one_of("format", format, _FORMATS)
+        self.save_checkpoint_steps = save_checkpoint_steps
+        self.keep_checkpoint_max, self.saved_network = keep_checkpoint_max, saved_network
+        self.integrated_save, self.async_save, self.format = integrated_save, async_save, format
 
 
 class ModelCheckpoint(Callback):
@@ -151,11 +265,17 @@ class ModelCheckpoint(Callback):
     def __init__(
         self, prefix: str = "CKP", directory: Any = None, config: CheckpointConfig | None = None
     ) -> None:
-        self._folder, self._config = Path(directory or "."), config or CheckpointConfig()
+        if callable(prefix) or callable(directory):
+            raise Unsupported("ModelCheckpoint takes no function as its prefix or directory.")
+        if not isinstance(prefix, str) or "/" in prefix:
+            raise ValueError(f"prefix must be a string without '/', not {prefix!r}.")
+        self._folder, self._config = Path(directory or ".").resolve(), config or CheckpointConfig()
         self._folder.mkdir(parents=True, exist_ok=True)
-        taken = {path.name.rpartition("-")[0] for path in self._folder.iterdir()}
-        numbered = (f"{prefix}_{number}" if number else prefix for number in range(len(taken) + 1))
-        self._prefix = next(name for name in numbered if name not in taken)
+        earlier = re.compile(rf"{re.escape(prefix)}(?:_(\d+))?-.*\.(?:ckpt|safetensors)")
+        runs = [
+            int(x[1] or 0) for name in os.listdir(self._folder) if (x := earlier.fullmatch(name))
+        ]
+        self._prefix = f"{prefix}_{max(runs) + 1}" if runs else prefix
         self._files, self._saved_step = deque[Path](), 0
 
     @property
@@ -164,9 +284,16 @@ class ModelCheckpoint(Callback):
         return str(self._files[-1]) if self._files else ""
 
     def step_end(self, run_context: RunContext) -> None:
-        state = run_context.original_args()
-        if state.cur_step_num % self._config.save_checkpoint_steps == 0:
+        state, config = run_context.original_args(), self._config
+        if state.cur_step_num % config.save_checkpoint_steps == 0:
             self.end(run_context)
+        elif state.mode == "train" and state.cur_step_num == 1 and not config.integrated_save:
+            network = self._network(state)  # a refusal should not wait for the first file
+            Slices(network.get_parameters(), network).require_savable()
+
+    def _network(self, state: Any) -> Cell:
+        chosen = self._config.saved_network
+        return state.train_network if chosen is None else chosen
 
     def end(self, run_context: RunContext) -> None:
         state, config = run_context.original_args(), self._config
@@ -174,8 +301,7 @@ class ModelCheckpoint(Callback):
             return
         step = (state.cur_step_num - 1) % state.batch_num + 1
         path = self._folder / f"{self._prefix}-{state.cur_epoch_num}_{step}.{config.format}"
-        network = state.train_network if config.saved_network is None else config.saved_network
-        save_checkpoint(network, path, format=config.format)
+        save_checkpoint(self._network(state), path, config.integrated_save, format=config.format)
         self._saved_step = state.cur_step_num
         if path not in self._files:
             self._files.append(path)
