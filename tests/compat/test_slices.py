@@ -203,3 +203,9 @@ def test_parameters_that_no_rank_splits_are_written_whole(ms, tmp_path):
         model.train(1, ms.dataset.NumpySlicesDataset(rows))
     ms.save_checkpoint(net, tmp_path / "net", integrated_save=False)
     assert read(tmp_path / "net")["weight"].tolist() == net.weight.tolist()
+
+
+def test_a_network_of_which_no_layout_is_known_is_refused(ms, tmp_path):
+    net, *_ = dense_model(ms, "semi_auto_parallel")
+    with pytest.raises(sp.Unsupported, match="needs to know how the parameters are split"):
+        ms.save_checkpoint(net, tmp_path / "net", integrated_save=False)

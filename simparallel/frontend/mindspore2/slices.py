@@ -80,7 +80,7 @@ class Slices:
         layout = self._layouts.get(id(parameter))
         if not (layout and self._rank):
             return whole
-        return whole[(*layout.box(parameter.shape, self._rank.index), ...)]
+        return np.asarray(whole[layout.box(parameter.shape, self._rank.index)])
 
     def joined(self, given: Mapping[str, Array]) -> dict[str, Array]:
         """By name, whole values, from those that each rank was given, which are slices or whole.
@@ -109,7 +109,8 @@ class Slices:
 def _homes(parameters: list[Parameter], net: Cell | None) -> dict[int, tuple[Layout, int]]:
     """By id, each parameter's layout with the number of all ranks. Training has the last word."""
     plans = [launch.kept_plan(cell) for _, cell in (net.cells_and_names() if net else ())]
-    compiled, trained = {}, {}
+    compiled: dict[int, tuple[Layout, int]] = {}
+    trained: dict[int, tuple[Layout, int]] = {}
     for partition in [plan.partition for plan in reversed(plans) if plan]:
         if partition.settings.partitions:
             for leaf in partition.graph.state.values():
