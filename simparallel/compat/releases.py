@@ -53,6 +53,7 @@ RELEASES = {
         refuses_needless_reducer=True,
         strategies_spread=True,
         freezes_line_by_line=True,
+        get_lr_counts=False,
     ),
     "1.7": Release(name="1.7"),
 }

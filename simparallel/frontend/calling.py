@@ -186,6 +186,7 @@ class Caller:
                 return self._planned(job)
             runner = self._new(job, reuse)
             _note_layouts(runner.plan)
+            launch.note_homes(runner.plan)
         if rank:  # every rank simulates the whole step, so that nothing need be handed out
             rank.agree(runner.plan, broadcast=_broadcasts())
         run = self._step(runner, job, reuse)

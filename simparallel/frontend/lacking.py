@@ -53,7 +53,7 @@ _NAMES = {
     "CosineDecayLR": "cos delta math_pi min",
     "PolynomialDecayLR": "ceil diff_learning_rate max min pow",
     "WarmUpLR": "min",
-    "Model": "build enable_recovery epoch_iter infer_train_layout need_load_ckpt",
+    "Model": "build enable_recovery epoch_iter need_load_ckpt",
     "Metric": "indexes set_indexes",
     "LossScaleManager": "update_loss_scale",
     "DynamicLossScaleManager": """

@@ -22,6 +22,7 @@ from simparallel.sharded.array import ShardedArray
 from simparallel.tracing import release
 from simparallel.tracing.comm import apart
 from simparallel.tracing.job import Job, as_input, is_data, map_nested, require_flat
+from simparallel.tracing.parameter import Parameter, home_of, note_home
 from simparallel.tracing.stepping import JobRunner
 from simparallel.tracing.tensor import Tensor, load
 
@@ -259,9 +260,19 @@ def _as_compiled(job: Job, given: Sequence[Any]) -> list[Job]:
 def plan_only(job: Job) -> Any:
     """Plan a cell's job, and return outputs that have shapes but no data."""
     traced = job.trace()
-    keep_plan(job, plan(traced.graph, job.settings))
+    keep_plan(job, planned := plan(traced.graph, job.settings))
+    note_homes(planned)
     outputs = [result.value for result in traced.graph.results if result.role == "output"]
     return traced.rebuild([Tensor(shape=x.shape, dtype=x.dtype) for x in outputs])
+
+
+def note_homes(plan: Plan) -> None:
+    """Remember how the ranks store each parameter, for checkpoints. Training has the last word."""
+    partition = plan.partition
+    for leaf in partition.graph.state.values() if partition.settings.partitions else ():
+        held = leaf.variable
+        if isinstance(held, Parameter) and (partition.graph.losses or home_of(held) is None):
+            note_home(held, partition.home(leaf.value), len(partition.ranks))
 
 
 def keep_plan(job: Job, plan: Plan) -> None:

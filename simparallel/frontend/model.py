@@ -18,6 +18,9 @@ from simparallel.frontend.cell import Cell
 from simparallel.frontend.lacking import marked
 from simparallel.frontend.nn.metrics import Loss, get_metrics
 from simparallel.report import Plan
+from simparallel.tracing import release
+from simparallel.tracing.comm import apart
+from simparallel.tracing.job import Job, as_input
 
 Batch = tuple[Any, ...]
 
@@ -139,6 +142,24 @@ class Model:
     def predict(self, *predict_data: Any) -> Any:
         """The network's outputs, whole, in inference mode."""
         return self._predictor()(*predict_data)
+
+    def infer_train_layout(
+        self, train_dataset: Any, dataset_sink_mode: bool = True, sink_size: int = -1
+    ) -> dict[str, tuple[Any, ...]]:
+        """Plan a training step on the first batch, and return the `parameter_layout_dict`."""
+        step = self.train_network.set_train().set_auto_parallel()
+        if not (settings := launch.settings_for(step)).partitions:
+            raise RuntimeError("infer_train_layout needs semi_auto_parallel or auto_parallel.")
+        if not dataset_sink_mode:
+            raise ValueError("infer_train_layout needs dataset_sink_mode=True.")
+        batch = next(iter(train_dataset.create_tuple_iterator(num_epochs=1)), None)
+        if batch is None:
+            raise ValueError("The dataset is empty.")
+        with apart(), release.compiling():
+            job = launch.on_all_ranks(Job(step, tuple(map(as_input, batch)), settings))
+            launch.announce(job)
+            launch.plan_only(job)
+        return step.parameter_layout_dict
 
     def infer_predict_layout(self, *predict_data: Any) -> dict[str, tuple[Any, ...]]:
         """Plan `predict` on global tensors, and return the `parameter_layout_dict`."""

@@ -45,6 +45,8 @@ class Parameter(Tensor):
     _planned: Any = None
     # How it lay when a sharded network last used it.
     _lay: Layout | None = None
+    # The layout in which the ranks store it once a network is compiled, and how many they are.
+    _home: tuple[Layout, int] | None = None
     # The group in which a cluster would fuse its collectives. It changes no result.
     comm_fusion = 1
 
@@ -172,6 +174,15 @@ def note_layout(parameter: Parameter, layout: Layout) -> None:
 def last_layout(parameter: Parameter) -> Layout | None:
     """How a parameter lay when a network last used it, if that ran on several ranks."""
     return parameter._lay
+
+
+def note_home(parameter: Parameter, layout: Layout, devices: int) -> None:
+    parameter._home = layout, devices
+
+
+def home_of(parameter: Parameter) -> tuple[Layout, int] | None:
+    """How the ranks store a parameter, and how many they are, if a sharded network has used it."""
+    return parameter._home
 
 
 def advance(parameter: Parameter, array: Array) -> None:

@@ -40,6 +40,8 @@ class Release:
     strategies_spread: bool = False
     # Line by line, the gradient of a weight that does not require one is zero.
     freezes_line_by_line: bool = False
+    # An optimizer's `get_lr` also counts the update.
+    get_lr_counts: bool = True
 
 
 OWN = current = Release()

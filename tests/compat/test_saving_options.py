@@ -138,3 +138,16 @@ def test_a_run_is_numbered_after_the_last_in_the_folder_that_was_named(ms, tmp_p
     model = ms.Model(net, ms.nn.MSELoss(), ms.nn.SGD(net.trainable_params()))
     model.train(1, ms.dataset.NumpySlicesDataset((W[None], W[None])), saving)
     assert saving.latest_ckpt_file_name == str(tmp_path / "net_4-1_1.ckpt")
+
+
+@pytest.mark.parametrize(("release", "count"), [("1.7", 1), ("2", 0)])
+def test_only_the_older_get_lr_counts_the_update(follow, release, count):
+    ms = follow(release)
+
+    class Own(ms.nn.Optimizer):
+        def construct(self, gradients):
+            return self.get_lr()
+
+    optimizer = Own(0.1, [ms.Parameter(W, "w")])
+    optimizer((ms.Tensor(W),))
+    assert optimizer.global_step.asnumpy().tolist() == [count]

@@ -205,7 +205,21 @@ def test_parameters_that_no_rank_splits_are_written_whole(ms, tmp_path):
     assert read(tmp_path / "net")["weight"].tolist() == net.weight.tolist()
 
 
-def test_a_network_of_which_no_layout_is_known_is_refused(ms, tmp_path):
-    net, *_ = dense_model(ms, "semi_auto_parallel")
-    with pytest.raises(sp.Unsupported, match="needs to know how the parameters are split"):
-        ms.save_checkpoint(net, tmp_path / "net", integrated_save=False)
+@pytest.mark.parametrize(
+    ("options", "names"), [("", ["0.w", "1.w"]), ("pipeline_stages=2", ["1.w"])]
+)
+def test_a_network_has_slices_once_the_model_around_it_is_planned(run, options, names):
+    source = """
+ms.save_checkpoint(net, f"before{rank}", False)
+step(*batch)
+ms.save_checkpoint(net, f"rank{rank}", False)
+again, _, resumed = parts(scale=0)
+ms.Model(resumed).infer_train_layout(ms.dataset.NumpySlicesDataset((x[None], y[None])))
+assert ms.load_param_into_net(again, ms.load_checkpoint(f"rank{rank}")) == ([], [])
+for ours, theirs in zip(again.get_parameters(), net.get_parameters(), strict=True):
+    np.testing.assert_array_equal(ours.asnumpy(), theirs.asnumpy())
+"""
+    status, text = run(source, options)
+    assert status == 0, text
+    assert (list(read("rank3")), read("rank3")["1.w"].shape) == (names, (4, 8))
+    assert read("before3")["1.w"].shape == (8, 8)

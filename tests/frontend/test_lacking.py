@@ -25,7 +25,7 @@ class Net(nn.Cell):
         (nn.BatchNorm2d(1), "BatchNorm.num_features"),
         (nn.SGD([Parameter(1.0)]), "Optimizer.gradients_centralization"),
         (nn.LazyAdam([Parameter(1.0)]), "Adam.beta1_power"),
-        (sp.Model(Net()), "Model.infer_train_layout"),
+        (sp.Model(Net()), "Model.build"),
         (nn.Accuracy(), "Metric.set_indexes"),
         (sp.amp.DynamicLossScaleManager(), "LossScaleManager.update_loss_scale"),
         (Tensor(1.0), "Tensor.searchsorted"),

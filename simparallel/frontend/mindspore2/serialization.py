@@ -96,9 +96,8 @@ def save_checkpoint(
     _require_flags(integrated_save=integrated_save)
     _require_async(async_save)
     path, state = _path(ckpt_file_name, format), _by_name(save_obj)
-    net = save_obj if isinstance(save_obj, Cell) else None
     if not integrated_save:
-        slices = Slices([x for x in state.values() if isinstance(x, Parameter)], net)
+        slices = Slices([x for x in state.values() if isinstance(x, Parameter)])
         slices.require_savable()
         slices.claim(path)
         state = {
@@ -106,8 +105,8 @@ def save_checkpoint(
             for name, x in state.items()
             if slices.holds(x)
         }
-    if net is not None:
-        state = saved_state.to_save(net, state)
+    if isinstance(save_obj, Cell):
+        state = saved_state.to_save(save_obj, state)
     chosen = {name: x for name, x in state.items() if choice_func is None or choice_func(name)}
     arrays: dict[str, Any] = {
         name: x if isinstance(x, str) else Tensor(x).asnumpy()
@@ -180,7 +179,7 @@ def load_param_into_net(
     if remove_redundancy:
         raise Unsupported("load_param_into_net supports only remove_redundancy=False.")
     parameters, given = net.parameters_dict(), saved_state.to_load(net, parameter_dict)
-    slices = Slices(parameters.values(), net)
+    slices = Slices(parameters.values())
     sources = {name: name for name in parameters if name in given}
     missing = [
         name
@@ -288,8 +287,8 @@ class ModelCheckpoint(Callback):
         if state.cur_step_num % config.save_checkpoint_steps == 0:
             self.end(run_context)
         elif state.mode == "train" and state.cur_step_num == 1 and not config.integrated_save:
-            network = self._network(state)  # a refusal should not wait for the first file
-            Slices(network.get_parameters(), network).require_savable()
+            # A refusal should not wait for the first file.
+            Slices(self._network(state).get_parameters()).require_savable()
 
     def _network(self, state: Any) -> Cell:
         chosen = self._config.saved_network

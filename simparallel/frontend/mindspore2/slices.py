@@ -12,12 +12,11 @@ from pathlib import Path
 import numpy as np
 
 from simparallel.errors import Mismatch, Unsupported
-from simparallel.frontend import launch, launched
-from simparallel.frontend.cell import Cell
+from simparallel.frontend import launched
 from simparallel.host.types import Array
 from simparallel.layout import Layout, extent
 from simparallel.layout.names import show_ranks
-from simparallel.tracing.parameter import Parameter, last_layout
+from simparallel.tracing.parameter import Parameter, home_of
 
 PROCESSES = "A script that calls get_rank() gets a process for each rank from `simparallel run`."
 
@@ -26,25 +25,17 @@ _written: set[str] = set()
 
 
 class Slices:
-    """How some parameters lie on the ranks. `net` is the cell that has them, if there is one."""
+    """How some parameters lie on the ranks."""
 
-    def __init__(self, parameters: Iterable[Parameter], net: Cell | None = None) -> None:
+    def __init__(self, parameters: Iterable[Parameter]) -> None:
         self._rank, self._parameters = launched.rank, list(parameters)
-        homes = _homes(self._parameters, net)
+        homes = {id(x): home for x in self._parameters if (home := _home(x))}
         # By id, the layout of each parameter that not every rank holds whole.
         self._layouts = {key: x for key, (x, devices) in homes.items() if x.copies < devices}
         self._staged = any(len(x.ranks) < devices for x, devices in homes.values())
-        self._planned = bool(homes)
 
     def require_savable(self) -> None:
         """Refuse `integrated_save=False` where this process cannot write what a rank would."""
-        settings = launch.settings_for(Cell())
-        known = self._planned and (self._staged or settings.pipeline_stages == 1)
-        if settings.partitions and settings.devices > 1 and self._parameters and not known:
-            raise Unsupported(
-                "integrated_save=False needs to know how the parameters are split. Save the cell "
-                "that was compiled or, without a pipeline, any cell after a training step."
-            )
         if self._layouts and not self._rank:
             name = next(x.name for x in self._parameters if id(x) in self._layouts)
             raise Unsupported(
@@ -106,37 +97,16 @@ class Slices:
         return found
 
 
-def _homes(parameters: list[Parameter], net: Cell | None) -> dict[int, tuple[Layout, int]]:
-    """By id, each parameter's layout with the number of all ranks. Training has the last word."""
-    plans = [launch.kept_plan(cell) for _, cell in (net.cells_and_names() if net else ())]
-    compiled: dict[int, tuple[Layout, int]] = {}
-    trained: dict[int, tuple[Layout, int]] = {}
-    for partition in [plan.partition for plan in reversed(plans) if plan]:
-        if partition.settings.partitions:
-            for leaf in partition.graph.state.values():
-                homes = trained if partition.graph.losses else compiled
-                homes[id(leaf.variable)] = partition.home(leaf.value), len(partition.ranks)
-    found = {}
-    for parameter in parameters:
-        key, last = id(parameter), _last_layout(parameter)
-        if key in trained:
-            found[key] = trained[key]
-        elif last:
-            found[key] = last, len(last.ranks)
-        elif key in compiled:
-            found[key] = compiled[key]
-    return found
-
-
-def _last_layout(parameter: Parameter) -> Layout | None:
+def _home(parameter: Parameter) -> tuple[Layout, int] | None:
     """An optimizer's state lies as its weight does, in the dimensions that it has too."""
     weight = parameter.follows
-    if weight is None:
-        return last_layout(parameter)
-    if (layout := _last_layout(weight)) is None:
-        return None
+    if weight is None or (home := _home(weight)) is None:
+        return home_of(parameter)
+    layout, devices = home
+    if parameter.shape == weight.shape:
+        return home
     sizes = zip(layout.dims, parameter.shape, weight.shape)
-    return layout.with_dims(tuple([axes if a == b else () for axes, a, b in sizes]))
+    return layout.with_dims(tuple([axes if a == b else () for axes, a, b in sizes])), devices
 
 
 def _whole(parameter: Parameter, layout: Layout, parts: Mapping[int, Array]) -> Array:

@@ -204,10 +204,11 @@ class Optimizer(Cell):
     def get_lr(self) -> Any:
         """This update's learning rate, or each parameter's if groups have their own.
 
-        It counts the update in `global_step`, so a subclass calls it once.
+        Except in MindSpore 2, it counts the update in `global_step`, so a subclass calls it once.
         """
         rates = self._now([group.rate for group in self._groups])
-        self._count()
+        if release.current.get_lr_counts:
+            self._count()
         return tuple(rates) if self.is_group_lr else rates[0]
 
     def decay_weight(self, gradients: Sequence[Tensor]) -> tuple[Tensor, ...]:
