@@ -69,6 +69,13 @@ class Operand:
 
 
 @helper
+def _inside(shift: int, stride: int, size: int, count: int) -> tuple[int, int]:
+    """The range of i in [0, count) for which `i * stride + shift` lies in [0, size)."""
+    low = min(count, max(0, (stride - 1 - shift) // stride))
+    return low, max(low, min(count, (size - 1 - shift) // stride + 1))
+
+
+@helper
 def _reach(sweep: tuple[int, ...], tap: int) -> tuple[int, int, int, int]:
     """The rows and the columns at which a tap meets an image, and the first one's flat index in the
     tensor and in the matrix.
@@ -77,8 +84,8 @@ def _reach(sweep: tuple[int, ...], tap: int) -> tuple[int, int, int, int]:
     _, taps_w, stride_h, stride_w, dilation_h, dilation_w, top, left = sweep[9:]
     down = first * stride_h + tap // taps_w * dilation_h - top
     across = tap % taps_w * dilation_w - left
-    above, below = runs.inside(down, stride_h, height, rows)
-    low, high = runs.inside(across, stride_w, width, columns)
+    above, below = _inside(down, stride_h, height, rows)
+    low, high = _inside(across, stride_w, width, columns)
     corner = start + (above * stride_h + down) * width + low * stride_w + across
     tall = below - above if low < high else 0
     return tall, high - low, corner, (tap * rows + above) * images * columns + low

@@ -11,7 +11,6 @@ import math
 import numpy as np
 
 from simparallel.host.types import Array
-from simparallel.kernels import runs
 from simparallel.kernels.jit import at, helper, kernel
 
 Sweep = tuple[int, int, int, int, int]
@@ -30,30 +29,23 @@ def _window(sweep: Sweep, index: int, held: int) -> tuple[int, int, int]:
 def maximum(x: Array, y: Array, argmax: Array, rows: Sweep, columns: Sweep) -> None:
     """The first maximum wins, and so does the first NaN."""
     batch, channels, height, width = x.shape
-    (tall, wide), (taps, stride, first, origin, full) = y.shape[2:], columns
+    (tall, wide), (_, stride, first, origin, full) = y.shape[2:], columns
     for plane in range(batch * channels):
         for i in range(tall):
             top, bottom, _ = _window(rows, i, height)
             start = (plane * tall + i) * wide
             values, places = at(y, start), at(argmax, start)
             for j in range(wide):
-                values[j] = -math.inf
-                places[j] = (top + rows[3]) * full + max(first + j * stride, 0)
-            # A whole row of windows takes one tap at a time, so that no window waits for itself.
-            for h in range(top, bottom):
-                for shift in range(first - origin, first - origin + taps):
-                    low, high = runs.inside(shift, stride, width, wide)
-                    if low == high:
-                        continue
-                    w = low * stride + shift
-                    line = at(x, (plane * height + h) * width + w)
-                    place = (h + rows[3]) * full + origin + w
-                    best, winners = at(values, low), at(places, low)
-                    for j in range(high - low):
-                        value, held, winner = line[j * stride], best[j], winners[j]
+                left, right, _ = _window(columns, j, width)
+                held, winner = -math.inf, (top + rows[3]) * full + max(first + j * stride, 0)
+                for h in range(top, bottom):
+                    line = at(x, (plane * height + h) * width)
+                    for w in range(left, right):
+                        value = line[w]
                         wins = (held == held) & (not value <= held)
-                        best[j] = value if wins else held
-                        winners[j] = np.int32(place + j * stride) if wins else winner
+                        winner = (h + rows[3]) * full + origin + w if wins else winner
+                        held = np.maximum(held, value)  # a choice by `wins` would be a branch
+                values[j], places[j] = held, winner
 
 
 @kernel

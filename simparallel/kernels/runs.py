@@ -18,13 +18,6 @@ from simparallel.kernels.products.vectors import Vectors
 _LANES = (8, 4, 1)
 
 
-@helper
-def inside(shift: int, stride: int, size: int, count: int) -> tuple[int, int]:
-    """The range of i in [0, count) for which `i * stride + shift` lies in [0, size)."""
-    low = min(count, max(0, (stride - 1 - shift) // stride))
-    return low, max(low, min(count, (size - 1 - shift) // stride + 1))
-
-
 def _emit(vectors: Vectors, target: Any, source: Any, count: Any, adding: bool) -> None:
     """A run of at least one vector."""
     builder, step = vectors.builder, count.type(vectors.lanes)
