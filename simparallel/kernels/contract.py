@@ -10,7 +10,7 @@ import numpy as np
 
 from simparallel.host.types import Array, Shape
 from simparallel.kernels.jit import kernel
-from simparallel.kernels.products import blas
+from simparallel.kernels.products import panels
 
 
 class _Stack(NamedTuple):
@@ -67,9 +67,7 @@ def _stacks(text: str, *shapes: Shape) -> list[_Stack]:
 
 
 def _products(a: Array, b: Array, out: Array, ta: bool, tb: bool) -> None:
-    (count, m, n), k = out.shape, a.shape[1 if ta else 2]
-    form = int(ta), int(tb), m, n, k, 0, a.shape[2], 0, b.shape[2], 0, 0, n
-    blas.products(_in_order(count), a.ravel(), b.ravel(), out.ravel(), form)
+    panels.matmul_in_turn(_in_order(len(out)), a, b, out, ta, tb)
 
 
 @lru_cache(maxsize=256)

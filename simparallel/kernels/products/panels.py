@@ -25,9 +25,11 @@ from simparallel.kernels.products.registers import ROW_BYTES, ROWS
 BLOCK = 7, 400, 2400
 # A product gains from so many rows, columns, terms and multiply-adds on, unless both its rows and
 # its columns pass THIN.
-LEAST, THIN = (48, 64, 48, 3 << 20), 1000
-# The same for a product of fewer rows, if b is transposed.
-FEW_ROWS = 1, 64, 48, 1 << 16
+LEAST, THIN = (32, 16, 16, 1 << 20), 1000
+# The same for a product of under _FEW rows, if b is transposed.
+FEW_ROWS, _FEW = (1, 64, 48, 1 << 16), 48
+# The next panels are fetched during so many rows. Any earlier, they would evict the present ones.
+_LAST_ROWS = 8 * ROWS
 
 
 class Left(NamedTuple):
@@ -53,9 +55,8 @@ def matmul_in_turn(picks: Array, a: Array, b: Array, out: Array, ta: bool, tb: b
     (_, m, n), k = out.shape, a.shape[1 if ta else 2]
     form = int(ta), int(tb), m, n, k, 0, a.shape[2], 0, b.shape[2], 0, 0, n
     if _gains(m, n, k):
-        for (left, right, *_), result in zip(picks.tolist(), out):
-            _strided(a[left].ravel(), b[right].ravel(), result.ravel(), form)
-    elif tb and not ta and m < LEAST[0] and repays(m, n, k, FEW_ROWS):
+        _strided(picks, a.ravel(), b.ravel(), out.ravel(), form)
+    elif tb and not ta and m < _FEW and repays(m, n, k, FEW_ROWS):
         _sharing(picks, a, b, out)
     else:
         blas.products(picks, a.ravel(), b.ravel(), out.ravel(), form)
@@ -64,7 +65,7 @@ def matmul_in_turn(picks: Array, a: Array, b: Array, out: Array, ta: bool, tb: b
 def product(a: Array, b: Array, c: Array, form: Form) -> None:
     """One product, of parts of flat arrays."""
     if _gains(*form[2:5]):
-        _strided(a, b, c, form)
+        _strided(ALONE, a, b, c, form)
     else:
         blas.products(ALONE, a, b, c, form)
 
@@ -93,21 +94,24 @@ def repays(m: int, n: int, k: int, least: Form) -> bool:
     return m * n * k >= work and m >= rows and n >= columns and k >= terms and registers.suffice()
 
 
-def _strided(a: Array, b: Array, c: Array, form: Form) -> None:
+def _strided(picks: Array, a: Array, b: Array, c: Array, form: Form) -> None:
     ta, tb, m, n, k, a_at, lda, b_at, ldb, adding, c_at, ldc = form
     left = Left(a[a_at:], steps(m, 1 if ta else lda), steps(k, lda if ta else 1), bool(ta))
     right = Right(b[b_at:], steps(k, 1 if tb else ldb), n, ldb if tb else 1)
-    multiply(left, right, c[c_at:], ldc, bool(adding))
+    multiply(left, right, c[c_at:], ldc, bool(adding), picks)
 
 
-def multiply(a: Left, b: Right, c: Array, lead: int, adding: bool) -> None:
-    """Row i of the product goes to `c[i * lead:]`. b says how many terms it has: at least 1."""
+def multiply(a: Left, b: Right, c: Array, lead: int, adding: bool, picks: Array = ALONE) -> None:
+    """Row i of the product goes to `c[i * lead:]`. b says how many terms it has: at least 1.
+
+    With several `picks`, each flat array holds whole matrices, one after another.
+    """
     width, terms = ROW_BYTES // c.itemsize, len(b.terms)
     most_panels, most_each, most_in_all = BLOCK
     count = min(most_panels, math.ceil(b.columns / width))
     depth = even_length(terms, min(most_each, most_in_all // count))
     panels = aligned((count + 1, depth, width), c.dtype)
-    _by_panels(*a, *b, c, lead, adding, panels, steps(depth, width))
+    _by_panels(picks, *a, *b, c, lead, adding, panels, steps(depth, width))
 
 
 def even_length(size: int, most: int) -> int:
@@ -140,32 +144,53 @@ def _fetch(a: Array, rows: Array, terms: Array, sizes: Form) -> None:
             registers.fetch(at(a, rows[row] + terms[term]))
 
 
+@helper
+def _pace(terms: Array) -> int:
+    """How far apart the terms lie, on average."""
+    distance: int = terms[len(terms) - 1] - terms[0]
+    return distance // max(len(terms) - 1, 1)
+
+
 @kernel
 def _by_panels(
-    a: Array,
+    picks: Array,
+    lefts: Array,
     rows: Array,
     a_terms: Array,
     transposed: bool,
-    b: Array,
+    rights: Array,
     b_terms: Array,
     n: int,
     step: int,
-    c: Array,
+    results: Array,
     lead: int,
     adding: bool,
     panels: Array,
     panel_terms: Array,
 ) -> None:
-    """The last panel is for some rows of a `transposed` a, whose terms would evict each other."""
+    """The last panel is for some rows of a `transposed` a, whose terms would evict each other.
+
+    A copy into a panel would wait for memory. So each block of registers fetches a cache line from
+    every term of what is copied next, which gains up to a fifth on thin products.
+    """
     count, deepest, width = len(panels) - 1, panels.shape[1], panels.shape[2]
     strip, group, m = at(panels, count * deepest * width), width - width % ROWS, len(rows)
-    for start in range(0, n, count * width):
-        stop = min(n, start + count * width)
+    line, a_pace, b_pace = width // 4, _pace(a_terms), _pace(b_terms)
+    blocks = (n - 1) // (count * width) + 1
+    for task in range(len(picks) * blocks):
+        turn, start = task // blocks, task % blocks * count * width
+        a, c = at(lefts, picks[turn, 0] * m * len(b_terms)), at(results, turn * m * n)
+        b, stop = at(rights, picks[turn, 1] * len(b_terms) * n), min(n, start + count * width)
         for first in range(0, len(b_terms), deepest):
             depth, begun = min(deepest, len(b_terms) - first), int(adding or first > 0)
+            following = (first + depth) % len(b_terms)
+            # What has yet to be fetched of the first term that is copied next.
+            a_next = a_stop = b_next = b_stop = 0
             if step == 1:
                 packed = depth, stop - start, deepest, width
                 _pack(at(panels, 0), at(b, start), at(b_terms, first), packed)
+                b_next = b_terms[following] + (start if following else stop)
+                b_stop = b_terms[following] + (stop if following else min(n, 2 * stop - start))
             else:
                 for j in range(start, stop, width):
                     panel, source = at(panels, (j - start) * deepest), at(b, j * step + first)
@@ -173,14 +198,22 @@ def _by_panels(
             for i in range(0, m, ROWS):
                 left, starts, terms = at(a, 0), at(rows, i), at(a_terms, first)
                 if transposed:
-                    for term in range(0 if i % group else depth):
-                        row, source = at(strip, term * width), at(a, terms[term] + i)
-                        registers.copy_row(row, source, min(group, m - i), group)
+                    if i % group == 0:
+                        for term in range(depth):
+                            row, source = at(strip, term * width), at(a, terms[term] + i)
+                            registers.copy_row(row, source, min(group, m - i), 0)
+                        a_next = terms[0] + i + group if i + group < m else a_terms[following]
+                        a_stop = a_next + group + line
                     left, starts, terms = strip, at(rows, i % group), at(panel_terms, 0)
                 for j in range(start, stop, width):
                     if not transposed:  # each block takes its share of the next rows
                         share = i + ROWS + (j - start) // width, min(m, i + 2 * ROWS), count
-                        _fetch(a, rows, terms, (*share, depth, width // 4))
+                        _fetch(a, rows, terms, (*share, depth, line))
                     panel, result = at(panels, (j - start) * deepest), at(c, i * lead + j)
-                    sizes = min(ROWS, m - i), min(width, stop - j), depth, lead, begun
-                    registers.multiply(left, starts, terms, panel, result, sizes)
+                    coming, pace = panel, 0
+                    if a_next < a_stop:
+                        coming, pace, a_next = at(a, a_next), a_pace, a_next + line
+                    elif b_next < b_stop and m - i <= _LAST_ROWS:
+                        coming, pace, b_next = at(b, b_next), b_pace, b_next + line
+                    sizes = min(ROWS, m - i), min(width, stop - j), depth, lead, begun, pace
+                    registers.multiply(left, starts, terms, panel, result, coming, sizes)

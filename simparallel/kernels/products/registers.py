@@ -55,14 +55,14 @@ def _across(vectors: Vectors, wide: Any, emit: Callable[[Columns], None], most: 
 
 @intrinsic
 def _multiply(
-    typing: Any, a: Any, rows: Any, terms: Any, b: Any, c: Any, sizes: Any
+    typing: Any, a: Any, rows: Any, terms: Any, b: Any, c: Any, coming: Any, sizes: Any
 ) -> tuple[Any, Any] | None:
     if not (a == b == c and isinstance(c, types.CPointer)):
         return None
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        left, row_table, left_table, right, result, numbers = arguments
-        tall, wide, depth, lead, adding = cgutils.unpack_tuple(builder, numbers)
+        left, row_table, left_table, right, result, ahead, numbers = arguments
+        tall, wide, depth, lead, adding, pace = cgutils.unpack_tuple(builder, numbers)
         vectors = Vectors(context, builder, c.dtype)
         index, lanes = tall.type, vectors.lanes
 
@@ -81,6 +81,7 @@ def _multiply(
             for place in [move(end, j) for end in ends for j, _ in columns]:
                 vectors.prefetch(place)
             with cgutils.for_range(builder, depth) as term:
+                vectors.prefetch(move(ahead, builder.mul(term.index, pace)))
                 line = move(right, builder.mul(term.index, index(_VECTORS * lanes)))
                 loaded = [vectors.load(move(line, j), mask) for j, mask in columns]
                 offset = builder.load(move(left_table, term.index))
@@ -102,11 +103,13 @@ def _multiply(
         _across(vectors, wide, block, _VECTORS - 1)
         return context.get_dummy_value()
 
-    return types.void(a, rows, terms, b, c, types.UniTuple(types.intp, 5)), generate
+    return types.void(a, rows, terms, b, c, c, types.UniTuple(types.intp, 6)), generate
 
 
-def _multiply_by_index(a: Array, rows: Array, terms: Array, b: Array, c: Array, sizes: Any) -> None:
-    tall, wide, depth, lead, adding = sizes
+def _multiply_by_index(
+    a: Array, rows: Array, terms: Array, b: Array, c: Array, coming: Array, sizes: Any
+) -> None:
+    tall, wide, depth, lead, adding, _ = sizes
     for i in range(tall):
         for j in range(wide):
             total = c[i * lead + j] if adding else 0.0
@@ -115,9 +118,10 @@ def _multiply_by_index(a: Array, rows: Array, terms: Array, b: Array, c: Array, 
             c[i * lead + j] = total
 
 
-# multiply(a, rows, terms, panel, c, (tall, wide, depth, lead, adding)), with operands from `at`:
-# c[i * lead + j] becomes, or gains, the sum over k of a[rows[i] + terms[k]] times element j of the
-# panel's row k. It takes 1 to ROWS rows of at most ROW_BYTES, and touches no other element.
+# multiply(a, rows, terms, panel, c, coming, (tall, wide, depth, lead, adding, pace)), with operands
+# from `at`: c[i * lead + j] becomes, or gains, the sum over k of a[rows[i] + terms[k]] times
+# element j of the panel's row k. It takes 1 to ROWS rows of at most ROW_BYTES, and touches no other
+# element. Each coming[k * pace] is fetched into the cache meanwhile, and need not exist.
 multiply: Any = helper(_multiply_by_index) if CHECKED else _multiply
 
 

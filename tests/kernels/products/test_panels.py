@@ -74,3 +74,17 @@ def test_turns_that_share_a_factor_get_what_each_would_get_alone(dtype):
     np.testing.assert_array_equal(together, alone)
     expected = a[picks[:, 0]].astype(float) @ b[picks[:, 1]].swapaxes(1, 2)
     np.testing.assert_allclose(together, expected, rtol=0, atol=500 * np.finfo(dtype).eps)
+
+
+@pytest.mark.parametrize(("ta", "tb"), [(0, 0), (0, 1), (1, 0), (1, 1)])
+def test_each_turn_multiplies_the_matrices_that_it_picks(ta, tb):
+    rng, (m, n, k) = np.random.default_rng(0), (67, 470, 35)
+    a, b = (rng.integers(-3, 4, shape).astype(np.float32) for shape in [(3, m, k), (2, k, n)])
+    left, right = (frozen(x.swapaxes(1, 2).copy() if t else x) for x, t in [(a, ta), (b, tb)])
+    picks, out = np.array([[2, 1], [0, 1], [1, 0], [2, 0]]), np.full((4, m, n), np.nan, np.float32)
+    with (
+        mock.patch.object(registers, "suffice", lambda: True),
+        mock.patch.object(panels.blas, "products", None),
+    ):
+        panels.matmul_in_turn(picks, left, right, out, ta, tb)
+    np.testing.assert_array_equal(out, a[picks[:, 0]] @ b[picks[:, 1]])
