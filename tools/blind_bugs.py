@@ -34,7 +34,7 @@ SHARDED: dict[str, list[Bug]] = {
     ],
     "bus": [
         Bug("long-reduction-drops-its-last-chunk", "bus/collectives.py",
-            "range(0, total.size, _CHUNK)", "range(0, total.size - _CHUNK + 1, _CHUNK)"),
+            "range(0, total.size, CHUNK)", "range(0, total.size - CHUNK + 1, CHUNK)"),
         Bug("minimum-over-ranks-drops-nan", "bus/collectives.py",
             '"min": np.minimum', '"min": np.fmin'),
         Bug("large-all-to-all-keeps-its-own-pieces", "bus/simulated.py",
@@ -42,7 +42,7 @@ SHARDED: dict[str, list[Bug]] = {
         Bug("exchange-shares-blocks-of-one-shape", "bus/simulated.py",
             "key = (block, *[", "key = (*shape, *["),
         Bug("stacked-product-is-summed", "bus/stacked.py",
-            'if reduction != "sum" or', 'if reduction in ("max", "min") or'),
+            'collective.reduction == "sum" and', 'collective.reduction in ("sum", "prod") and'),
         Bug("stacked-cut-taken-to-be-even", "bus/stacked.py",
             "(type(bounds) is not range or bounds[-1] != block.shape[divided + 1])",
             "bounds[-1] != block.shape[divided + 1]"),

@@ -52,8 +52,8 @@ SHARDED = {
         Bug(
             "long-reduction-drops-its-tail",
             "bus/collectives.py",
-            "range(0, total.size, _CHUNK)",
-            "range(0, total.size - _CHUNK + 1, _CHUNK)",
+            "range(0, total.size, CHUNK)",
+            "range(0, total.size - CHUNK + 1, CHUNK)",
         ),
         Bug("minimum-skips-nan", "bus/collectives.py", '"min": np.minimum', '"min": np.fmin'),
         Bug(
@@ -71,8 +71,8 @@ SHARDED = {
         Bug(
             "stacked-product-is-a-sum",
             "bus/stacked.py",
-            'if reduction != "sum" or',
-            'if reduction in ("max", "min") or',
+            'collective.reduction == "sum" and',
+            'collective.reduction in ("sum", "prod") and',
         ),
         Bug(
             "stacked-cut-of-a-late-dimension",

@@ -8,13 +8,13 @@ from collections.abc import Sequence
 import numpy as np
 
 from simparallel.host.buffers import Buffers, frozen
-from simparallel.host.threads import run_all
+from simparallel.host.threads import for_each, run_all
 from simparallel.host.types import Array
 
 REDUCTIONS = {"sum": np.add, "max": np.maximum, "min": np.minimum, "prod": np.multiply}
 _COMBINES = REDUCTIONS | {"band": np.bitwise_and, "bor": np.bitwise_or, "bxor": np.bitwise_xor}
 # A running sum of this many elements stays in a core's cache while the terms stream past.
-_CHUNK = 1 << 15
+CHUNK = 1 << 15
 
 
 def reduce(parts: Sequence[Array], reduction: str, buffers: Buffers) -> Array:
@@ -22,18 +22,14 @@ def reduce(parts: Sequence[Array], reduction: str, buffers: Buffers) -> Array:
     if len(parts) == 1:
         return parts[0]
 
-    def quietly(out: Array, terms: Sequence[Array]) -> None:
-        with np.errstate(all="ignore"):
-            fold(reduction, terms, out)
-
     total = buffers.empty(parts[0].shape, parts[0].dtype)
-    if total.size <= _CHUNK:
-        quietly(total, parts)
-    else:
-        flat, *terms = (array.reshape(-1) for array in (total, *parts))
-        chunks = [slice(start, start + _CHUNK) for start in range(0, total.size, _CHUNK)]
-        tasks = [(flat[chunk], [term[chunk] for term in terms]) for chunk in chunks]
-        run_all(quietly, tasks, total.size * len(parts))
+    flat, *terms = (array.reshape(-1) for array in (total, *parts))
+
+    def combine(start: int) -> None:
+        chunk = slice(start, start + CHUNK)
+        fold(reduction, [term[chunk] for term in terms], flat[chunk])
+
+    for_each(combine, range(0, total.size, CHUNK), total.size * len(parts))
     return frozen(total)
 
 

@@ -24,7 +24,7 @@ class SimulatedBus(Bus):
         super().__init__(devices, range(devices))
 
     def carry(self, collective: Collective, shards: Shards) -> tuple[Shards, int]:
-        if type(shards) is Stack and (found := stacked.carry(collective, shards)):
+        if type(shards) is Stack and (found := stacked.carry(collective, shards, self.buffers)):
             return found
         shards = list(shards)
         if collective.routes:

@@ -12,6 +12,8 @@ from simparallel import kernels
 from simparallel.bus import collectives
 from simparallel.bus.bus import Collective
 from simparallel.bus.stack import Rows, Stack, numbered
+from simparallel.host.buffers import Buffers
+from simparallel.host.threads import run_all
 from simparallel.host.types import Array
 from simparallel.layout.layout import Groups
 
@@ -33,10 +35,16 @@ class _Meeting:
     sliced: Rows
 
 
-def carry(collective: Collective, stack: Stack) -> tuple[Stack, int] | None:
-    """As `Bus.carry`. None unless the stack is small, all ranks take part, and cuts are even."""
+def carry(collective: Collective, stack: Stack, buffers: Buffers) -> tuple[Stack, int] | None:
+    """As `Bus.carry`. None unless all ranks take part, and cuts are even.
+
+    Of large stacks it takes only those that a kernel sums.
+    """
     kind, groups, bounds, block = collective.kind, collective.groups, collective.bounds, stack.block
-    if collective.routes or kind == "broadcast" or not 0 < block.size <= MOST_ELEMENTS:
+    if collective.routes or kind == "broadcast" or not block.size:
+        return None
+    by_kernel = collective.reduction == "sum" and block.dtype.char in "fd"
+    if block.size > MOST_ELEMENTS and not (by_kernel and kind == "all_reduce"):
         return None
     meeting, size, divided = _meeting(groups, stack.rows), len(groups[0]), collective.divided
     if meeting is None:
@@ -53,7 +61,10 @@ def carry(collective: Collective, stack: Stack) -> tuple[Stack, int] | None:
         pieces = _cut(block.take(meeting.parts.ravel(), 0), divided, size)
         wholes = _join(pieces.reshape(size, -1, *pieces.shape[1:]), collective.joined)
         return Stack(wholes, meeting.own), received
-    totals = _reduce(collective.reduction, block, meeting.parts)
+    if by_kernel:
+        totals = _sums(block, meeting.parts, buffers)
+    else:
+        totals = collectives.fold(collective.reduction, list(block.take(meeting.parts, 0)))
     if kind == "all_reduce":
         return Stack(totals, meeting.shared), 2 * received
     return Stack(_cut(totals, divided, size), meeting.own), received
@@ -79,11 +90,12 @@ def _meeting(groups: Groups, rows: Rows) -> _Meeting | None:
     )
 
 
-def _reduce(reduction: str, block: Array, parts: Array) -> Array:
-    if reduction != "sum" or block.dtype.char not in "fd":
-        return collectives.fold(reduction, list(block.take(parts, 0)))
-    totals = np.empty(parts.shape[1:] + block.shape[1:], block.dtype)
-    kernels.rows.add(parts, block.ravel(), totals.ravel())
+def _sums(block: Array, parts: Array, buffers: Buffers) -> Array:
+    totals = buffers.empty(parts.shape[1:] + block.shape[1:], block.dtype)
+    operands, size = (parts, block.ravel(), totals.ravel()), block.size // len(block)
+    chunk = collectives.CHUNK
+    tasks = [(*operands, start, min(chunk, size - start)) for start in range(0, size, chunk)]
+    run_all(kernels.rows.add, tasks, size * parts.size)
     return totals
 
 

@@ -183,8 +183,9 @@ class Operator:
 def in_turn(stacked: Callable[..., None]) -> Callable[[T], T]:
     """Give a kernel a form that loops over ranks in compiled code, as `kernels` describes.
 
-    It is called as `stacked(op, picks, *inputs, *outputs)`, with stacks of one float dtype. It
-    belongs to this very kernel, so a subclass that has another does not inherit it.
+    It is called as `stacked(op, picks, *inputs, *outputs)`, with stacks of one float dtype. Of
+    a Site it gets only the first input's global `shape`. It belongs to this very kernel, so a
+    subclass that has another does not inherit it.
     """
 
     def attach(kernel: T) -> T:

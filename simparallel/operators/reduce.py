@@ -136,6 +136,11 @@ class ReduceMean(_Reduction):
         total = x.sum(self.axes(x.ndim), INT64, keepdims=self.keep_dims)
         return np.sign(total) * (np.abs(total) // self.count(x.shape))
 
+    def _in_turn(self, picks: Array, x: Array, out: Array, shape: Shape) -> None:
+        kernels.loops.reduce_in_turn(plus, picks, x, out, self.kept(x.shape[1:]), 0)
+        out *= 1 / self.count(shape)
+
+    @in_turn(_in_turn)
     def kernel(self, x: Array, out: Array, at: Site) -> None:
         count, kept = self.count(at.shape(0)), self.kept(x.shape)
         if x.dtype.kind == "f":

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -46,6 +46,8 @@ def run(instruction: Compute, held: dict[Slot, Shards], buffers: Buffers) -> boo
         work += slot.size
     if op.linear:
         work += instruction.writes[0].size * instruction.node.rule.terms // DENSE_SPEEDUP
+    if op.positional:
+        kernel = partial(kernel, shape=instruction.reads[0].shape)
     if work < threads.WORTH_A_THREAD:
         kernel(op, picks, *blocks, *outputs)
     else:

@@ -3,12 +3,14 @@
 import math
 
 import numpy as np
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import simparallel as sp
-from simparallel.bus import Collective, SimulatedBus, stacked
+from simparallel.bus import Collective, SimulatedBus, collectives, stacked
 from simparallel.bus.stack import Stack, numbered
+from simparallel.host.buffers import Buffers
 from simparallel.layout import Layout, redistribute
 from simparallel.planner.program import Slot
 from simparallel.runtime.scattering import scatter
@@ -54,7 +56,7 @@ def test_stacks_move_as_lists_do_and_ranks_share_only_what_came_from_shared_shar
         for move in redistribute(shape, source, target, policy):
             collective = Collective.of(move, shape)
             expected, size = bus.carry(collective, list(stack))
-            if (found := stacked.carry(collective, stack)) is None:
+            if (found := stacked.carry(collective, stack, bus.buffers)) is None:
                 return
             stack = found[0]
             assert found[1] == size
@@ -66,3 +68,16 @@ def test_stacks_move_as_lists_do_and_ranks_share_only_what_came_from_shared_shar
 
     moves_alike()
     assert kinds == {"slice", "all_gather", "all_to_all", "all_reduce", "reduce_scatter"}
+
+
+@pytest.mark.parametrize("members", range(2, 9))
+@pytest.mark.parametrize("size", [5, 2 * collectives.CHUNK + 77])
+def test_a_sum_over_ranks_rounds_after_each_term_in_the_groups_order(members, size):
+    rng = np.random.default_rng(0)
+    block = (rng.normal(size=(2 * members, size)) * 10.0 ** rng.integers(5, size=size)).astype("f4")
+    groups = rng.permutation(2 * members).reshape(2, members).tolist()
+    summing = Collective("all_reduce", tuple(map(tuple, groups)))
+    totals, _ = stacked.carry(summing, Stack(block, tuple(range(2 * members))), Buffers())
+    for group in groups:
+        for rank in group:
+            np.testing.assert_array_equal(totals[rank], block[group].cumsum(0)[-1], strict=True)

@@ -91,8 +91,8 @@ def test_a_fault_is_reported_before_an_error_that_follows_it(monkeypatch, faulty
 def test_no_kernel_is_given_shards_that_a_move_has_cut_short(monkeypatch, kept, error):
     carry, ran = stacked.carry, []
 
-    def short(collective, stack):
-        result, size = carry(collective, stack)
+    def short(collective, stack, buffers):
+        result, size = carry(collective, stack, buffers)
         return Stack(result.block[kept].copy(), result.rows), size
 
     monkeypatch.setattr(stacked, "carry", short)

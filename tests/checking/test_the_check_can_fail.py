@@ -126,8 +126,8 @@ def test_a_fault_that_leaves_the_shards_stacked(monkeypatch, kind, fault):
 
     carry, struck = stacked.carry, []
 
-    def faulty(collective, stack):
-        result, size = carry(collective, stack)
+    def faulty(collective, stack, buffers):
+        result, size = carry(collective, stack, buffers)
         if collective.kind == kind and not struck:
             struck.append(kind)
             result = Stack(*STACK_FAULTS[fault](result.block.copy(), result.rows))

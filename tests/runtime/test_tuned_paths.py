@@ -28,7 +28,7 @@ def lower_thresholds(monkeypatch):
     monkeypatch.setattr(threads, "WORTH_A_THREAD", 0)
     monkeypatch.setattr(threads, "WORTH_THE_GIL", 0)
     monkeypatch.setattr(buffers, "POOLED", 1)
-    monkeypatch.setattr(collectives, "_CHUNK", 7)
+    monkeypatch.setattr(collectives, "CHUNK", 7)
     monkeypatch.setattr(program, "SMALL", 0)
     monkeypatch.setattr(stacked, "MOST_ELEMENTS", 0)
     monkeypatch.setattr(stacks, "MOST_ELEMENTS", 0)
@@ -85,7 +85,7 @@ def test_generated_convolutions_match_the_reference_as_shifted_products(monkeypa
 @pytest.mark.parametrize("name", ["MatMul", "Conv2D"])
 def test_generated_products_match_the_reference_in_panels(monkeypatch, name, dtype):
     forms, cut = [], panels._strided
-    monkeypatch.setattr(panels, "_strided", lambda *x: forms.append(x[3]) or cut(*x))
+    monkeypatch.setattr(panels, "_strided", lambda *x: forms.append(x[-1]) or cut(*x))
     monkeypatch.setattr(panels, "LEAST", (1, 1, 1, 1))
     monkeypatch.setattr(panels, "BLOCK", (2, 3, 4))
     monkeypatch.setattr(tiles, "TILE", 12)
