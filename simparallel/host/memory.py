@@ -55,6 +55,13 @@ def give_back() -> None:
         _C_LIBRARY.malloc_trim(0)
 
 
+def keep_freed() -> None:
+    """Take the thresholds on which glibc settles by itself among large arrays."""
+    if hasattr(_C_LIBRARY, "malloc_trim"):
+        _C_LIBRARY.mallopt(_MMAP_THRESHOLD, 1 << 25)
+        _C_LIBRARY.mallopt(_TRIM_THRESHOLD, 1 << 26)
+
+
 @contextmanager
 def recycled(size: int) -> Iterator[None]:
     """Have glibc use the memory of large arrays again, in a block that needs about `size` bytes.
@@ -75,10 +82,8 @@ def recycled(size: int) -> Iterator[None]:
     finally:
         done.set()
         keeper.join()
-        # The default, and the thresholds on which glibc settles by itself among large arrays.
-        _C_LIBRARY.mallopt(_MMAP_MAX, 1 << 16)
-        _C_LIBRARY.mallopt(_MMAP_THRESHOLD, 1 << 25)
-        _C_LIBRARY.mallopt(_TRIM_THRESHOLD, 1 << 26)
+        _C_LIBRARY.mallopt(_MMAP_MAX, 1 << 16)  # the default
+        keep_freed()
         _C_LIBRARY.malloc_trim(0)
 
 

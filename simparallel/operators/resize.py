@@ -55,6 +55,10 @@ class _Stretching(Operator):
     linear = positional = True
     roundings = 8
 
+    def shrinking_first(self) -> list[tuple[int, Stretch]]:
+        """Each axis with its stretch. In the other order, the tensor between could dwarf both."""
+        return sorted([(-2, self.rows), (-1, self.columns)], key=lambda x: x[1].count / x[1].size)
+
 
 class Resize(_Stretching):
     """Resizes height and width by two stretches. A split one exchanges halos."""
@@ -64,7 +68,7 @@ class Resize(_Stretching):
         return Rule("ncHW->nchw", tied=tied, sizes={"h": self.rows.count, "w": self.columns.count})
 
     def reference(self, x: Array) -> Array:
-        for axis, stretch in ((-2, self.rows), (-1, self.columns)):
+        for axis, stretch in self.shrinking_first():
             taps = [x.swapaxes(axis, -1)[..., at] * share for at, share in stretch.weighted()]
             x = sum(taps[1:], taps[0]).swapaxes(axis, -1)
         return x
@@ -93,7 +97,7 @@ class ResizeGrad(_Stretching):
         return Rule("nchw->ncHW", sum="t", tied=tied, sizes=sizes)
 
     def reference(self, dy: Array) -> Array:
-        for axis, stretch in ((-2, self.rows), (-1, self.columns)):
+        for axis, stretch in reversed(self.shrinking_first()):
             lines = dy.swapaxes(axis, -1)
             total = np.zeros((*lines.shape[:-1], stretch.size))
             for at, share in stretch.weighted():

@@ -16,7 +16,7 @@ from contextlib import contextmanager, suppress
 from logging.handlers import QueueHandler, QueueListener
 from typing import Any, cast
 
-from simparallel.host import threads
+from simparallel.host import memory, threads
 
 # Each process loads the kernels for itself, which takes as long as about this many cases.
 _LEAST_CASES = 100
@@ -36,6 +36,13 @@ def pool(count: int) -> Iterator[ProcessPoolExecutor]:
 
     An error or Ctrl-C in the block interrupts their tasks.
     """
+    # They inherit this too. Otherwise each would start BLAS's threads, which spin for a while.
+    with threads.single_threaded_blas, _started(count) as executor:
+        yield executor
+
+
+@contextmanager
+def _started(count: int) -> Iterator[ProcessPoolExecutor]:
     # A last collection would walk all that Numba has made, which is a tenth of a cold demo.
     atexit.register(gc.freeze)
     others = set(multiprocessing.active_children())
@@ -94,8 +101,14 @@ def _begin(cores: int, records: Any) -> None:
     os.environ["SIMPARALLEL_THREADS"] = str(cores)
     _LOG.handlers = [QueueHandler(records)]
     _LOG.setLevel(logging.INFO)
+    _tune()
+
+
+def _tune() -> None:
+    """Settings that only a process of our own may have. They save a tenth of a campaign's time."""
     gc.freeze()  # or the collector would copy every page that is shared with the parent
-    gc.set_threshold(700, 10, 100)  # full collections walk the caches, which took 6% of the time
+    gc.set_threshold(700, 2**30)  # what outlives its case is a cache, and not worth a second look
+    memory.keep_freed()
 
 
 def end_with_parent() -> None:
