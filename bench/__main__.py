@@ -12,6 +12,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
+import time
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -22,7 +23,7 @@ from rich.table import Table
 
 from bench import baseline, commands, limits, problems, targets, with_simparallel
 from bench.commands import COMMANDS
-from bench.measure import CONTESTANTS, Measurement
+from bench.measure import CONTESTANTS, FRESH_SECONDS, Measurement
 from bench.targets import BASELINE, OURS, Medians
 
 WORKLOADS = ("fresh", *problems.STEADY, *COMMANDS)
@@ -53,11 +54,27 @@ def _prepared(workload: str, roots: Roots, folder: Path) -> Callable[[str], Meas
     if workload != "fresh":
         _step(workload, "reference", baseline.ROOT, expected)
 
-    def measured(name: str) -> Measurement:
+    def once(name: str) -> Measurement:
         printed = _step(workload, name, roots[name], expected)
         return Measurement(*json.loads(printed.splitlines()[-1]))
 
-    return measured
+    def repeated(name: str) -> Measurement:
+        """Our fresh cases take a tenth of a second, which would sample one mood of the machine."""
+        end, runs = time.monotonic() + FRESH_SECONDS, []
+        while time.monotonic() < end:
+            runs.append(once(name))
+        return _median(runs)
+
+    return repeated if workload == "fresh" else once
+
+
+def _median(runs: list[Measurement]) -> Measurement:
+    return Measurement(
+        statistics.median(run.seconds for run in runs),
+        max(run.peak_bytes for run in runs),
+        max(run.error for run in runs),
+        all(run.verified for run in runs),
+    )
 
 
 def _measure(
@@ -80,16 +97,7 @@ def _measure(
             console.print(
                 f"{workload:14} {contestant:12} {_cell(found):20} error {found.error:.1e}"
             )
-    medians = {
-        key: Measurement(
-            statistics.median(run.seconds for run in found),
-            max(run.peak_bytes for run in found),
-            max(run.error for run in found),
-            all(run.verified for run in found),
-        )
-        for key, found in runs.items()
-    }
-    return medians, sound
+    return {key: _median(found) for key, found in runs.items()}, sound
 
 
 def _time(seconds: float) -> str:

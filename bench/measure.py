@@ -32,7 +32,7 @@ CONTESTANTS = {
 # However slow a contestant is, its median is of at least so many steps and so many seconds.
 _LEAST_STEPS, _LEAST_SECONDS = 3, 3.0
 # A peer begins no fresh case after so many seconds.
-_FRESH_CASES, _FRESH_SECONDS = 40, 10.0
+_FRESH_CASES, FRESH_SECONDS = 40, 10.0
 
 
 class Measurement(NamedTuple):
@@ -97,7 +97,7 @@ def _fresh(make: Callable[[Problem], Trainer], contestant: str) -> Measurement:
         for case in cases:
             compared(case)
     else:
-        while len(times) < len(cases) and sum(times[1:]) < _FRESH_SECONDS:
+        while len(times) < len(cases) and sum(times[1:]) < FRESH_SECONDS:
             times.append(seconds(compared, cases[len(times)]))
     median = statistics.median(times[1:])
     return Measurement(median, peak_bytes(), max(errors), max(errors) < cases[0].allowed)
