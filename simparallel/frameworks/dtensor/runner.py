@@ -9,6 +9,7 @@ import gc
 import logging
 import os
 import socket
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -90,16 +91,20 @@ def _whole(result: Any) -> Array:
     return _array(result.full_tensor() if isinstance(result, DTensor) else result)
 
 
-def _defined(case: Case) -> dict[str, Any]:
-    """`f` and `operands`."""
-    return defined(f"{source.function(case)}\n{source.operands(case)}", case.origin)
+def _defined(case: Case) -> tuple[Callable[..., list[Any]], Callable[[int, Any], list[Any]]]:
+    """The case's function, and what makes a rank's operands on a mesh."""
+    text, arrays = source.operands(case)
+    operands = functools.partial(
+        defined(text, case.origin)["operands"], given=lambda index: _tensor(arrays[index])
+    )
+    return defined(source.function(case), case.origin)["f"], operands
 
 
 def sharded(case: Case) -> Sharded:
-    names = _defined(case)
+    function, operands = _defined(case)
 
     def run(rank: int, mesh: Any) -> tuple[list[Array], frozenset[str]]:
-        results = names["f"](*names["operands"](rank, mesh))
+        results = function(*operands(rank, mesh))
         collectives = threads.collectives()
         return [_whole(result) for result in results], collectives
 
@@ -108,13 +113,13 @@ def sharded(case: Case) -> Sharded:
 
 
 def cause(case: Case) -> str:
-    names = _defined(case)
+    function, operands = _defined(case)
     shadows = [Shadow() for _ in case.mesh.ranks]
 
     def run(rank: int, mesh: Any) -> None:
-        operands = names["operands"](rank, mesh)
+        given = operands(rank, mesh)
         with shadows[rank]:
-            names["f"](*operands)
+            function(*given)
 
     with contextlib.suppress(Refused, Crashed, TooLarge):
         threads.on_ranks(tuple(case.mesh.shape.values()), run)
@@ -136,9 +141,9 @@ def join(store: Path, rank: int, count: int) -> None:
 def on_own_rank(case: Case) -> list[Array]:
     """The results as this process sees them, after `join`."""
     try:
-        names, mesh = _defined(case), _mesh(tuple(case.mesh.shape.values()))
+        (function, operands), mesh = _defined(case), _mesh(tuple(case.mesh.shape.values()))
         _clear_sharding_prop_cache()
-        results = names["f"](*names["operands"](dist.get_rank(), mesh))
+        results = function(*operands(dist.get_rank(), mesh))
         return [_whole(result) for result in results]
     except Exception as error:
         print(f"{type(error).__name__}: {error}", flush=True)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -24,15 +25,25 @@ def function(case: Case) -> str:
     return "\n".join([*_imports(case, body), *body])
 
 
-def operands(case: Case) -> str:
-    """Defines `operands(rank, mesh)`, which lists the DTensors."""
-    body = ["def operands(rank, mesh):", *_operands(case), f"    return [{_sharded_names(case)}]"]
-    return "\n".join([*_imports(case, body), *body])
+def operands(case: Case) -> tuple[str, list[Array]]:
+    """Defines `operands(rank, mesh, given)`, which lists the DTensors.
+
+    `given(index)` must make a tensor of one of the listed arrays. The script has literals there,
+    but writing and compiling those would be a tenth of a case's time.
+    """
+    arrays: list[Array] = []
+
+    def refer(array: Array) -> str:
+        arrays.append(array)
+        return f"given({len(arrays) - 1})"
+
+    body = [*_operands(case, refer), f"    return [{_sharded_names(case)}]"]
+    return "\n".join([*_imports(case, body), "def operands(rank, mesh, given):", *body]), arrays
 
 
 def script(case: Case) -> str:
     head, *steps = _function(case)
-    ranks, tensors = case.mesh.size, _operands(case)
+    ranks, tensors = case.mesh.size, _operands(case, _literal)
     group = f'"gloo", f"file://{{store}}", rank=rank, world_size={ranks}'
     mesh = f'    mesh = init_device_mesh("cpu", {tuple(case.mesh.shape.values())})'
     both = f"f({_sharded_names(case)}), f({', '.join(case.operands)})"
@@ -86,15 +97,15 @@ def _sharded_names(case: Case) -> str:
     return ", ".join(f"d{name}" for name in case.operands)
 
 
-def _operands(case: Case) -> list[str]:
+def _operands(case: Case, written: Callable[[Array], str]) -> list[str]:
     lines, differentiated = [], case.differentiated
     for name, operand in case.operands.items():
         array, placements = operand.array, _placements(case, operand.placing)
         tracked = ".requires_grad_()" if name in differentiated else ""
-        lines.append(f"    {name} = {_literal(array)}{tracked}")
+        lines.append(f"    {name} = {written(array)}{tracked}")
         if operand.placing.partial:
             terms = values.terms(array, operand.placing.on(case.mesh))
-            given = f"[{', '.join(map(_literal, terms))}][rank], mesh, {placements}"
+            given = f"[{', '.join(map(written, terms))}][rank], mesh, {placements}"
             if any(operand.placing.dims):
                 given += f", shape={name}.shape, stride={name}.stride()"
             lines.append(f"    d{name} = DTensor.from_local({given}){tracked}")
