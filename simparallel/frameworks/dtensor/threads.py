@@ -2,14 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
-import queue
 import threading
-import time
-from collections import defaultdict
-from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor, wait
+from collections import defaultdict, deque
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -20,6 +16,7 @@ from torch.testing._internal.distributed import multi_threaded_pg as threaded
 
 from simparallel.errors import TooLarge
 from simparallel.frameworks.dtensor.propagation import SearchTooLong, SharedChoices
+from simparallel.frameworks.dtensor.relay import Relay, wait_until
 from simparallel.frameworks.framework import Crashed, Refused
 
 _KINDS = {
@@ -29,20 +26,16 @@ _KINDS = {
     "AllToAll": "all_to_all",
     "AllToAllBase": "all_to_all",
 }
-# Ranks that use no processor for this many seconds are waiting for each other.
-_STILL = 0.5
 _own = threading.local()
-# A rank holds it until it waits in a collective, so that ranks run one at a time.
-_turn = threading.Lock()
 # By sender and receiver.
-_mail: dict[tuple[int, int], queue.SimpleQueue[Any]] = defaultdict(queue.SimpleQueue)
+_mail: dict[tuple[int, int], deque[Any]] = defaultdict(deque)
 
 
 def install() -> None:
     """Give this process over to the threaded process group, and have it list its collectives."""
     threaded._install_threaded_pg()
     torch._C._distributed_c10d._set_thread_isolation_mode(True)
-    start, join = threaded.ProcessLocalGroup._start_coll, threaded.Collective.join
+    start = threaded.ProcessLocalGroup._start_coll
 
     def listing(collective: Any, group: Any) -> Any:
         name = type(collective).__name__
@@ -50,18 +43,19 @@ def install() -> None:
         return start(collective, group)
 
     threaded.ProcessLocalGroup._start_coll = listing
-    threaded.Collective.join = _out_of_turn()(join)
+    threaded.Collective.join = _join
     dist.batch_isend_irecv = _exchange
     threaded.ReduceScatter = ReduceScatter
 
 
-@contextlib.contextmanager
-def _out_of_turn() -> Iterator[None]:
-    _turn.release()
-    try:
-        yield
-    finally:
-        _turn.acquire()
+def _join(meeting: Any, rank: int, data: Any) -> Any:
+    """The last rank to come carries the collective out, and goes on."""
+    meeting._data[rank] = data
+    meeting._count += 1
+    if meeting._count == meeting._world_size:
+        meeting._collective.work(meeting._data)
+    wait_until(lambda: meeting._count == meeting._world_size)
+    return threaded.ret_work(data)
 
 
 def _exchange(operations: list[Any]) -> list[Any]:
@@ -69,18 +63,15 @@ def _exchange(operations: list[Any]) -> list[Any]:
     _own.collectives.add("send_recv")
     rank = dist.get_rank()
     for sent in (x for x in operations if x.op is dist.isend):
-        _mail[rank, sent.peer].put(sent.tensor.detach().clone())
+        _mail[rank, sent.peer].append(sent.tensor.detach().clone())
     for wanted in (x for x in operations if x.op is dist.irecv):
         wanted.tensor.detach().copy_(_received(_mail[wanted.peer, rank]))
     return [threaded.ret_work(None)]
 
 
-@_out_of_turn()
-def _received(box: queue.SimpleQueue[Any]) -> Any:
-    while not threaded.ProcessLocalGroup._terminate.is_set():
-        with contextlib.suppress(queue.Empty):
-            return box.get(timeout=_STILL / 5)
-    raise SystemExit
+def _received(box: deque[Any]) -> Any:
+    wait_until(lambda: bool(box))
+    return box.popleft()
 
 
 @functools.cache
@@ -107,47 +98,28 @@ def collectives() -> frozenset[str]:
 
 def on_ranks(sizes: tuple[int, ...], function: Callable[[int, Any], Any]) -> list[Any]:
     """`function(rank, mesh)` on each rank of a mesh. Raises Refused, Crashed or TooLarge."""
-    errors: list[BaseException] = []
-    stuck = False
+    results: dict[int, Any] = {}
 
-    def run(rank: int) -> Any:
-        with _turn:
-            _own.collectives = set()
-            _clear_sharding_prop_cache()  # so that no case depends on an earlier one
-            try:
-                return None if errors else function(rank, _own.mesh)
-            except SystemExit:  # how the group ends a rank that waits
-                return None
-            except (Exception, SearchTooLong) as error:
-                errors.append(error)
-                _release()
+    def run(rank: int) -> None:
+        _own.collectives = set()
+        _clear_sharding_prop_cache()  # so that no case depends on an earlier one
+        results[rank] = function(rank, _own.mesh)
 
     _choices().trim()
     _mail.clear()
-    pending = [thread.submit(run, rank) for rank, thread in enumerate(_threads(sizes))]
-    used = time.process_time()
-    while wait(pending, _STILL).not_done:
-        if time.process_time() - used < _STILL / 100:
-            stuck = True
-            _release()
-        used = time.process_time()
+    error = _ranks(sizes).run(run)
     threaded.ProcessLocalGroup.reset()
-    if errors and isinstance(errors[0], SearchTooLong):
+    if isinstance(error, SearchTooLong):
         raise TooLarge("DTensor would try too many placements of an operator's operands.")
-    if errors:
-        raise Refused(f"{type(errors[0]).__name__}: {errors[0]}")
-    if stuck:
-        raise Crashed("The ranks wait for each other for ever.")
-    return [future.result() for future in pending]
-
-
-def _release() -> None:
-    with threaded.ProcessLocalGroup._coll_lock:
-        threaded.ProcessLocalGroup.exception_handle(None)
+    if isinstance(error, Crashed):
+        raise error
+    if error is not None:
+        raise Refused(f"{type(error).__name__}: {error}")
+    return [results[rank] for rank in sorted(results)]
 
 
 @functools.cache
-def _threads(sizes: tuple[int, ...]) -> list[ThreadPoolExecutor]:
+def _ranks(sizes: tuple[int, ...]) -> Relay:
     count, store = torch.Size(sizes).numel(), dist.HashStore()
 
     def join(rank: int) -> None:
@@ -155,7 +127,4 @@ def _threads(sizes: tuple[int, ...]) -> list[ThreadPoolExecutor]:
         dist.init_process_group("threaded", rank=rank, world_size=count, store=store)
         _own.mesh = init_device_mesh("cpu", sizes)
 
-    threads = [ThreadPoolExecutor(1) for _ in range(count)]
-    for joined in [thread.submit(join, rank) for rank, thread in enumerate(threads)]:
-        joined.result()
-    return threads
+    return Relay(count, join)
