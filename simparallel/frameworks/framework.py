@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
 import importlib.metadata
 import importlib.util
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
+from types import CodeType
 from typing import Any, NamedTuple, Protocol, cast
 
 from simparallel.errors import Unsupported
@@ -110,8 +112,14 @@ def defined(source: str, origin: Origin | None) -> dict[str, Any]:
     if origin and origin.folder not in sys.path:
         sys.path.append(origin.folder)
     names: dict[str, Any] = {}
-    exec(source, names)
+    exec(_compiled(source), names)
     return names
+
+
+@functools.lru_cache(256)
+def _compiled(source: str) -> CodeType:
+    """A case is run when it is drawn, and twice when it is checked."""
+    return compile(source, "<case>", "exec")
 
 
 def squeezed(*blocks: Sequence[str] | str) -> str:

@@ -12,11 +12,13 @@ import functools
 from collections.abc import Callable, Hashable
 from typing import Any
 
-from torch._subclasses import FakeTensorMode
-from torch.distributed.tensor import DTensor, _redistribute, _sharding_prop
+import torch
+from torch._subclasses import FakeTensor, FakeTensorMode
+from torch.distributed.tensor import DTensor, _op_schema, _redistribute, _sharding_prop
 from torch.distributed.tensor._dtensor_spec import DTensorSpec
 from torch.distributed.tensor._op_schema import OpSchema
 from torch.distributed.tensor.placement_types import _MaskPartial
+from torch.utils._mode_utils import no_dispatch
 
 _MOST_KEPT = 20_000
 # DTensor tries each combination of placements on a composite operator, and on those within it.
@@ -44,18 +46,18 @@ class SharedChoices:
         propagator._propagate_tensor_meta_non_cached = self._result_shapes
         propagator.decomp_strategy._get_candidate_placements = self._combinations
         # DTensor makes a mode for each inference of shapes. Side by side, one for all saves 8%.
-        _sharding_prop.FakeTensorMode = functools.cache(FakeTensorMode)
+        _sharding_prop.FakeTensorMode = _fake_mode
+        _op_schema._rebuild_tensor_from_dtensor_meta = _fake
         # A search makes thousands of specs, and this saves 6% more.
         DTensorSpec.__setattr__ = _set_unchecked
         default_order = functools.cache(DTensorSpec.compute_default_shard_order)
         DTensorSpec.compute_default_shard_order = staticmethod(default_order)
 
     def trim(self) -> None:
-        """Bound the memory of a long campaign. Two of torch's own caches have no limit either."""
+        """Bound the memory of a long campaign. Torch's own caches have no limit either."""
         if len(self._chosen) + len(self._inferred) > _MOST_KEPT:
             self._chosen.clear()
             self._inferred.clear()
-            FakeTensorMode.cache_clear()
             _redistribute._gen_transform_infos.cache_clear()
             _redistribute.clear_redistribute_planner_cache()
 
@@ -95,6 +97,21 @@ class SharedChoices:
         if key not in self._inferred:
             self._inferred[key] = self._infer(schema)
         return self._inferred[key]
+
+
+@functools.cache
+def _fake_mode() -> Any:
+    mode = FakeTensorMode()
+    mode.cache_enabled = False  # behind our own cache, it costs more than it saves
+    return mode
+
+
+def _fake(spec: Any) -> Any:
+    """The tensor that DTensor would have the mode make. Side by side, this saves 6%."""
+    shape, stride, dtype = spec.tensor_meta
+    with no_dispatch():
+        empty = torch.empty_strided(shape, stride, dtype=dtype, device="meta")
+    return FakeTensor(_fake_mode(), empty, torch.device(spec.mesh.device_type))
 
 
 def _set_unchecked(spec: Any, name: str, value: Any) -> None:
