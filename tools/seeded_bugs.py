@@ -95,7 +95,8 @@ def first_failing_test(bug: Bug, clean: Path) -> str:
     with tempfile.TemporaryDirectory() as folder:
         package = Path(shutil.copytree(clean / PACKAGE.name, Path(folder, PACKAGE.name)))
         (package / bug.path).write_text(planted(bug, package))
-        shutil.copytree(PACKAGE.parent / "tests", Path(folder, "tests"))
+        for name in ("tests", "docs"):
+            shutil.copytree(PACKAGE.parent / name, Path(folder, name))
         shutil.copy(PACKAGE.parent / "setup.cfg", folder)
         tests = [f"tests/{name}" for name in _TESTS[Path(bug.path).parts[0]]]
         failed = _failure(Path(folder), tests)

@@ -5,6 +5,9 @@ import pytest
 
 import simparallel as sp
 from simparallel import nn
+from simparallel.graph import Value
+from simparallel.planner import optimizer_shards
+from simparallel.planner.settings import Settings
 from tests.networks import Mlp, megatron, normal
 
 X = normal(16, 16)
@@ -86,3 +89,15 @@ def test_the_context_refuses_what_mindspore_cannot_shard(mode, devices, optimize
     )
     with pytest.raises(sp.StrategyError, match=reason):
         optimizer(Mlp().trainable_params(), 0.1)
+
+
+@pytest.mark.parametrize(
+    ("dims", "expected"),
+    [(("a", "c"), (("a", "b"), "c")), (("c", "a"), (("c", "b"), "a"))],
+    ids=["in the mesh's order", "transposed"],
+)
+def test_the_copies_are_found_between_the_axes_in_use(dims, expected):
+    mesh = sp.Mesh(a=2, b=2, c=2)
+    weight = Value((8, 8), np.dtype(float))
+    found = optimizer_shards.sharded(weight, mesh.layout(*dims), Settings(8))
+    assert found == mesh.layout(*expected)
