@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import os
 import textwrap
 from collections import Counter
 from typing import Any
@@ -30,6 +31,8 @@ def campaign_of(
     causes: frozenset[str] = frozenset()
     if arguments.known and (arguments.known.exists() or not arguments.remember):
         causes = known.read(arguments.known)
+    # For the framework's processes: some of torch's examples come in the order of a set.
+    os.environ.setdefault("PYTHONHASHSEED", "0")
     scope = Scope(arguments.against, operators, arguments.kind, arguments.devices, dtype)
     return Campaign(scope, arguments.seed, causes, arguments.jobs)
 

@@ -121,6 +121,25 @@ def test_ranks_can_send_to_each_other(verdict):
     assert verdict(by_rows("rolled($t0)", rolled)) == "checked"
 
 
+def waits_alone(x):
+    if type(x) is not torch.Tensor and dist.get_rank() == 1:
+        dist.batch_isend_irecv([dist.P2POp(dist.irecv, torch.empty(1), 0)])
+    return x
+
+
+def test_ranks_that_wait_for_ever_are_a_crash(verdict):
+    assert verdict(by_rows("waits_alone($t0)", waits_alone)) == "crashed"
+    assert verdict(by_rows("$t0 + 1")) == "checked"
+
+
+def test_a_result_that_was_never_written_is_not_drawn():
+    call = "torch.grid_sampler_3d($t0.view(1, 1, 2, 3, 4), $t0.view(1, 2, 2, 2, 3), {}, 0, False)"
+    outputs = FRAMEWORKS["dtensor"].runner().outputs
+    assert np.isfinite(outputs(by_rows(call.format(0)))[""]).all()
+    assert np.isnan(outputs(by_rows(call.format(3)))[""]).all()
+    assert not torch.are_deterministic_algorithms_enabled()
+
+
 def own_part(x):
     return x if type(x) is torch.Tensor else x.to_local()
 
@@ -244,6 +263,20 @@ def test_a_scalar_in_bfloat16_is_checked_and_not_taken_for_a_refusal():
     examiner = Examiner(FRAMEWORKS["jax"], 2, SeparateRanks(FRAMEWORKS["jax"]))
     with contextlib.closing(examiner.process):
         assert examiner.examine(case, ()).outcome.verdict == "checked"
+
+
+@pytest.mark.parametrize("dtype", [np.float32, jax.numpy.bfloat16])
+def test_a_jax_script_passes_if_only_the_rounding_differs(dtype, tmp_path):
+    values = np.random.default_rng(0).standard_normal((64, 40)).astype(dtype)
+    rows = Operand(values, Placing(((sp.Strided("dp", 1),), ())))
+    case = Case("jax", sp.Mesh(dp=2), rows, (Step("matmul", "y = $t0.T @ $t0 / 64"),))
+    (tmp_path / "script.py").write_text(FRAMEWORKS["jax"].runner().script(case))
+    with contextlib.closing(isolation.Isolated("os:getpid")) as process:
+        assert process.call(f"{__name__}:{passes.__name__}", tmp_path / "script.py")
+
+
+def passes(path):
+    return "sharded" in runpy.run_path(str(path))
 
 
 def test_an_unknown_operator_is_a_mistake(capsys):

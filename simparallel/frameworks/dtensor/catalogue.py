@@ -30,8 +30,9 @@ from simparallel.testing.cases.draws import Source
 
 # The results of these depend on what lies in memory, which sharding rightly changes.
 _OF_STORAGE = ("as_strided", "resize_")
-# Internal operators leave it to their callers to check sizes, and would read beyond an operand.
-_INTERNAL = re.compile("_[^_]|native_")
+# Internal operators and `lu_unpack` leave it to their callers to check sizes. They would read or
+# write beyond an operand, and a later case would crash for it.
+_TRUSTING = re.compile("_[^_]|native_|lu_unpack")
 _MOST_SAMPLES = 96
 
 
@@ -57,7 +58,7 @@ def names() -> Sequence[str]:
 
 def step(draw: Source, name: str, value: Array | None, dtype: Any) -> tuple[Array, Step]:
     fitting = [x for x in _samples(name) if value is None or x.arrays[0].ndim == value.ndim]
-    trusting = bool(_INTERNAL.match(name))
+    trusting = bool(_TRUSTING.match(name))
     if not fitting or (trusting and value is not None):
         raise Invalid(name)
     # Scalars and empty arrays leave nothing to split.

@@ -9,7 +9,7 @@ import gc
 import logging
 import os
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -50,7 +50,9 @@ def _quiet() -> None:
 
 def outputs(case: Case) -> dict[str, Array]:
     found: dict[str, Array] = {}
-    for path, leaf in pytree.tree_leaves_with_path(_plain(case)[0]):
+    with _unwritten_memory_as_nan():
+        result = _plain(case)[0]
+    for path, leaf in pytree.tree_leaves_with_path(result):
         if isinstance(leaf, torch.Tensor) and leaf.layout == torch.strided:
             suffix = pytree.keystr(path)
             if leaf.is_complex():
@@ -58,6 +60,18 @@ def outputs(case: Case) -> dict[str, Array]:
             else:
                 found[suffix] = _array(leaf)
     return found
+
+
+@contextlib.contextmanager
+def _unwritten_memory_as_nan() -> Iterator[None]:
+    """Some kernels write nothing for a mode that they do not know. Such a call is not drawn."""
+    before = torch.are_deterministic_algorithms_enabled()
+    warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(before, warn_only=warn_only)
 
 
 def unsharded(case: Case) -> list[Array]:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from simparallel.dtypes import limits
 from simparallel.frameworks import values
 from simparallel.frameworks.case import Case, Placing
 from simparallel.frameworks.framework import squeezed
 from simparallel.host.types import Array
+from simparallel.judging.expectation import coarsest
 
 
 def function(case: Case) -> str:
@@ -18,7 +20,7 @@ def script(case: Case) -> str:
     head, body = _function(case)
     names, mesh = ", ".join(case.operands), case.mesh
     devices = f'np.reshape(jax.devices("cpu"), {tuple(mesh.shape.values())})'
-    sharding = "jax.NamedSharding(mesh, jax.P(*spec))"
+    sharding, right = "jax.NamedSharding(mesh, jax.P(*spec))", "np.array(unsharded)[own.index]"
     return squeezed(
         *_imports(case),
         [
@@ -35,8 +37,16 @@ def script(case: Case) -> str:
         ],
         f"for sharded, unsharded in zip(run(put, {names}), run(lambda x, *_: x, {names})):",
         "    for own in sharded.addressable_shards:",
-        "        np.testing.assert_allclose(own.data, np.array(unsharded)[own.index], 1e-6, 1e-9)",
+        f"        np.testing.assert_allclose(own.data, {right}, {_tolerances(case)})",
     )
+
+
+def _tolerances(case: Case) -> str:
+    """Wide enough for rounding, so that the script passes once the fault is mended."""
+    dtype = coarsest([x.array.dtype for x in case.operands.values()])
+    if dtype is None or dtype.itemsize == 8:
+        return "1e-6, 1e-9"
+    return ", ".join([f"{limits(dtype)[0] ** (2 / 3):.0e}"] * 2)
 
 
 def _imports(case: Case) -> list[str]:
