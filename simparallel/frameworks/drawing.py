@@ -116,8 +116,9 @@ class _Chain:
             else:
                 first = Operand(array, Placing.whole(array.ndim))
                 case = Case(scope.against, self.mesh, first, (step,), origin=scope.origin)
-            if outputs := self._outputs(case):
-                suffix, self.value = draw.choice(list(outputs.items()))
+            given = self.value if self._shapes else array
+            if outputs := [x for x in self._outputs(case).items() if _holds(x[1].dtype, given)]:
+                suffix, self.value = draw.choice(outputs)
                 picked = replace(step, source=step.source + suffix)
                 self.case = replace(case, steps=(*case.steps[:-1], picked))
                 self._shapes.append(self.value.shape)
@@ -195,6 +196,14 @@ class _Chain:
             dims.append(tuple(cuts))
         partial = tuple(names[axis] for axis in layout.partial)
         return Placing(tuple(dims), partial, draw.choice(_reductions(array)) if partial else "sum")
+
+
+def _holds(dtype: Any, given: Array) -> bool:
+    """A float that an integer type cannot hold is cast to what the processor likes."""
+    if dtype.kind not in "iu" or not is_float(given.dtype):
+        return True
+    limits, wide = np.iinfo(dtype), given.astype(float)
+    return not np.any(np.isfinite(wide) & ((wide < limits.min) | (wide > limits.max)))
 
 
 def _disputed_dims(case: Case) -> list[int]:

@@ -20,7 +20,9 @@ import simparallel as sp
 from docs.examples import fuzz_your_own
 from simparallel.cli import main
 from simparallel.frameworks import isolation
+from simparallel.frameworks.campaign import all_numbered
 from simparallel.frameworks.case import Case, Operand, Placing, Step
+from simparallel.frameworks.drawing import Scope
 from simparallel.frameworks.examiner import Examiner, SeparateRanks
 from simparallel.frameworks.framework import FRAMEWORKS, Crashed
 from simparallel.frameworks.own import OwnFunction
@@ -138,6 +140,12 @@ def test_a_result_that_was_never_written_is_not_drawn():
     assert np.isfinite(outputs(by_rows(call.format(0)))[""]).all()
     assert np.isnan(outputs(by_rows(call.format(3)))[""]).all()
     assert not torch.are_deterministic_algorithms_enabled()
+
+
+def test_no_float_is_cast_to_an_integer_type_that_cannot_hold_it():
+    drawn = all_numbered(Scope("dtensor", ("byte",), "operator", dtype=np.float64), 0, range(20))
+    assert len(drawn) > 10
+    assert all(case.first.array.min() >= 0 for case in drawn.values())
 
 
 def own_part(x):
