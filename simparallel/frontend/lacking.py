@@ -29,13 +29,12 @@ _NAMES = {
     """,
     "SequentialCell": "cell_list",
     "Optimizer": """
-        assignadd broadcast_params cache_enable decay_flags dev_num dynamic_decay_flags
-        dynamic_weight_decay enable_tuple_broaden exec_weight_decay get_weight_decay
-        global_step_increase_tensor grad_centralization grad_centralization_flags
-        gradients_centralization group_grad_centralization group_lr group_params group_weight_decay
-        hyper_map hyper_map_reverse init_args init_learning_rate init_params is_group_params_ordered
-        map_ map_reverse need_scale optim_filter param_length param_names param_rank ps_parameters
-        reciprocal_scale target unique use_parallel
+        broadcast_params cache_enable decay_flags dev_num dynamic_decay_flags dynamic_weight_decay
+        enable_tuple_broaden exec_weight_decay get_weight_decay grad_centralization
+        grad_centralization_flags gradients_centralization group_grad_centralization group_lr
+        group_params group_weight_decay hyper_map hyper_map_reverse init_args init_learning_rate
+        init_params is_group_params_ordered map_ map_reverse need_scale optim_filter param_length
+        param_names param_rank ps_parameters reciprocal_scale target unique use_parallel
     """,
     "Momentum": "opt params",
     "SGD": "opt stat",

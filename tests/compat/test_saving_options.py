@@ -70,6 +70,13 @@ def test_one_prefix_serves_all_the_names_that_it_fits(ms):
     assert net.w.tolist() == W.tolist()
 
 
+def test_a_new_parameter_is_not_filled_from_one_whose_name_ends_like_its_own(ms):
+    net = holder(ms, lm_head=W * 0, head=W * 0)
+    with pytest.warns(UserWarning, match=r"lacks \['head'\]"):
+        assert ms.load_param_into_net(net, entries(ms, {"lm_head": W})) == (["head"], [])
+    assert not net.head.asnumpy().any()
+
+
 def test_strict_load_takes_no_prefix_and_no_other_width(ms):
     net = holder(ms, w=np.int32([0, 0]))
     with pytest.warns(UserWarning, match=r"lacks \['w'\]"):
@@ -151,3 +158,17 @@ def test_only_the_older_get_lr_counts_the_update(follow, release, count):
     optimizer = Own(0.1, [ms.Parameter(W, "w")])
     optimizer((ms.Tensor(W),))
     assert optimizer.global_step.asnumpy().tolist() == [count]
+
+
+def test_a_subclass_counts_its_updates_as_mindspore_2_does(follow):
+    ms = follow("2")
+
+    class Own(ms.nn.Optimizer):
+        def construct(self, gradients):
+            rate = self.get_lr()
+            self.assignadd(self.global_step, self.global_step_increase_tensor)
+            return rate
+
+    optimizer = Own([0.1, 0.2, 0.3], [ms.Parameter(W, "w")])
+    rates = [float(optimizer((ms.Tensor(W),))) for _ in range(3)]
+    assert rates == pytest.approx([0.1, 0.2, 0.3])

@@ -186,8 +186,9 @@ def load_param_into_net(
         for name, x in parameters.items()
         if name not in given and slices.holds(x) and not name.startswith("accu_grads")
     ]
+    spare = [key for key in given if key not in parameters]
     if not strict_load:
-        sources |= _prefixed(missing, list(given))
+        sources |= _prefixed(missing, spare)
     arrays = {  # first, so that a refusal changes nothing
         name: _fitting(parameters[name], given[key], slices, strict=strict_load)
         for name, key in sources.items()
@@ -196,7 +197,7 @@ def load_param_into_net(
         parameters[name].set_data(array)
     if missing := [name for name in missing if name not in sources]:
         warnings.warn(f"The checkpoint lacks {missing}, which keep their values.", stacklevel=2)
-    return missing, [key for key in given if key not in parameters]
+    return missing, spare
 
 
 def _prefixed(names: list[str], keys: list[str]) -> dict[str, str]:

@@ -10,7 +10,7 @@ from typing import Any, ClassVar, NamedTuple
 
 from simparallel.dtypes import BOOL, FLOAT64, INT32
 from simparallel.errors import StrategyError, Unsupported
-from simparallel.frontend import context, launch
+from simparallel.frontend import context, launch, ops
 from simparallel.frontend.cell import Cell
 from simparallel.frontend.nn import lone_update
 from simparallel.frontend.nn.schedules import Listed, number
@@ -64,6 +64,8 @@ class Optimizer(Cell):
     _centralises: ClassVar[bool] = True
     # Whether MindSpore shards it in data_parallel mode.
     _support_parallel_optimizer: ClassVar[bool] = False
+    # With `assignadd`, how a subclass counts its updates in MindSpore 2.
+    global_step_increase_tensor = Tensor([1], INT32)
 
     def __init__(
         self,
@@ -210,6 +212,10 @@ class Optimizer(Cell):
         if release.current.get_lr_counts:
             self._count()
         return tuple(rates) if self.is_group_lr else rates[0]
+
+    def assignadd(self, variable: Parameter, value: Tensor) -> Any:
+        """`ops.AssignAdd`. For subclasses."""
+        return ops.AssignAdd()(variable, value)
 
     def decay_weight(self, gradients: Sequence[Tensor]) -> tuple[Tensor, ...]:
         """Gradients that are still scaled, with the weight decay added. For subclasses."""
