@@ -14,7 +14,7 @@ import numpy as np
 from simparallel.host import scipy_blas
 
 # Handing work to a thread costs about as much as touching this many elements.
-WORTH_A_THREAD = 1 << 17
+WORTH_A_THREAD = 1 << 19
 # Tasks below this size spend their time holding the GIL.
 WORTH_THE_GIL = 1 << 13
 

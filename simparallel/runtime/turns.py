@@ -18,7 +18,7 @@ from simparallel.planner.program import Compute, Slot
 # Multiply-adds in a matrix product cost about this many times less than visiting an element.
 DENSE_SPEEDUP = 16
 # A task of several ranks has this many times the work that is worth a thread.
-_TASK = 2
+_TASK = 4
 
 
 def run(instruction: Compute, held: dict[Slot, Shards], buffers: Buffers) -> bool:
