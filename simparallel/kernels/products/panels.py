@@ -20,9 +20,13 @@ from simparallel.kernels.jit import ALONE, at, helper, kernel
 from simparallel.kernels.products import blas, registers
 from simparallel.kernels.products.blas import Form
 from simparallel.kernels.products.registers import ROW_BYTES, ROWS
+from simparallel.kernels.products.vectors import BYTES
 
-# At most so many panels at a time, so many terms in each, and so many in all.
-BLOCK = 7, 400, 2400
+# At most so many panels at a time, so many terms in each, and so many in all. They fill 0.6 of the
+# core's cache, which is 1 MB beside AVX-512 and half that beside AVX2.
+BLOCK = (7, 400, 2400) if BYTES == 64 else (24, 400, 4800)
+# So many more panels hold some rows of a transposed a.
+_STRIP = 1 if BYTES == 64 else 3
 # A product gains from so many rows, columns, terms and multiply-adds on, unless both its rows and
 # its columns pass THIN.
 LEAST, THIN = (32, 16, 16, 1 << 20), 1000
@@ -30,6 +34,7 @@ LEAST, THIN = (32, 16, 16, 1 << 20), 1000
 FEW_ROWS, _FEW = (1, 64, 48, 1 << 16), 48
 # The next panels are fetched during so many rows. Any earlier, they would evict the present ones.
 _LAST_ROWS = 8 * ROWS
+_LINE_BYTES = 64
 
 
 class Left(NamedTuple):
@@ -110,8 +115,15 @@ def multiply(a: Left, b: Right, c: Array, lead: int, adding: bool, picks: Array 
     most_panels, most_each, most_in_all = BLOCK
     count = min(most_panels, math.ceil(b.columns / width))
     depth = even_length(terms, min(most_each, most_in_all // count))
-    panels = aligned((count + 1, depth, width), c.dtype)
-    _by_panels(picks, *a, *b, c, lead, adding, panels, steps(depth, width))
+    panels = aligned((count + _STRIP, depth, width), c.dtype)
+    _by_panels(picks, *a, *b, c, lead, adding, panels, *_strip_offsets(depth, width))
+
+
+@lru_cache(maxsize=256)
+def _strip_offsets(depth: int, width: int) -> tuple[Array, Array]:
+    """The `rows` and `terms` of the part of a transposed a that has been copied into panels."""
+    rows = np.add.outer(steps(_STRIP, depth * width), steps(width, 1)).ravel()
+    return frozen(rows[: len(rows) - len(rows) % ROWS]), steps(depth, width)
 
 
 def even_length(size: int, most: int) -> int:
@@ -166,16 +178,17 @@ def _by_panels(
     lead: int,
     adding: bool,
     panels: Array,
-    panel_terms: Array,
+    strip_rows: Array,
+    strip_terms: Array,
 ) -> None:
-    """The last panel is for some rows of a `transposed` a, whose terms would evict each other.
+    """The last panels are for some rows of a `transposed` a, whose terms would evict each other.
 
     A copy into a panel would wait for memory. So each block of registers fetches a cache line from
     every term of what is copied next, which gains up to a fifth on thin products.
     """
-    count, deepest, width = len(panels) - 1, panels.shape[1], panels.shape[2]
-    strip, group, m = at(panels, count * deepest * width), width - width % ROWS, len(rows)
-    line, a_pace, b_pace = width // 4, _pace(a_terms), _pace(b_terms)
+    count, deepest, width = len(panels) - _STRIP, panels.shape[1], panels.shape[2]
+    strip, group, m = at(panels, count * deepest * width), len(strip_rows), len(rows)
+    line, a_pace, b_pace = _LINE_BYTES // panels.itemsize, _pace(a_terms), _pace(b_terms)
     blocks = (n - 1) // (count * width) + 1
     for task in range(len(picks) * blocks):
         turn, start = task // blocks, task % blocks * count * width
@@ -199,12 +212,10 @@ def _by_panels(
                 left, starts, terms = at(a, 0), at(rows, i), at(a_terms, first)
                 if transposed:
                     if i % group == 0:
-                        for term in range(depth):
-                            row, source = at(strip, term * width), at(a, terms[term] + i)
-                            registers.copy_row(row, source, min(group, m - i), 0)
+                        _pack(strip, at(a, i), terms, (depth, min(group, m - i), deepest, width))
                         a_next = terms[0] + i + group if i + group < m else a_terms[following]
                         a_stop = a_next + group + line
-                    left, starts, terms = strip, at(rows, i % group), at(panel_terms, 0)
+                    left, starts, terms = strip, at(strip_rows, i % group), at(strip_terms, 0)
                 for j in range(start, stop, width):
                     if not transposed:  # each block takes its share of the next rows
                         share = i + ROWS + (j - start) // width, min(m, i + 2 * ROWS), count

@@ -7,19 +7,18 @@ Each has a twin of plain loops, which runs when indices are checked, and sums in
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import cache
 from typing import Any
 
 from numba.core import cgutils, config, types
-from numba.core.registry import cpu_target
 from numba.extending import intrinsic
 
 from simparallel.host.types import Array
 from simparallel.kernels.jit import CHECKED, at, helper
-from simparallel.kernels.products.vectors import BYTES, Vectors
+from simparallel.kernels.products.vectors import BYTES, FEATURES, Vectors
 
-# A block of a product has this many rows, of this many vectors: 29 of AVX-512's 32 registers.
-ROWS, _VECTORS = 6, 4
+# A block of a product has this many rows, of this many vectors. With its factors that takes 29 of
+# AVX-512's 32 registers, or 15 of AVX2's 16.
+ROWS, _VECTORS = 6, 4 if BYTES == 64 else 2
 ROW_BYTES = _VECTORS * BYTES
 # The side of a block that is transposed.
 _SIDE = 8
@@ -27,11 +26,9 @@ _SIDE = 8
 Columns = list[tuple[Any, Any]]
 
 
-@cache
 def suffice() -> bool:
     """Whether the processor has such registers. On any other the code is right, but slow."""
-    features: str = cpu_target.target_context.codegen().magic_tuple()[2]
-    return "+avx512f" in features.split(",") and not config.DISABLE_JIT
+    return "+avx2" in FEATURES and "+fma" in FEATURES and not config.DISABLE_JIT
 
 
 def _across(vectors: Vectors, wide: Any, emit: Callable[[Columns], None], most: int = 1) -> None:

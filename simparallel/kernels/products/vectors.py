@@ -7,9 +7,12 @@ from typing import Any
 
 from llvmlite import ir
 from numba.core import cgutils
+from numba.core.registry import cpu_target
 
-# The size of a register of AVX-512.
-BYTES = 64
+# What Numba compiles for. It keeps each set's kernels apart in its cache.
+FEATURES = frozenset(cpu_target.target_context.codegen().magic_tuple()[2].split(","))
+# The size of a register, in AVX-512 or else in AVX2.
+BYTES = 64 if "+avx512f" in FEATURES else 32
 _INDEX = ir.IntType(32)
 
 

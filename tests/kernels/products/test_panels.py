@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from simparallel.host.buffers import frozen
 from simparallel.kernels.products import panels, registers
+from tests.kernels.test_jit import ROOT, printed
 
 DTYPES = [np.float32, np.float64]
 
@@ -88,3 +89,20 @@ def test_each_turn_multiplies_the_matrices_that_it_picks(ta, tb):
     ):
         panels.matmul_in_turn(picks, left, right, out, ta, tb)
     np.testing.assert_array_equal(out, a[picks[:, 0]] @ b[picks[:, 1]])
+
+
+OTHER_WIDTH = """
+import itertools
+from simparallel.kernels.products import vectors
+vectors.BYTES = {32: 64, 64: 32}[vectors.BYTES]
+from tests.kernels.products.test_panels import DTYPES, assert_exact, registers
+for case in itertools.product(DTYPES, *[(0, 1)] * 3, (131, 193), (47, 531), (450,)):
+    assert_exact(*case)
+print(registers.ROW_BYTES)
+"""
+
+
+def test_blocks_for_the_registers_of_another_processor_are_exact_too(tmp_path, monkeypatch):
+    monkeypatch.delenv("NUMBA_CACHE_LOCATOR_CLASSES", raising=False)
+    (row,) = printed(OTHER_WIDTH, ROOT, NUMBA_CACHE_DIR=str(tmp_path))
+    assert {int(row), registers.ROW_BYTES} == {64, 256}
