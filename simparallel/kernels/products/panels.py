@@ -30,8 +30,9 @@ _STRIP = 1 if BYTES == 64 else 3
 # A product gains from so many rows, columns, terms and multiply-adds on, unless both its rows and
 # its columns pass THIN.
 LEAST, THIN = (32, 16, 16, 1 << 20), 1000
-# The same for a product of under _FEW rows, if b is transposed.
-FEW_ROWS, _FEW = (1, 64, 48, 1 << 16), 48
+# The same for a product of under _FEW rows, if gemm would copy b. With AVX-512 it reads one that is
+# not transposed where it lies.
+FEW_ROWS, _FEW, _BLAS_COPIES = (1, 64, 48, 1 << 16), 48, BYTES < 64
 # The next panels are fetched during so many rows. Any earlier, they would evict the present ones.
 _LAST_ROWS = 8 * ROWS
 _LINE_BYTES = 64
@@ -59,10 +60,11 @@ def matmul_in_turn(picks: Array, a: Array, b: Array, out: Array, ta: bool, tb: b
     """Stacks of matrices. Sizes alone decide whether a product runs here or in `blas`."""
     (_, m, n), k = out.shape, a.shape[1 if ta else 2]
     form = int(ta), int(tb), m, n, k, 0, a.shape[2], 0, b.shape[2], 0, 0, n
-    if _gains(m, n, k):
+    few = m < _FEW and (tb or _BLAS_COPIES) and not ta and repays(m, n, k, FEW_ROWS)
+    if few and (picks[1:, 1] == picks[:-1, 1]).any():
+        _sharing(picks, a, b, out, tb)
+    elif few or _gains(m, n, k):
         _strided(picks, a.ravel(), b.ravel(), out.ravel(), form)
-    elif tb and not ta and m < _FEW and repays(m, n, k, FEW_ROWS):
-        _sharing(picks, a, b, out)
     else:
         blas.products(picks, a.ravel(), b.ravel(), out.ravel(), form)
 
@@ -75,8 +77,8 @@ def product(a: Array, b: Array, c: Array, form: Form) -> None:
         blas.products(ALONE, a, b, c, form)
 
 
-def _sharing(picks: Array, a: Array, b: Array, out: Array) -> None:
-    """Few rows times a transposed b. Turns that read the same b transpose it once.
+def _sharing(picks: Array, a: Array, b: Array, out: Array, tb: bool) -> None:
+    """Products of few rows. Neighbouring turns that read the same b copy it once.
 
     That is 4 times as fast on 512 ranks, and each element is still summed in the same order.
     """
@@ -84,7 +86,7 @@ def _sharing(picks: Array, a: Array, b: Array, out: Array) -> None:
     for right, turns in itertools.groupby(picks.tolist(), key=lambda pick: pick[1]):
         lefts = np.array([pick[0] for pick in turns])
         rows = frozen(np.add.outer(lefts * m * k, steps(m, k)).ravel())
-        columns = Right(b[right].ravel(), steps(k, 1), n, k)
+        columns = Right(b[right].ravel(), steps(k, 1 if tb else n), n, k if tb else 1)
         multiply(Left(a.ravel(), rows, steps(k, 1)), columns, out[first:].ravel(), n, False)
         first += len(lefts)
 

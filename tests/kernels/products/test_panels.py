@@ -59,19 +59,22 @@ def test_any_remainder_of_rows_columns_and_terms_is_exact(dtype, flags, sizes, b
         assert_exact(dtype, *flags, *sizes)
 
 
+@pytest.mark.parametrize("tb", [False, True])
 @pytest.mark.parametrize("dtype", DTYPES)
-def test_turns_that_share_a_factor_get_what_each_would_get_alone(dtype):
+def test_turns_that_share_a_factor_get_what_each_would_get_alone(dtype, tb):
     rng = np.random.default_rng(0)
     a, b = (frozen(rng.normal(size=shape).astype(dtype)) for shape in [(4, 7, 90), (2, 130, 90)])
     picks = np.array([[3, 1], [0, 1], [0, 0], [2, 0], [1, 1]])
     together, alone = np.full((2, 5, 7, 130), np.nan, dtype)
+    right = b if tb else frozen(b.swapaxes(1, 2).copy())
     with (
         mock.patch.object(registers, "suffice", lambda: True),
+        mock.patch.object(panels, "_BLAS_COPIES", True),
         mock.patch.object(panels.blas, "products", None),
     ):
-        panels.matmul_in_turn(picks, a, b, together, False, True)
+        panels.matmul_in_turn(picks, a, right, together, False, tb)
         for turn in range(5):
-            panels.matmul_in_turn(picks[turn:][:1], a, b, alone[turn:][:1], False, True)
+            panels.matmul_in_turn(picks[turn:][:1], a, right, alone[turn:][:1], False, tb)
     np.testing.assert_array_equal(together, alone)
     expected = a[picks[:, 0]].astype(float) @ b[picks[:, 1]].swapaxes(1, 2)
     np.testing.assert_allclose(together, expected, rtol=0, atol=500 * np.finfo(dtype).eps)
