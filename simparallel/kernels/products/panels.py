@@ -33,6 +33,8 @@ LEAST, THIN = (32, 16, 16, 1 << 20), 1000
 # The same for a product of under _FEW rows, if gemm would copy b. With AVX-512 it reads one that is
 # not transposed where it lies.
 FEW_ROWS, _FEW, _BLAS_COPIES = (1, 64, 48, 1 << 16), 48, BYTES < 64
+# A call from Python takes as long as copying so many elements.
+CALL = 1 << 16
 # The next panels are fetched during so many rows. Any earlier, they would evict the present ones.
 _LAST_ROWS = 8 * ROWS
 _LINE_BYTES = 64
@@ -60,8 +62,9 @@ def matmul_in_turn(picks: Array, a: Array, b: Array, out: Array, ta: bool, tb: b
     """Stacks of matrices. Sizes alone decide whether a product runs here or in `blas`."""
     (_, m, n), k = out.shape, a.shape[1 if ta else 2]
     form = int(ta), int(tb), m, n, k, 0, a.shape[2], 0, b.shape[2], 0, 0, n
-    few = m < _FEW and (tb or _BLAS_COPIES) and not ta and repays(m, n, k, FEW_ROWS)
-    if few and (picks[1:, 1] == picks[:-1, 1]).any():
+    copied = tb or (_BLAS_COPIES and n <= THIN)
+    few = m < _FEW and copied and not ta and repays(m, n, k, FEW_ROWS)
+    if few and _shares_enough(picks[:, 1], n * k):
         _sharing(picks, a, b, out, tb)
     elif few or _gains(m, n, k):
         _strided(picks, a.ravel(), b.ravel(), out.ravel(), form)
@@ -75,6 +78,11 @@ def product(a: Array, b: Array, c: Array, form: Form) -> None:
         _strided(ALONE, a, b, c, form)
     else:
         blas.products(ALONE, a, b, c, form)
+
+
+def _shares_enough(rights: Array, size: int) -> bool:
+    copies = 1 + int(np.count_nonzero(rights[1:] != rights[:-1]))
+    return (len(rights) - copies) * size >= copies * CALL
 
 
 def _sharing(picks: Array, a: Array, b: Array, out: Array, tb: bool) -> None:

@@ -69,7 +69,7 @@ def test_turns_that_share_a_factor_get_what_each_would_get_alone(dtype, tb):
     right = b if tb else frozen(b.swapaxes(1, 2).copy())
     with (
         mock.patch.object(registers, "suffice", lambda: True),
-        mock.patch.object(panels, "_BLAS_COPIES", True),
+        mock.patch.multiple(panels, _BLAS_COPIES=True, CALL=1),
         mock.patch.object(panels.blas, "products", None),
     ):
         panels.matmul_in_turn(picks, a, right, together, False, tb)
