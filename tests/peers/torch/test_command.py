@@ -287,7 +287,14 @@ def test_ctrl_c_leaves_no_process_behind(write, tmp_path):
     forks = "if not os.fork(): print(os.getpid(), os.getppid(), flush=True)\n"
     write(HEAD + forks + "while (rank, world) == (0, 2): pass\nimport time; time.sleep(1000)")
     words = [sys.executable, "-m", "simparallel", "run", "--ranks", "2", "train.py"]
-    with subprocess.Popen(words, cwd=tmp_path, stdout=subprocess.PIPE, text=True) as host:
+    # A shell's background job ignores SIGINT, and so would the command that it starts.
+    with subprocess.Popen(
+        words,
+        cwd=tmp_path,
+        stdout=subprocess.PIPE,
+        text=True,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    ) as host:
         processes = host.stdout.readline().split()
         host.send_signal(signal.SIGINT)
         assert host.wait(30) == 130
