@@ -102,6 +102,7 @@ def test_generated_products_of_few_rows_match_the_reference_when_they_share_a_fa
     turns, share = [], panels._sharing
     monkeypatch.setattr(panels, "_sharing", lambda *x: turns.append(len(x[0])) or share(*x))
     monkeypatch.setattr(panels, "FEW_ROWS", (1, 1, 1, 1))
+    monkeypatch.setattr(panels, "CALL", 1)
     monkeypatch.setattr(registers, "suffice", lambda: True)
     assert not Campaign(0, ("MatMul",)).run(range(60)).failures
     assert sum(count > 1 for count in turns) > 20
