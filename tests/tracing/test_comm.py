@@ -167,9 +167,14 @@ def test_a_message_about_a_thousand_ranks_is_short_and_the_collector_is_as_it_wa
     assert gc.get_threshold() == threshold
 
 
+def suspended_ranks():
+    return {x for x in gc.get_objects() if type(x) is greenlet.greenlet and x and x.parent}
+
+
 @pytest.mark.parametrize("kind", [ZeroDivisionError, KeyboardInterrupt])
 def test_an_exception_surfaces_with_its_rank_and_leaves_nothing_running(kind):
     cleaned, threads = [], threading.active_count()
+    earlier = suspended_ranks()  # a rank that refuses to end stays for good
 
     def fail_on_two(comm):
         try:
@@ -187,8 +192,7 @@ def test_an_exception_surfaces_with_its_rank_and_leaves_nothing_running(kind):
     assert raised.value.__notes__ == ["Raised on rank 2 of Mesh(x=4)."]
     assert traceback.extract_tb(raised.tb)[-1].name == "fail_on_two"
     assert (cleaned, threading.active_count()) == ([2, 0, 1, 3], threads)
-    alive = [x for x in gc.get_objects() if type(x) is greenlet.greenlet and x and x.parent]
-    assert alive == []
+    assert suspended_ranks() == earlier
 
 
 @pytest.mark.parametrize(
